@@ -1,0 +1,227 @@
+/*
+ * The block layer. A *bdev* is a named disk made by a module. A user finds it, opens a *channel*
+ * for each reactor that will do I/O, and submits requests there. Offsets and lengths are bytes.
+ *
+ * Only bdev_submit() runs on a reactor. Everything else is for control threads, may block, and
+ * explains a failure in core_error().
+ */
+#pragma once
+
+#include <sys/uio.h>
+#include <uuid/uuid.h>
+
+#include "core/core.h"
+
+#define BDEV_NAME_MAX 255
+
+struct bdev;
+struct bdev_channel;
+
+/* ---- Requests ---- */
+
+enum bdev_op {
+	BDEV_OP_READ,
+	BDEV_OP_WRITE,
+	BDEV_OP_FLUSH, /* covers every write completed on any channel; offset and length are 0 */
+	BDEV_OP_DISCARD,
+	BDEV_OP_WRITE_ZEROES,
+	BDEV_OP_COUNT,
+};
+
+enum bdev_io_flag {
+	BDEV_IO_FUA = 1 << 0,	/* a write, discard or zeroing is durable before it completes */
+	BDEV_IO_UNMAP = 1 << 1, /* zeroing may give the space back */
+	BDEV_IO_COPY = 1 << 2,	/* the buffers were not given to bdev_map(), so bounce them */
+};
+
+/* The caller owns a request and its buffers, and leaves both alone from submit to `done`. */
+struct bdev_io {
+	/* Set by the caller, and unchanged on completion. */
+	void (*done)(struct bdev_io *io);
+	const struct iovec
+		*iov; /* reads and writes: any addresses, no empty entry, `length` in all */
+	uint64_t offset;
+	uint64_t length;
+	uint16_t iov_count;
+	uint8_t op;
+	uint8_t flags;
+
+	/*
+	 * The result: 0, -ERANGE past the end, -EINVAL off a block boundary, -EROFS, -ENODEV once
+	 * the bdev is deleted, or the device's error.
+	 */
+	int32_t status;
+
+	/* Owned by the layer, and lent to the module that holds the request. */
+	struct bdev_io *next;
+	struct bdev_channel *channel;
+	uint64_t start_ns;
+	uint64_t scratch[8];
+};
+
+/*
+ * On the channel's reactor. `done` runs there later, never inside this call, and may submit again.
+ * The layer commits what was submitted once the current batch ends.
+ */
+void bdev_submit(struct bdev_channel *channel, struct bdev_io *io);
+
+/* ---- Finding bdevs ---- */
+
+/*
+ * Returns a reference to the bdev with this name or UUID, or NULL. A reference and its channels
+ * stay valid when the bdev is deleted; its requests then fail.
+ */
+struct bdev *bdev_find(const char *name);
+struct bdev *bdev_get(struct bdev *bdev);
+/* Accepts NULL. */
+void bdev_put(struct bdev *bdev);
+/* For CORE_CLEANUP. */
+void bdev_put_at(struct bdev **bdev);
+/* References to all bdevs, oldest first, ending with NULL. Returns NULL when out of memory. */
+struct bdev **bdev_list(void);
+void bdev_list_free(struct bdev **list);
+
+struct bdev_info {
+	const char *name;    /* the strings last as long as the reference */
+	const char *module;  /* "null", "malloc", "aio", ... */
+	const char *product; /* "Null disk", ... */
+	uuid_t uuid;
+	uint64_t size;
+	uint32_t block_size; /* a power of two, at least 512 */
+	uint32_t physical_block_size;
+	uint32_t optimal_io_size;     /* 0: no preference */
+	uint32_t discard_granularity; /* 0: the block size */
+	int numa_node;		      /* -1: none */
+	bool read_only;
+	bool deleted;
+};
+
+void bdev_get_info(struct bdev *bdev, struct bdev_info *info);
+
+enum bdev_event { BDEV_EVENT_ADDED, BDEV_EVENT_RESIZED, BDEV_EVENT_DELETED };
+
+/* Hears of changes to every bdev, under a lock: `notify` may only pass the news to a thread. */
+struct bdev_listener {
+	void (*notify)(struct bdev_listener *listener, const char *name, enum bdev_event event);
+	LIST_ENTRY(bdev_listener) link;
+};
+
+void bdev_listener_add(struct bdev_listener *listener);
+void bdev_listener_remove(struct bdev_listener *listener);
+
+/* ---- Using a bdev ---- */
+
+/* Users on one reactor share one counted channel, which holds a reference to the bdev. */
+int bdev_channel_open(struct bdev *bdev, struct core_reactor *reactor,
+		      struct bdev_channel **channel);
+/* The caller's requests have all completed. Accepts NULL. */
+void bdev_channel_close(struct bdev_channel *channel);
+
+/*
+ * Lets the device reach a region of buffers directly, which pins it if the device does DMA. If this
+ * fails, requests on the region still work with BDEV_IO_COPY. Unmap once none is in flight.
+ */
+int bdev_map(struct bdev *bdev, struct core_dma_region *region);
+void bdev_unmap(struct bdev *bdev, struct core_dma_region *region);
+
+/* ---- Statistics ---- */
+
+#define BDEV_HISTOGRAM_PRECISION 3
+
+struct bdev_op_stats {
+	uint64_t count; /* all but `errors` count successes alone */
+	uint64_t bytes;
+	uint64_t errors;
+	uint64_t latency_ns; /* the sum */
+	uint64_t min_latency_ns;
+	uint64_t max_latency_ns;
+};
+
+struct bdev_stats {
+	struct bdev_op_stats ops[BDEV_OP_COUNT];
+	uint64_t in_flight;
+};
+
+/* Totals over all channels, closed ones included. */
+void bdev_get_stats(struct bdev *bdev, struct bdev_stats *stats);
+/* Adds the latencies of one operation to a histogram of BDEV_HISTOGRAM_PRECISION. */
+void bdev_get_latencies(struct bdev *bdev, enum bdev_op op, struct core_histogram *into);
+
+/* ---- Creating and deleting ---- */
+
+/*
+ * Deletes the layers stacked on the bdev, waits for its requests however long they take, and
+ * releases its storage. With `module`, a bdev of any other module counts as missing (-ENODEV).
+ */
+int bdev_delete(const char *name, const char *module);
+/* For shutdown: deletes every bdev, newest first. */
+void bdev_delete_all(void);
+
+/* In all the options below, a zero UUID asks for a random one. */
+
+/* null discards writes, and completes reads without touching the buffer. malloc is a RAM disk. */
+struct bdev_memory_options {
+	const char *name;
+	uuid_t uuid;
+	uint64_t num_blocks;
+	uint32_t block_size;
+	uint32_t physical_block_size; /* 0: the block size */
+	uint32_t optimal_io_size;
+	int numa_node; /* -1: any */
+};
+
+int bdev_null_create(const struct bdev_memory_options *options);
+/* It can only grow. */
+int bdev_null_resize(const char *name, uint64_t size);
+int bdev_malloc_create(const struct bdev_memory_options *options);
+
+/* aio and uring serve a file or a block device. */
+struct bdev_file_options {
+	const char *name;
+	uuid_t uuid;
+	const char *path;
+	uint32_t block_size; /* 0: the device's own, or 512 for a file */
+	bool read_only;
+	bool allow_mounted; /* serve a block device that the host has mounted or otherwise holds */
+	bool allow_shared;  /* write an image that another server writes, as a migration does */
+};
+
+int bdev_aio_create(const struct bdev_file_options *options);
+int bdev_uring_create(const struct bdev_file_options *options);
+/* Takes up the file's current size. `module` is "aio" or "uring". */
+int bdev_file_rescan(const char *name, const char *module);
+
+/* The error layer passes requests to its base, except those that a fault is injected for. */
+int bdev_error_create(const char *name, const char *base, const uuid_t uuid);
+
+enum bdev_fault_kind {
+	BDEV_FAULT_FAIL,  /* complete with -EIO, without reaching the base */
+	BDEV_FAULT_STALL, /* hold until the faults are cleared or the bdev deleted, then pass on */
+	BDEV_FAULT_CORRUPT, /* flip bits in the data that is read or written */
+};
+
+struct bdev_fault {
+	enum bdev_fault_kind kind;
+	unsigned ops;		 /* a mask of 1 << enum bdev_op */
+	uint32_t count;		 /* how many requests of each op, over all channels */
+	uint32_t min_depth;	 /* only while this many requests are in flight on the channel */
+	uint64_t corrupt_offset; /* the byte of the request to change */
+	uint8_t corrupt_value;	 /* XORed into it */
+};
+
+int bdev_error_inject(const char *name, const struct bdev_fault *fault);
+int bdev_error_clear(const char *name);
+
+/* The delay layer holds back completions: one in a hundred by the p99 figure, the rest by the mean.
+ */
+struct bdev_delay_latencies {
+	uint64_t read_ns;
+	uint64_t read_p99_ns;
+	uint64_t write_ns;
+	uint64_t write_p99_ns;
+};
+
+int bdev_delay_create(const char *name, const char *base, const uuid_t uuid,
+		      const struct bdev_delay_latencies *latencies);
+int bdev_delay_get_latencies(const char *name, struct bdev_delay_latencies *latencies);
+int bdev_delay_set_latencies(const char *name, const struct bdev_delay_latencies *latencies);

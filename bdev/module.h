@@ -1,0 +1,110 @@
+/*
+ * What a bdev module provides and may use. The layer checks, splits and bounces, so a module sees
+ * only requests that are in range, not empty (but for flushes), allowed, and within its limits.
+ */
+#pragma once
+
+#include "bdev/bdev.h"
+
+/* What the device can take in one request. Zero means no limit. */
+struct bdev_limits {
+	uint64_t max_transfer; /* bytes of a read or write; a multiple of the block size */
+	uint64_t max_discard;  /* likewise */
+	uint64_t max_zeroes;   /* likewise */
+	uint64_t boundary;     /* no read or write crosses a multiple of this disk offset */
+	uint32_t max_segments;
+	uint32_t alignment; /* of each buffer's address and length; a power of two, up to a page */
+	uint32_t
+		gap_size; /* buffers meet only at multiples of this power of two, as in PRP lists */
+	bool native_fua;  /* writes honour BDEV_IO_FUA; otherwise the layer follows with a flush */
+};
+
+struct bdev_module {
+	const char *name;
+	const char *product;
+
+	/* On the channel's reactor. `channel` is what open_channel() gave. */
+
+	/*
+	 * Takes the request, queueing it if the device is full, and ends it with
+	 * bdev_io_complete(), now or later. Until then `next` and `scratch` are the module's. A
+	 * discard or zeroing that the device cannot do ends with -EOPNOTSUPP: the layer drops the
+	 * one and writes the other.
+	 */
+	void (*submit)(void *channel, struct bdev_io *io);
+	/* Optional. Runs once after each batch of submits: the place for a doorbell or system call.
+	 */
+	void (*commit)(void *channel);
+
+	/* On control threads, never two at once for one bdev. All but `destroy` are optional. */
+
+	/* Without it, `channel` is the device. */
+	int (*open_channel)(void *device, struct core_reactor *reactor, void **channel);
+	/* No request is in flight. */
+	void (*close_channel)(void *device, void *channel);
+	/*
+	 * For devices that do DMA: see bdev_map(). A region may be mapped twice, and is unmapped as
+	 * often. Layers pass BDEV_IO_COPY on; a device never sees it.
+	 */
+	int (*map)(void *device, struct core_dma_region *region);
+	void (*unmap)(void *device, struct core_dma_region *region);
+	/* Deletion has begun and will wait for all requests: let go of those held on purpose. */
+	void (*begin_delete)(void *device);
+	/* Every channel is closed and every region unmapped. */
+	void (*destroy)(void *device);
+};
+
+struct bdev_definition {
+	const struct bdev_module *module;
+	void *device;
+	struct bdev_info info; /* but for `module`, `product` and `deleted` */
+	struct bdev_limits limits;
+	/*
+	 * A layer names the bdev under it. It is then deleted before that one, resized with it if
+	 * their sizes were equal, and has its regions mapped there.
+	 */
+	struct bdev *base;
+};
+
+/*
+ * Checks the name and geometry and publishes the bdev. On success `destroy` will release the
+ * device; on failure the caller does.
+ */
+int bdev_register(const struct bdev_definition *definition);
+
+/*
+ * Runs `function` on the device of a module's bdev, as one of the control calls above.
+ * -ENODEV if that module has no bdev of this name.
+ */
+int bdev_control(const char *name, const struct bdev_module *module,
+		 int (*function)(struct bdev *bdev, void *device, void *arg), void *arg);
+/* Inside bdev_control(): returns once every channel and listener knows the new size. */
+void bdev_resize(struct bdev *bdev, uint64_t size);
+
+/* On the request's reactor. */
+void bdev_io_complete(struct bdev_io *io, int status);
+
+/* A first-in, first-out list of requests, linked through `next`. Zero it to start. */
+struct bdev_io_queue {
+	struct bdev_io *head;
+	struct bdev_io *tail;
+};
+
+static inline void bdev_io_queue_push(struct bdev_io_queue *queue, struct bdev_io *io)
+{
+	io->next = NULL;
+	if (queue->head)
+		queue->tail->next = io;
+	else
+		queue->head = io;
+	queue->tail = io;
+}
+
+static inline struct bdev_io *bdev_io_queue_pop(struct bdev_io_queue *queue)
+{
+	struct bdev_io *io = queue->head;
+
+	if (io)
+		queue->head = io->next;
+	return io;
+}

@@ -1,0 +1,289 @@
+/*
+ * The runtime under every other module: reactors, messages, timers, workers, DMA regions, the log.
+ *
+ * A *reactor* is a thread pinned to one core that never blocks, locks or allocates for a request.
+ * Every other thread is a *control thread*, and runs plain blocking code. Times are nanoseconds.
+ */
+#pragma once
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/queue.h>
+
+#define CORE_CACHE_LINE 64
+#define CORE_PAGE_SIZE 4096UL
+#define CORE_KIB 1024ULL
+#define CORE_MIB (1024 * CORE_KIB)
+#define CORE_GIB (1024 * CORE_MIB)
+#define CORE_USEC 1000ULL
+#define CORE_MSEC (1000 * CORE_USEC)
+#define CORE_SEC (1000 * CORE_MSEC)
+
+#define CORE_ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+#define CORE_CONTAINER_OF(ptr, type, member) ((type *)((char *)(ptr)-offsetof(type, member)))
+#define CORE_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define CORE_MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CORE_LIKELY(x) __builtin_expect(!!(x), 1)
+#define CORE_UNLIKELY(x) __builtin_expect(!!(x), 0)
+#define CORE_PRINTF(fmt, args) __attribute__((format(printf, fmt, args)))
+
+static inline bool core_is_power_of_two(uint64_t n)
+{
+	return n != 0 && (n & (n - 1)) == 0;
+}
+
+static inline uint64_t core_align_up(uint64_t n, uint64_t power_of_two)
+{
+	return (n + power_of_two - 1) & ~(power_of_two - 1);
+}
+
+/* ---- Release by scope ---- */
+
+#define CORE_CLEANUP(function) __attribute__((cleanup(function)))
+#define CORE_AUTO_FREE CORE_CLEANUP(core_free_at)
+#define CORE_AUTO_CLOSE CORE_CLEANUP(core_close)
+/* Holds `mutex` to the end of the scope. */
+#define CORE_LOCK_SCOPE(mutex)                                                              \
+	__attribute__((unused)) CORE_CLEANUP(core_unlock_at) pthread_mutex_t *scope_lock_ = \
+		core_lock(mutex)
+
+void core_free_at(void *pointer_to_pointer);
+/* Closes *fd unless it is negative, and sets it to -1. */
+void core_close(int *fd);
+/* Returns *fd and sets it to -1: the caller now owns the descriptor. */
+int core_take_fd(int *fd);
+pthread_mutex_t *core_lock(pthread_mutex_t *mutex);
+void core_unlock_at(pthread_mutex_t **mutex);
+/* Zeroed memory that starts a cache line and shares none. Release it with free(). */
+void *core_alloc_lines(size_t size);
+
+/* ---- Failures ---- */
+
+/*
+ * A control call fails with a negative errno and one message that names object, cause and remedy:
+ * `return core_fail(-ENOENT, "...")`. Whoever faces the user prints or sends core_error(), which
+ * is this thread's last message and may itself be an argument of core_fail().
+ */
+#define core_fail(rc, ...)                   \
+	({                                   \
+		int failure_ = (rc);         \
+		core_error_set(__VA_ARGS__); \
+		failure_;                    \
+	})
+void core_error_set(const char *format, ...) CORE_PRINTF(1, 2);
+const char *core_error(void);
+
+/* ---- The log ---- */
+
+enum core_log_level {
+	CORE_LOG_ERROR,
+	CORE_LOG_WARNING,
+	CORE_LOG_NOTICE,
+	CORE_LOG_INFO,
+	CORE_LOG_DEBUG,
+};
+
+/*
+ * Queues one line for standard error, from any thread. It never blocks: when nobody reads the log,
+ * lines are dropped and counted. Control characters are escaped, so a line stays one line.
+ */
+void core_log(enum core_log_level level, const char *format, ...) CORE_PRINTF(2, 3);
+void core_log_set_level(enum core_log_level level);
+/* Waits for queued lines to be written, but not for long. It also runs at exit. */
+void core_log_flush(void);
+
+/* Lets one event a second pass, from any threads. Zero it to start. */
+struct core_ratelimit {
+	uint64_t next_ns;
+};
+
+bool core_ratelimit_pass(struct core_ratelimit *limit);
+
+/* ---- Time ---- */
+
+/* Reads the monotonic clock, on any thread. */
+uint64_t core_clock(void);
+/* On a reactor: the clock as read once for this batch. */
+uint64_t core_now(void);
+
+/* ---- Sets of cores ---- */
+
+#define CORE_CPUSET_TEXT_MAX (CPU_SETSIZE / 4 + 1)
+
+/* Reads a hex mask, with or without 0x, or a list such as [0,2-3]. An empty set is an error. */
+int core_cpuset_parse(const char *text, cpu_set_t *set);
+/* Writes the set as a hex mask with no prefix, and returns `text`. */
+const char *core_cpuset_format(const cpu_set_t *set, char text[CORE_CPUSET_TEXT_MAX]);
+
+/* ---- Threads and reactors ---- */
+
+/* Starts a named, joinable control thread with a small stack and asynchronous signals blocked. */
+int core_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);
+
+struct core_reactor;
+
+/* Starts one reactor on each core of the set. */
+int core_start(const cpu_set_t *cores);
+/* Stops the reactors. Every poller and timer has been removed by then. */
+void core_stop(void);
+
+unsigned core_reactor_count(void);
+struct core_reactor *core_reactor_at(unsigned index);
+/* The calling reactor, or NULL on a control thread. */
+struct core_reactor *core_reactor_self(void);
+unsigned core_reactor_index(const struct core_reactor *reactor);
+
+struct core_reactor_info {
+	int cpu;
+	int numa_node;
+	int tid;
+	unsigned claims;   /* queues placed here by core_reactor_claim() */
+	unsigned pollers;  /* awake or parked */
+	uint64_t busy_ns;  /* doing work */
+	uint64_t spin_ns;  /* polling and finding nothing */
+	uint64_t sleep_ns; /* in the kernel, off the core */
+};
+
+void core_reactor_get_info(struct core_reactor *reactor, struct core_reactor_info *info);
+
+/*
+ * Chooses the least loaded reactor among `allowed` (NULL: all), on `numa_node` if one is there
+ * (-1: any), and counts one more queue on it. Returns NULL if no reactor is allowed.
+ */
+struct core_reactor *core_reactor_claim(const cpu_set_t *allowed, int numa_node);
+void core_reactor_unclaim(struct core_reactor *reactor);
+
+/* Has the reactor run `function` soon, in the order sent. Any thread; -EAGAIN if its ring is full.
+ */
+int core_reactor_send(struct core_reactor *reactor, void (*function)(void *), void *arg);
+/* Runs `function` on the reactor and waits for it. For control threads, and that reactor itself. */
+void core_reactor_call(struct core_reactor *reactor, void (*function)(void *), void *arg);
+
+/* ---- Pollers ---- */
+
+/*
+ * A source of work. An *awake* poller is polled on every turn of its reactor. One that has found
+ * nothing for a while is armed, polled once more and *parked*: it then costs nothing until `fd`
+ * fires or core_poller_wake() is called, and is disarmed before its next poll. A reactor whose
+ * pollers are all parked sleeps.
+ */
+struct core_poller {
+	/* Does a bounded batch of work, and returns whether there was any. */
+	bool (*poll)(struct core_poller *poller);
+	/* Optional: ask that `fd` fire on new work, and stop asking. */
+	void (*arm)(struct core_poller *poller);
+	void (*disarm)(struct core_poller *poller);
+	/* Watched edge-triggered, so an eventfd need never be read; or -1. */
+	int fd;
+	bool watch_writable; /* wake on EPOLLOUT too */
+
+	/* Owned by the reactor. */
+	bool parked;
+	uint64_t last_work_ns;
+	struct core_reactor *reactor;
+	TAILQ_ENTRY(core_poller) link;
+};
+
+/* For control threads, and that reactor itself. A poller starts awake, and may remove itself. */
+int core_poller_add(struct core_reactor *reactor, struct core_poller *poller);
+/* Does nothing to a poller that is not added. Call it before closing `fd`. */
+void core_poller_remove(struct core_poller *poller);
+/* On the poller's reactor: work is expected, so poll for it. Cheap enough for every batch. */
+void core_poller_wake(struct core_poller *poller);
+
+/* ---- Tasks and timers: for reactors only, each on the reactor that started it ---- */
+
+/* Work that is done once a batch, such as ringing a doorbell. */
+struct core_task {
+	void (*run)(struct core_task *task);
+
+	/* Owned by the reactor. */
+	struct core_task *next;
+	bool queued;
+};
+
+/* Runs the task once after the current poll, message or timer, however often it is deferred. */
+void core_task_defer(struct core_task *task);
+void core_task_cancel(struct core_task *task);
+
+struct core_timer {
+	void (*expire)(struct core_timer *timer);
+
+	/* Owned by the reactor. */
+	uint64_t deadline_ns;
+	bool running;
+	TAILQ_ENTRY(core_timer) link;
+};
+
+/* Fires once, no sooner than `deadline_ns` of core_clock(). Starting a running timer moves it. */
+void core_timer_start(struct core_timer *timer, uint64_t deadline_ns);
+void core_timer_stop(struct core_timer *timer);
+
+/* ---- Workers: threads that block on a reactor's behalf ---- */
+
+struct core_job {
+	void (*run)(struct core_job *job);  /* on a worker */
+	void (*done)(struct core_job *job); /* then on the reactor that submitted it */
+
+	/* Owned by the pool. */
+	struct core_job *next;
+	struct core_reactor *reactor;
+};
+
+/* A pool grows from one thread as jobs pile up. Give each device its own, so that it stalls alone.
+ */
+struct core_workers;
+
+int core_workers_create(const char *name, unsigned max_threads, struct core_workers **workers);
+/* On a reactor. It takes no lock and cannot fail. Jobs start in order. */
+void core_workers_submit(struct core_workers *workers, struct core_job *job);
+/* Every job is done by then. Accepts NULL. */
+void core_workers_destroy(struct core_workers *workers);
+
+/* ---- DMA regions ---- */
+
+/*
+ * Mapped memory with a count of references. Whoever lets a request or a device touch it holds one,
+ * and the last core_dma_put() unmaps it. For control threads.
+ */
+struct core_dma_region {
+	void *addr;
+	size_t size;
+};
+
+/* Private, zeroed, page-aligned memory, on `numa_node` by preference (-1: any). */
+int core_dma_alloc(size_t size, int numa_node, struct core_dma_region **region);
+
+/*
+ * Maps part of a file that an untrusted process shares with us. If that process truncates the file,
+ * the first touch replaces the whole region with private zeroes and calls `lost` from the SIGBUS
+ * handler, on the thread that touched it. `arg` must outlive the region.
+ */
+int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
+			struct core_dma_region **region);
+struct core_dma_region *core_dma_get(struct core_dma_region *region);
+/* Accepts NULL. */
+void core_dma_put(struct core_dma_region *region);
+
+/* ---- Histograms ---- */
+
+/* Buckets are exact up to 2^precision, then there are 2^precision of them to each doubling. */
+struct core_histogram {
+	unsigned precision;
+	unsigned bucket_count;
+	uint64_t buckets[];
+};
+
+/* Covers 0 to 2^40 (18 minutes); larger values land in the last bucket. Release it with free(). */
+struct core_histogram *core_histogram_create(unsigned precision);
+void core_histogram_add(struct core_histogram *histogram, uint64_t value, uint64_t count);
+/* Both have the same precision. */
+void core_histogram_merge(struct core_histogram *into, const struct core_histogram *from);
+void core_histogram_reset(struct core_histogram *histogram);
+/* The smallest value that lands beyond this bucket. */
+uint64_t core_histogram_bucket_end(const struct core_histogram *histogram, unsigned bucket);
+/* A bound on `percent` of the values: the largest value of their last bucket. 0 when empty. */
+uint64_t core_histogram_percentile(const struct core_histogram *histogram, double percent);

@@ -1,0 +1,19 @@
+core_sources = files(
+  'clock.c',
+  'cpuset.c',
+  'dma.c',
+  'error.c',
+  'histogram.c',
+  'log.c',
+  'message.c',
+  'reactor.c',
+  'reactor_set.c',
+  'scope.c',
+  'thread.c',
+  'workers.c',
+)
+core = declare_dependency(
+  link_with: static_library('core', core_sources, include_directories: root, dependencies: dpdk),
+  include_directories: root,
+  dependencies: dpdk,
+)

@@ -1,0 +1,17 @@
+cunit = dependency('cunit')
+unit = declare_dependency(
+  link_whole: static_library('unit', 'unit/unit.c', dependencies: [core, cunit]),
+  dependencies: [core, cunit],
+)
+
+# Each suite is one program, made of unit/NAME.c for each of its names.
+suites = {
+  'core': [[core], ['core_basics', 'core_reactor']],
+}
+foreach suite, parts : suites
+  sources = []
+  foreach name : parts[1]
+    sources += 'unit' / name + '.c'
+  endforeach
+  test(suite, executable('unit-' + suite, sources, dependencies: [unit, parts[0]]), timeout: 300)
+endforeach

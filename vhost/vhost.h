@@ -1,0 +1,63 @@
+/*
+ * The vhost-user-blk server. A *controller* is a socket that offers one bdev; a *session* is one
+ * front end's connection to it. All calls are for control threads, and explain a failure in
+ * core_error().
+ */
+#pragma once
+
+#include <sys/types.h>
+
+#include "core/core.h"
+
+#define VHOST_NAME_MAX 255
+#define VHOST_PATH_MAX 107
+#define VHOST_SERIAL_MAX 20
+#define VHOST_MAX_CONTROLLERS 320
+#define VHOST_MAX_QUEUES 256
+#define VHOST_MAX_QUEUE_SIZE 4096
+#define VHOST_MAX_REGIONS 512
+#define VHOST_MAX_SEGMENTS 2048 /* buffers in one request */
+
+/* Call it once, after core_start(). */
+int vhost_start(void);
+/* Stops taking requests, waits for those in flight, ends every session and removes the sockets. */
+void vhost_stop(void);
+
+struct vhost_controller_options {
+	const char *name;
+	const char *socket_path; /* a stale socket there is replaced; a live one is an error */
+	const char *bdev_name;
+	const char *serial;	  /* NULL: the bdev's name, cut to VHOST_SERIAL_MAX */
+	const cpu_set_t *cpumask; /* the reactors that its queues may use; NULL: all */
+	bool read_only;
+	bool copy;	 /* never pin guest pages for DMA, as a guest with a balloon needs */
+	bool await_bdev; /* the bdev is still connecting: listen now, and serve when it appears */
+};
+
+int vhost_controller_create(const struct vhost_controller_options *options);
+/* -EBUSY while a front end is connected, or its requests are still draining. */
+int vhost_controller_delete(const char *name);
+
+struct vhost_session_info {
+	int vid;	    /* the connection's number in librte_vhost */
+	unsigned id;	    /* counts this controller's sessions */
+	unsigned queues;    /* set up by the front end */
+	unsigned running;   /* being served */
+	unsigned in_flight; /* requests */
+};
+
+struct vhost_controller_info {
+	char name[VHOST_NAME_MAX + 1];
+	char socket_path[VHOST_PATH_MAX + 1];
+	char bdev_name[VHOST_NAME_MAX + 1];
+	char serial[VHOST_SERIAL_MAX + 1];
+	cpu_set_t cpumask;
+	bool read_only;
+	bool copy;
+	bool bdev_present; /* false while it is awaited, and after it is deleted */
+	bool connected;
+	struct vhost_session_info session; /* if connected */
+};
+
+/* Returns the number of controllers, and a snapshot of them, oldest first, to free(). */
+int vhost_controller_list(struct vhost_controller_info **list);
