@@ -1,0 +1,31 @@
+/*
+ * Makes bdevs from what users write: config files and the SOURCE of --disk. It does not depend on
+ * vhost, so that benchmarks can link it. All calls are for control threads, after core_start(), and
+ * explain a failure in core_error().
+ */
+#pragma once
+
+#include "core/core.h"
+
+/* Reads a number of bytes, such as 4096, 4k, 1G, 1.5GB or 2TiB. Every unit is a power of 1024. */
+int control_parse_size(const char *text, uint64_t *bytes);
+
+/* Runs the calls of a JSON config file. A program that has no vhost methods skips those entries. */
+int control_config_load(const char *path);
+
+#define CONTROL_SERIAL_MAX 255
+
+/* The options of a SOURCE that concern whoever serves the bdev. */
+struct control_export {
+	bool read_only;
+	char serial[CONTROL_SERIAL_MAX + 1]; /* empty if not given */
+};
+
+/*
+ * Creates the bdev `name` from "SOURCE[,option...]", where SOURCE is a path, ram:SIZE or null:SIZE.
+ * `export` may be NULL.
+ */
+int control_source_create(const char *name, const char *source, struct control_export *export);
+
+/* Deletes every bdev, and forgets how they were made. Call it before core_stop(). */
+void control_stop(void);

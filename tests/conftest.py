@@ -1,0 +1,27 @@
+"""Fixtures for the tests that run the real programs."""
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness.server import Server
+
+
+@pytest.fixture
+def workdir():
+    """A directory whose path is short enough for sockets, which pytest's tmp_path is not."""
+    with tempfile.TemporaryDirectory(prefix="ferrule-") as directory:
+        yield Path(directory)
+        # pytest shows this with the report of a test that failed, and drops it otherwise.
+        for log in Path(directory).rglob("ferrule.log"):
+            print(f"--- {log}\n{log.read_text(errors='replace')}", file=sys.stderr)
+
+
+@pytest.fixture
+def serve(workdir):
+    """Starts servers in `workdir`, and checks after the test that they stop cleanly."""
+    with contextlib.ExitStack() as servers:
+        yield lambda *args, **options: servers.enter_context(Server(workdir, *args, **options))
