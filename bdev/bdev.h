@@ -11,6 +11,7 @@
 #include <uuid/uuid.h>
 
 #include "core/core.h"
+#include "nvme/nvme.h"
 
 #define BDEV_NAME_MAX 255
 
@@ -225,3 +226,59 @@ int bdev_delay_create(const char *name, const char *base, const uuid_t uuid,
 		      const struct bdev_delay_latencies *latencies);
 int bdev_delay_get_latencies(const char *name, struct bdev_delay_latencies *latencies);
 int bdev_delay_set_latencies(const char *name, const struct bdev_delay_latencies *latencies);
+
+/*
+ * NVMe. A named *controller* has one or more *paths* to one subsystem, each a controller of the
+ * driver. Namespace N of controller NAME is the bdev NAMEnN, which comes, goes and grows with it.
+ */
+
+/* The policy that new paths should start from. Setting it is -EPERM while any is attached. */
+void bdev_nvme_get_policy(struct nvme_policy *policy);
+int bdev_nvme_set_policy(const struct nvme_policy *policy);
+
+struct bdev_nvme_options {
+	const char *name;
+	struct nvme_options path;
+	/* Serve one namespace alone, as the bdev `name` itself: `nsid`, or if 0 the only one. */
+	bool single;
+	uint32_t nsid;
+	/*
+	 * With `path.keep_trying`, how long to wait for the first attempt. The call then succeeds
+	 * whatever came of it, and the bdevs appear when the target answers.
+	 */
+	uint64_t wait_ns;
+};
+
+/* Makes the controller, or adds a path to it (-EALREADY if it has that one), and its bdevs. */
+int bdev_nvme_attach(const struct bdev_nvme_options *options);
+/*
+ * Removes the paths that match the fields given in `match` (NULL: all), and with the last one the
+ * controller and its bdevs. -ENODEV: no such controller. -ENXIO: no such path.
+ */
+int bdev_nvme_detach(const char *name, const struct nvme_transport_id *match);
+/* For shutdown, before bdev_delete_all(): requests that wait for a path fail, and drives stop. */
+void bdev_nvme_detach_all(void);
+/* Resets the path with this controller id, or with 0 all paths. */
+int bdev_nvme_reset(const char *name, uint16_t cntlid);
+/* Asks the first live path. */
+int bdev_nvme_get_health(const char *name, struct nvme_ctrlr_info *info,
+			 struct nvme_smart_log *health);
+
+/* A snapshot of one controller. */
+struct bdev_nvme_ctrlr_info {
+	struct bdev_nvme_ctrlr_info *next;
+	char name[BDEV_NAME_MAX + 1];
+	bool single;
+	uint32_t nsid;
+	unsigned path_count;
+	struct nvme_ctrlr_info *paths;
+	unsigned disk_count;
+	struct bdev_nvme_disk_info {
+		char name[BDEV_NAME_MAX + 1];
+		struct nvme_ns_info ns;
+	} *disks;
+};
+
+/* Lists one controller (-ENODEV if there is none), or with NULL all of them, oldest first. */
+int bdev_nvme_list(const char *name, struct bdev_nvme_ctrlr_info **list);
+void bdev_nvme_list_free(struct bdev_nvme_ctrlr_info *list);
