@@ -118,6 +118,16 @@ int core_cpuset_parse(const char *text, cpu_set_t *set);
 /* Writes the set as a hex mask with no prefix, and returns `text`. */
 const char *core_cpuset_format(const cpu_set_t *set, char text[CORE_CPUSET_TEXT_MAX]);
 
+/* ---- Unix sockets ---- */
+
+#define CORE_SOCKET_PATH_MAX 107
+
+/*
+ * Makes `path` free to bind: removes a stale socket, and refuses a live one (-EADDRINUSE), another
+ * kind of file, a path that is too long and a directory that cannot take it.
+ */
+int core_socket_claim(const char *path);
+
 /* ---- Threads and reactors ---- */
 
 /* Starts a named, joinable control thread with a small stack and asynchronous signals blocked. */

@@ -9,6 +9,7 @@ core_sources = files(
   'reactor.c',
   'reactor_set.c',
   'scope.c',
+  'socket.c',
   'thread.c',
   'workers.c',
 )

@@ -1,0 +1,53 @@
+/* Time from the time-stamp counter, which is a third of the cost of clock_gettime(). */
+#include "core/clock.h"
+
+#include <time.h>
+#include <unistd.h>
+
+uint64_t core_clock_scale;
+
+struct sample {
+	uint64_t ticks;
+	uint64_t ns;
+};
+
+/* Reads both clocks at one instant: the tightest of a few tries, since any may be interrupted. */
+static struct sample sample_clocks(void)
+{
+	struct sample best = { 0 };
+	uint64_t best_width = UINT64_MAX;
+
+	for (int i = 0; i < 16; i++) {
+		struct timespec now;
+		uint64_t before = __rdtsc();
+
+		clock_gettime(CLOCK_MONOTONIC_RAW, &now);
+
+		uint64_t width = __rdtsc() - before;
+
+		if (width < best_width) {
+			best_width = width;
+			best.ticks = before + width / 2;
+			best.ns = now.tv_sec * CORE_SEC + now.tv_nsec;
+		}
+	}
+	return best;
+}
+
+/* Two milliseconds give the rate to about one part in 100,000. */
+__attribute__((constructor)) static void calibrate(void)
+{
+	struct sample start = sample_clocks();
+
+	usleep(2000);
+
+	struct sample end = sample_clocks();
+
+	core_clock_scale =
+		((unsigned __int128)(end.ns - start.ns) << 32) / (end.ticks - start.ticks);
+}
+
+uint64_t core_clock(void)
+{
+	return core_clock_read();
+}

@@ -1,0 +1,166 @@
+/* DMA regions, and surviving the loss of those that another process can truncate. */
+#include <errno.h>
+#include <linux/magic.h>
+#include <numaif.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#include "core/core.h"
+
+#define HUGE_PAGE_SIZE (2 * CORE_MIB)
+
+struct region {
+	struct core_dma_region public;
+	atomic_uint references;
+	char *mapping; /* whole pages around the region */
+	size_t mapping_size;
+
+	/* Shared regions only. */
+	void (*lost)(void *);
+	void *lost_arg;
+	LIST_ENTRY(region) link;
+};
+
+/*
+ * The SIGBUS handler takes this lock. That is safe because the signal comes only from a touch of
+ * shared memory, which no holder of the lock makes.
+ */
+static pthread_mutex_t shared_lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, region) shared_regions;
+static struct sigaction previous_action;
+
+static bool replace_lost_region(const char *address)
+{
+	CORE_LOCK_SCOPE(&shared_lock);
+	struct region *region;
+
+	LIST_FOREACH(region, &shared_regions, link) {
+		if (address < region->mapping || address >= region->mapping + region->mapping_size)
+			continue;
+		/* First, so that whoever reads the zeroes can already tell that they are not data.
+		 */
+		region->lost(region->lost_arg);
+		return mmap(region->mapping, region->mapping_size, PROT_READ | PROT_WRITE,
+			    MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
+			    0) != MAP_FAILED;
+	}
+	return false;
+}
+
+static void handle_sigbus(int signal, siginfo_t *info, void *context)
+{
+	int saved_errno = errno;
+
+	/* Any other fault is our own: it recurs on return, and ends the process as it would have.
+	 */
+	if (info->si_code <= 0 || !replace_lost_region(info->si_addr))
+		sigaction(SIGBUS, &previous_action, NULL);
+	errno = saved_errno;
+}
+
+static void catch_sigbus(void)
+{
+	struct sigaction action = { .sa_sigaction = handle_sigbus, .sa_flags = SA_SIGINFO };
+
+	sigaction(SIGBUS, &action, &previous_action);
+}
+
+/* Takes over `mapping`, also when it fails. */
+static struct region *adopt(char *mapping, size_t mapping_size, size_t skip, size_t size)
+{
+	struct region *region = mapping == MAP_FAILED ? NULL : calloc(1, sizeof *region);
+
+	if (!region) {
+		if (mapping != MAP_FAILED)
+			munmap(mapping, mapping_size);
+		return NULL;
+	}
+	region->public = (struct core_dma_region){ mapping + skip, size };
+	region->references = 1;
+	region->mapping = mapping;
+	region->mapping_size = mapping_size;
+	madvise(mapping, mapping_size, MADV_DONTDUMP); /* guests' data stays out of core files */
+	return region;
+}
+
+int core_dma_alloc(size_t size, int numa_node, struct core_dma_region **created)
+{
+	size_t whole = core_align_up(size, CORE_PAGE_SIZE);
+	struct region *region =
+		adopt(mmap(NULL, whole, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
+		      whole, 0, whole);
+
+	if (!region)
+		return core_fail(-ENOMEM,
+				 "cannot allocate %zu bytes; ask for less, or free some memory",
+				 size);
+	/* Small regions that lie side by side would otherwise be merged into resident huge pages.
+	 */
+	madvise(region->mapping, whole, whole > HUGE_PAGE_SIZE ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+	if (numa_node >= 0 && numa_node < 64)
+		mbind(region->mapping, whole, MPOL_PREFERRED, &(unsigned long){ 1UL << numa_node },
+		      65, 0);
+	*created = &region->public;
+	return 0;
+}
+
+int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
+			struct core_dma_region **created)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	struct statfs file_system;
+	struct stat file;
+
+	if (fstat(fd, &file) < 0 || fstatfs(fd, &file_system) < 0 || !S_ISREG(file.st_mode))
+		return core_fail(-EBADF,
+				 "shared memory is not a file; use memfd, tmpfs or hugetlbfs");
+	if (size == 0 || offset > (uint64_t)file.st_size || size > file.st_size - offset)
+		return core_fail(-EINVAL,
+				 "shared memory of %lu bytes at %lu is not inside its file of %ld",
+				 size, offset, file.st_size);
+
+	size_t page = file_system.f_type == HUGETLBFS_MAGIC ? (size_t)file_system.f_bsize
+							    : CORE_PAGE_SIZE;
+	size_t skip = offset % page, whole = core_align_up(skip + size, page);
+	struct region *region = adopt(
+		mmap(NULL, whole, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)(offset - skip)),
+		whole, skip, size);
+
+	if (!region)
+		return core_fail(-errno, "cannot map %lu bytes of shared memory: %m", size);
+	region->lost = lost;
+	region->lost_arg = arg;
+	pthread_once(&once, catch_sigbus);
+
+	CORE_LOCK_SCOPE(&shared_lock);
+	LIST_INSERT_HEAD(&shared_regions, region, link);
+	*created = &region->public;
+	return 0;
+}
+
+struct core_dma_region *core_dma_get(struct core_dma_region *public)
+{
+	CORE_CONTAINER_OF(public, struct region, public)->references++;
+	return public;
+}
+
+void core_dma_put(struct core_dma_region *public)
+{
+	if (!public)
+		return;
+
+	struct region *region = CORE_CONTAINER_OF(public, struct region, public);
+
+	if (--region->references > 0)
+		return;
+	if (region->lost) {
+		CORE_LOCK_SCOPE(&shared_lock);
+		LIST_REMOVE(region, link);
+	}
+	munmap(region->mapping, region->mapping_size);
+	free(region);
+}

@@ -1,0 +1,98 @@
+/* Messages: how every other thread reaches a reactor. */
+#include <assert.h>
+#include <errno.h>
+#include <semaphore.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "core/reactor.h"
+#include "core/ring.h"
+
+#define RING_SIZE 4096
+#define BATCH 64
+
+struct message {
+	void (*function)(void *);
+	void *arg;
+};
+
+int core_messages_create(struct core_reactor *reactor)
+{
+	reactor->messages = core_ring_create(RING_SIZE, sizeof(struct message));
+	return reactor->messages ? 0 : -ENOMEM;
+}
+
+bool core_messages_run(struct core_reactor *reactor)
+{
+	struct message message;
+
+	if (CORE_LIKELY(core_ring_empty(reactor->messages)))
+		return false;
+	for (int i = 0; i < BATCH && core_ring_pop(reactor->messages, &message, sizeof message);
+	     i++)
+		message.function(message.arg);
+	return true;
+}
+
+/*
+ * A sender pushes and then reads `sleeping`; the reactor sets it and then reads the ring. Each side
+ * uses an atomic exchange, which is a full barrier: without one, both could miss the other's store,
+ * and the reactor would sleep on a message.
+ */
+bool core_messages_arm(struct core_reactor *reactor)
+{
+	atomic_exchange(&reactor->sleeping, true);
+	return core_ring_empty(reactor->messages);
+}
+
+void core_messages_disarm(struct core_reactor *reactor)
+{
+	atomic_store_explicit(&reactor->sleeping, false, memory_order_relaxed);
+}
+
+int core_reactor_send(struct core_reactor *reactor, void (*function)(void *), void *arg)
+{
+	struct message message = { function, arg };
+
+	if (!core_ring_push(reactor->messages, &message, sizeof message))
+		return -EAGAIN;
+	if (atomic_exchange(&reactor->sleeping, false))
+		eventfd_write(reactor->wake_fd, 1);
+	return 0;
+}
+
+void core_messages_post(struct core_reactor *reactor, void (*function)(void *), void *arg)
+{
+	while (core_reactor_send(reactor, function, arg) < 0)
+		usleep(100);
+}
+
+struct call {
+	void (*function)(void *);
+	void *arg;
+	sem_t returned;
+};
+
+static void run_call(void *arg)
+{
+	struct call *call = arg;
+
+	call->function(call->arg);
+	sem_post(&call->returned);
+}
+
+void core_reactor_call(struct core_reactor *reactor, void (*function)(void *), void *arg)
+{
+	struct call call = { .function = function, .arg = arg };
+
+	if (core_reactor_self() == reactor) {
+		function(arg);
+		return;
+	}
+	assert(!core_reactor_self());
+	sem_init(&call.returned, 0, 0);
+	core_messages_post(reactor, run_call, &call);
+	while (sem_wait(&call.returned) < 0) {
+	}
+	sem_destroy(&call.returned);
+}

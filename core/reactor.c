@@ -1,0 +1,330 @@
+/* A reactor's loop: its pollers, tasks and timers, and the choice between polling and sleeping. */
+#include "core/reactor.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
+#include "core/clock.h"
+
+/*
+ * Polling through a gap saves a wake-up, which costs both sides some microseconds. That pays for
+ * gaps as long as a guest's think time or a drive's read, and not beyond.
+ */
+#define SPIN_MAX_NS (128 * CORE_USEC)
+#define SPIN_MIN_NS (2 * CORE_USEC)
+/* A reactor that is kept awake parks a poller after this long with no work... */
+#define PARK_AFTER_NS (2 * CORE_MSEC)
+/* ...and looks this often for parked pollers whose descriptors have fired. */
+#define REVIEW_PERIOD_NS (25 * CORE_USEC)
+/* Tasks that defer each other get this many rounds before the pollers have a turn. */
+#define TASK_ROUNDS 3
+
+static __thread struct core_reactor *self;
+static __thread uint64_t now_ns;
+
+struct core_reactor *core_reactor_self(void)
+{
+	return self;
+}
+
+uint64_t core_now(void)
+{
+	assert(self);
+	return now_ns;
+}
+
+void core_task_defer(struct core_task *task)
+{
+	if (task->queued)
+		return;
+	task->queued = true;
+	task->next = NULL;
+	*self->tasks_end = task;
+	self->tasks_end = &task->next;
+}
+
+static void unlink_task(struct core_reactor *reactor, struct core_task **link)
+{
+	struct core_task *task = *link;
+
+	*link = task->next;
+	if (!task->next)
+		reactor->tasks_end = link;
+	task->queued = false;
+}
+
+void core_task_cancel(struct core_task *task)
+{
+	struct core_task **link = &self->tasks;
+
+	if (!task->queued)
+		return;
+	while (*link != task)
+		link = &(*link)->next;
+	unlink_task(self, link);
+}
+
+static void run_tasks(struct core_reactor *reactor)
+{
+	for (int round = 0; round < TASK_ROUNDS && reactor->tasks; round++) {
+		unsigned count = 0;
+
+		for (struct core_task *task = reactor->tasks; task; task = task->next)
+			count++;
+		while (count-- > 0 && reactor->tasks) {
+			struct core_task *task = reactor->tasks;
+
+			unlink_task(reactor, &reactor->tasks);
+			task->run(task);
+		}
+	}
+}
+
+void core_timer_stop(struct core_timer *timer)
+{
+	if (timer->running)
+		TAILQ_REMOVE(&self->timers, timer, link);
+	timer->running = false;
+}
+
+void core_timer_start(struct core_timer *timer, uint64_t deadline_ns)
+{
+	struct core_timer *before;
+
+	core_timer_stop(timer);
+	/* Not in the past, or a timer that restarts itself would never let the loop go on. */
+	timer->deadline_ns = CORE_MAX(deadline_ns, now_ns + 1);
+	timer->running = true;
+	TAILQ_FOREACH_REVERSE(before, &self->timers, core_timer_list, link)
+		if (before->deadline_ns <= timer->deadline_ns)
+			break;
+	if (before)
+		TAILQ_INSERT_AFTER(&self->timers, before, timer, link);
+	else
+		TAILQ_INSERT_HEAD(&self->timers, timer, link);
+}
+
+static void run_timers(struct core_reactor *reactor)
+{
+	struct core_timer *timer;
+
+	while ((timer = TAILQ_FIRST(&reactor->timers)) && timer->deadline_ns <= now_ns) {
+		core_timer_stop(timer);
+		timer->expire(timer);
+	}
+}
+
+static void leave_awake_list(struct core_reactor *reactor, struct core_poller *poller)
+{
+	if (reactor->next_poller == poller)
+		reactor->next_poller = TAILQ_NEXT(poller, link);
+	TAILQ_REMOVE(&reactor->awake, poller, link);
+}
+
+struct addition {
+	struct core_poller *poller;
+	int rc;
+};
+
+static void add_poller(void *arg)
+{
+	struct addition *addition = arg;
+	struct core_poller *poller = addition->poller;
+	struct epoll_event event = {
+		.events = EPOLLET | EPOLLIN | (poller->watch_writable ? EPOLLOUT : 0),
+		.data.ptr = poller,
+	};
+
+	if (poller->fd >= 0 && epoll_ctl(self->epoll_fd, EPOLL_CTL_ADD, poller->fd, &event) < 0) {
+		addition->rc = -errno;
+		return;
+	}
+	poller->reactor = self;
+	poller->parked = false;
+	poller->last_work_ns = now_ns;
+	TAILQ_INSERT_TAIL(&self->awake, poller, link);
+	self->poller_count++;
+}
+
+int core_poller_add(struct core_reactor *reactor, struct core_poller *poller)
+{
+	struct addition addition = { .poller = poller };
+
+	core_reactor_call(reactor, add_poller, &addition);
+	if (addition.rc < 0)
+		return core_fail(addition.rc, "a reactor cannot wait for descriptor %d: %s",
+				 poller->fd, strerror(-addition.rc));
+	return 0;
+}
+
+static void remove_poller(void *arg)
+{
+	struct core_poller *poller = arg;
+
+	if (poller->fd >= 0)
+		epoll_ctl(self->epoll_fd, EPOLL_CTL_DEL, poller->fd, NULL);
+	if (poller->parked)
+		self->parked_count--;
+	else
+		leave_awake_list(self, poller);
+	self->poller_count--;
+	poller->parked = false;
+	poller->reactor = NULL;
+}
+
+void core_poller_remove(struct core_poller *poller)
+{
+	if (poller->reactor)
+		core_reactor_call(poller->reactor, remove_poller, poller);
+}
+
+void core_poller_wake(struct core_poller *poller)
+{
+	poller->last_work_ns = now_ns;
+	if (CORE_LIKELY(!poller->parked))
+		return;
+	assert(poller->reactor == self);
+	poller->parked = false;
+	self->parked_count--;
+	TAILQ_INSERT_TAIL(&self->awake, poller, link);
+	if (poller->disarm)
+		poller->disarm(poller);
+}
+
+/* Arms the pollers that have had no work since `idle_since_ns`. Returns whether one found some. */
+static bool park_pollers(struct core_reactor *reactor, uint64_t idle_since_ns)
+{
+	bool worked = false;
+
+	for (struct core_poller *poller = TAILQ_FIRST(&reactor->awake); poller && !worked;
+	     poller = reactor->next_poller) {
+		reactor->next_poller = TAILQ_NEXT(poller, link);
+		if (poller->last_work_ns > idle_since_ns)
+			continue;
+		leave_awake_list(reactor, poller);
+		poller->parked = true;
+		reactor->parked_count++;
+		if (poller->arm)
+			poller->arm(poller);
+		/* Work that came just before the arming fires no descriptor. */
+		worked = poller->poll(poller);
+		if (worked)
+			core_poller_wake(poller);
+	}
+	return worked;
+}
+
+static void wake_fired_pollers(struct core_reactor *reactor, int timeout_ms)
+{
+	struct epoll_event events[64];
+	int count = epoll_wait(reactor->epoll_fd, events, CORE_ARRAY_SIZE(events), timeout_ms);
+
+	if (timeout_ms != 0)
+		now_ns = core_clock_read();
+	for (int i = 0; i < count; i++) {
+		if (events[i].data.ptr == &reactor->alarm_fd)
+			reactor->alarm_ns = 0;
+		else if (events[i].data.ptr != &reactor->wake_fd)
+			core_poller_wake(events[i].data.ptr);
+	}
+}
+
+/* An alarm that is too early only costs a turn of the loop, so it is never cleared or put back. */
+static void set_alarm(struct core_reactor *reactor)
+{
+	struct core_timer *timer = TAILQ_FIRST(&reactor->timers);
+
+	if (!timer || (reactor->alarm_ns && reactor->alarm_ns <= timer->deadline_ns))
+		return;
+
+	uint64_t delay = timer->deadline_ns > now_ns ? timer->deadline_ns - now_ns : 1;
+	struct itimerspec when = { .it_value = { (time_t)(delay / CORE_SEC),
+						 (long)(delay % CORE_SEC) } };
+
+	timerfd_settime(reactor->alarm_fd, 0, &when, NULL);
+	reactor->alarm_ns = timer->deadline_ns;
+}
+
+static void sleep_until_work(struct core_reactor *reactor)
+{
+	uint64_t asleep_ns = now_ns;
+
+	set_alarm(reactor);
+	if (core_messages_arm(reactor))
+		wake_fired_pollers(reactor, -1);
+	core_messages_disarm(reactor);
+	reactor->sleep_ns += now_ns - asleep_ns;
+	reactor->next_review_ns = now_ns + REVIEW_PERIOD_NS;
+
+	/* Poll for longer next time if that would have spared this sleep, and for less if not. */
+	uint64_t gap = now_ns - reactor->last_work_ns;
+
+	if (gap < SPIN_MAX_NS)
+		reactor->spin_limit_ns = CORE_MIN(2 * gap, SPIN_MAX_NS);
+	else
+		reactor->spin_limit_ns = CORE_MAX(reactor->spin_limit_ns / 2, SPIN_MIN_NS);
+}
+
+static bool run_pollers(struct core_reactor *reactor)
+{
+	bool worked = false;
+
+	for (struct core_poller *poller = TAILQ_FIRST(&reactor->awake); poller;
+	     poller = reactor->next_poller) {
+		reactor->next_poller = TAILQ_NEXT(poller, link);
+		if (!poller->poll(poller))
+			continue;
+		worked = true;
+		poller->last_work_ns = now_ns = core_clock_read();
+		run_tasks(reactor);
+	}
+	return worked;
+}
+
+/* One turn of the loop. Returns whether it did any work. */
+static bool turn(struct core_reactor *reactor)
+{
+	bool worked = run_pollers(reactor);
+
+	worked |= core_messages_run(reactor);
+	run_timers(reactor);
+	if (now_ns >= reactor->next_review_ns) {
+		reactor->next_review_ns = now_ns + REVIEW_PERIOD_NS;
+		worked |= park_pollers(reactor, now_ns - PARK_AFTER_NS);
+		if (reactor->parked_count)
+			wake_fired_pollers(reactor, 0);
+	}
+	if (reactor->tasks) {
+		worked = true;
+		now_ns = core_clock_read();
+		run_tasks(reactor);
+	}
+	return worked;
+}
+
+void *core_reactor_run(void *arg)
+{
+	struct core_reactor *reactor = self = arg;
+
+	reactor->started_ns = now_ns = core_clock_read();
+	reactor->spin_limit_ns = SPIN_MIN_NS;
+	while (!reactor->stopping) {
+		uint64_t start_ns = now_ns;
+		bool worked = turn(reactor);
+
+		if (!worked && now_ns - reactor->last_work_ns > reactor->spin_limit_ns) {
+			worked = park_pollers(reactor, UINT64_MAX);
+			if (!worked && !reactor->tasks && TAILQ_EMPTY(&reactor->awake))
+				sleep_until_work(reactor);
+		}
+		now_ns = core_clock_read();
+		if (worked) {
+			reactor->busy_ns += now_ns - start_ns;
+			reactor->last_work_ns = now_ns;
+		}
+	}
+	return NULL;
+}

@@ -1,0 +1,53 @@
+/* A reactor's state, shared by the files that make it up. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "core/core.h"
+
+TAILQ_HEAD(core_poller_list, core_poller);
+TAILQ_HEAD(core_timer_list, core_timer);
+
+struct core_reactor {
+	/* Owned by the reactor. */
+	struct core_poller_list awake;
+	struct core_poller *next_poller; /* where the loop goes on, if a poll changes the list */
+	struct core_task *tasks;
+	struct core_task **tasks_end;
+	struct core_timer_list timers; /* soonest first */
+	unsigned poller_count;
+	unsigned parked_count;
+	bool stopping;
+	uint64_t last_work_ns;
+	uint64_t spin_limit_ns; /* how long to poll in vain before sleeping */
+	uint64_t next_review_ns;
+	uint64_t alarm_ns; /* what alarm_fd is set to, or 0 */
+	uint64_t started_ns;
+	uint64_t busy_ns;
+	uint64_t sleep_ns;
+
+	/* Fixed while it runs. */
+	struct rte_ring *messages;
+	int epoll_fd;
+	int wake_fd;
+	int alarm_fd;
+	int cpu;
+	unsigned index;
+	pthread_t thread;
+
+	/* Shared with other threads; a line apart, so that they cost the loop nothing. */
+	_Alignas(CORE_CACHE_LINE) atomic_bool sleeping;
+	unsigned claims; /* under the set's lock */
+};
+
+/* The thread of a reactor. */
+void *core_reactor_run(void *reactor);
+
+int core_messages_create(struct core_reactor *reactor);
+/* Runs a batch of the messages that wait, and returns whether there were any. */
+bool core_messages_run(struct core_reactor *reactor);
+/* Has senders wake the reactor from now on. Returns false if a message already waits. */
+bool core_messages_arm(struct core_reactor *reactor);
+void core_messages_disarm(struct core_reactor *reactor);
+/* core_reactor_send() for threads that may wait for room. */
+void core_messages_post(struct core_reactor *reactor, void (*function)(void *), void *arg);

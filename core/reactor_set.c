@@ -1,0 +1,176 @@
+/* The process's reactors: starting and stopping them, and choosing one for a queue. */
+#include <errno.h>
+#include <numa.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#include "core/reactor.h"
+
+static struct core_reactor *reactors;
+static unsigned reactor_count;
+static pthread_mutex_t claims_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static int watch(struct core_reactor *reactor, int *fd)
+{
+	struct epoll_event event = { .events = EPOLLIN | EPOLLET, .data.ptr = fd };
+
+	return epoll_ctl(reactor->epoll_fd, EPOLL_CTL_ADD, *fd, &event);
+}
+
+static void release(struct core_reactor *reactor)
+{
+	core_close(&reactor->epoll_fd);
+	core_close(&reactor->wake_fd);
+	core_close(&reactor->alarm_fd);
+	free(reactor->messages);
+}
+
+static int start_one(struct core_reactor *reactor, int cpu)
+{
+	char name[32];
+	cpu_set_t only;
+	int rc;
+
+	reactor->cpu = cpu;
+	reactor->index = reactor_count;
+	reactor->tasks_end = &reactor->tasks;
+	TAILQ_INIT(&reactor->awake);
+	TAILQ_INIT(&reactor->timers);
+	reactor->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+	reactor->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	reactor->alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
+	snprintf(name, sizeof name, "reactor_%d", cpu);
+	if (watch(reactor, &reactor->wake_fd) < 0 || watch(reactor, &reactor->alarm_fd) < 0 ||
+	    core_messages_create(reactor) < 0)
+		rc = core_fail(-EMFILE,
+			       "core %d: no descriptors or memory for a reactor; raise the limits",
+			       cpu);
+	else
+		rc = core_thread_start(&reactor->thread, name, core_reactor_run, reactor);
+	if (rc < 0) {
+		release(reactor);
+		return rc;
+	}
+	reactor_count++;
+
+	CPU_ZERO(&only);
+	CPU_SET(cpu, &only);
+	if (pthread_setaffinity_np(reactor->thread, sizeof only, &only) == 0)
+		return 0;
+
+	char usable[CORE_CPUSET_TEXT_MAX];
+
+	sched_getaffinity(0, sizeof only, &only);
+	return core_fail(
+		-EINVAL,
+		"core %d does not exist, or this process may not use it; choose from mask 0x%s",
+		cpu, core_cpuset_format(&only, usable));
+}
+
+int core_start(const cpu_set_t *cores)
+{
+	reactors = core_alloc_lines(CPU_COUNT(cores) * sizeof *reactors);
+	if (!reactors)
+		return core_fail(-ENOMEM, "out of memory for the reactors");
+	for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+		int rc = CPU_ISSET(cpu, cores) ? start_one(&reactors[reactor_count], cpu) : 0;
+
+		if (rc < 0) {
+			core_stop();
+			return rc;
+		}
+	}
+	return 0;
+}
+
+static void stop_self(void *unused)
+{
+	core_reactor_self()->stopping = true;
+}
+
+void core_stop(void)
+{
+	for (unsigned i = 0; i < reactor_count; i++) {
+		core_messages_post(&reactors[i], stop_self, NULL);
+		pthread_join(reactors[i].thread, NULL);
+	}
+	while (reactor_count > 0)
+		release(&reactors[--reactor_count]);
+	free(reactors);
+	reactors = NULL;
+}
+
+unsigned core_reactor_count(void)
+{
+	return reactor_count;
+}
+
+struct core_reactor *core_reactor_at(unsigned index)
+{
+	return &reactors[index];
+}
+
+unsigned core_reactor_index(const struct core_reactor *reactor)
+{
+	return reactor->index;
+}
+
+/* libnuma fills a cache on first use, with no lock of its own: hold claims_lock. */
+static int node_of(const struct core_reactor *reactor)
+{
+	return numa_node_of_cpu(reactor->cpu);
+}
+
+static void read_own_info(void *arg)
+{
+	const struct core_reactor *reactor = core_reactor_self();
+	struct core_reactor_info *info = arg;
+
+	info->tid = gettid();
+	info->pollers = reactor->poller_count;
+	info->busy_ns = reactor->busy_ns;
+	info->sleep_ns = reactor->sleep_ns;
+	info->spin_ns = core_now() - reactor->started_ns - reactor->busy_ns - reactor->sleep_ns;
+}
+
+void core_reactor_get_info(struct core_reactor *reactor, struct core_reactor_info *info)
+{
+	core_reactor_call(reactor, read_own_info, info);
+
+	CORE_LOCK_SCOPE(&claims_lock);
+	info->cpu = reactor->cpu;
+	info->numa_node = CORE_MAX(node_of(reactor), 0);
+	info->claims = reactor->claims;
+}
+
+struct core_reactor *core_reactor_claim(const cpu_set_t *allowed, int numa_node)
+{
+	CORE_LOCK_SCOPE(&claims_lock);
+	struct core_reactor *best = NULL;
+	uint64_t best_cost = UINT64_MAX;
+
+	for (struct core_reactor *reactor = reactors; reactor < reactors + reactor_count;
+	     reactor++) {
+		bool remote = numa_node >= 0 && node_of(reactor) != numa_node;
+		uint64_t cost = (uint64_t)remote << 32 | reactor->claims;
+
+		if ((!allowed || CPU_ISSET(reactor->cpu, allowed)) && cost < best_cost) {
+			best = reactor;
+			best_cost = cost;
+		}
+	}
+	if (best)
+		best->claims++;
+	return best;
+}
+
+void core_reactor_unclaim(struct core_reactor *reactor)
+{
+	CORE_LOCK_SCOPE(&claims_lock);
+	reactor->claims--;
+}
