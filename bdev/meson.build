@@ -1,5 +1,6 @@
 bdev_sources = files(
   'channel.c',
+  'io.c',
   'malloc.c',
   'null.c',
   'registry.c',

@@ -6,7 +6,7 @@ unit = declare_dependency(
 
 # Each suite is one program, made of unit/NAME.c for each of its names.
 suites = {
-  'core': [[core], ['core_basics', 'core_reactor']],
+  'bdev': [[bdev], ['bdev_layer', 'bdev_support']],
 }
 foreach suite, parts : suites
   sources = []

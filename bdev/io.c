@@ -1,0 +1,225 @@
+/* A request's way through the layer: the checks going in, and completion in batches coming out. */
+#include <assert.h>
+#include <errno.h>
+#include <semaphore.h>
+
+#include "bdev/layer.h"
+
+struct bdev_drain {
+	struct bdev_channel *channel;
+	sem_t drained;
+};
+
+void bdev_io_issue(struct bdev_channel *channel, struct bdev_io *io)
+{
+	if (!channel->uncommitted) {
+		channel->uncommitted = true;
+		core_task_defer(&channel->settle);
+	}
+	channel->submit(channel->context, io);
+}
+
+static void push_completed(struct bdev_channel *channel, struct bdev_io *io, int status)
+{
+	io->status = status;
+	*channel->completed_end = io;
+	channel->completed_end = &io->next;
+	core_task_defer(&channel->settle);
+}
+
+void bdev_io_complete(struct bdev_io *io, int status)
+{
+	struct bdev_channel *channel = io->channel;
+
+	assert(channel->reactor == core_reactor_self());
+	if (CORE_UNLIKELY(status == -EOPNOTSUPP)) {
+		if (io->op == BDEV_OP_DISCARD) {
+			status = 0; /* a discard is only a hint */
+		} else if (io->op == BDEV_OP_WRITE_ZEROES && !(io->flags & BDEV_IO_PART)) {
+			bdev_reshape_as_writes(channel, io);
+			return;
+		}
+	}
+	push_completed(channel, io, status);
+}
+
+static int check(const struct bdev_channel *channel, const struct bdev_io *io)
+{
+	if (channel->deleted)
+		return -ENODEV;
+	if (io->op == BDEV_OP_FLUSH)
+		return 0;
+	if (io->op != BDEV_OP_READ && channel->bdev->info.read_only)
+		return -EROFS;
+	if (io->offset > channel->size || io->length > channel->size - io->offset)
+		return -ERANGE;
+	return (io->offset | io->length) & channel->block_mask ? -EINVAL : 0;
+}
+
+static bool device_takes(const struct bdev *bdev, const struct bdev_io *io)
+{
+	bool fua = io->flags & BDEV_IO_FUA;
+
+	switch (io->op) {
+	case BDEV_OP_READ:
+		return bdev_reshape_fits(bdev, io);
+	case BDEV_OP_WRITE:
+		return (!fua || bdev->limits.native_fua) && bdev_reshape_fits(bdev, io);
+	case BDEV_OP_DISCARD:
+		return !fua && io->length <= bdev->limits.max_discard;
+	case BDEV_OP_WRITE_ZEROES:
+		return !fua && io->length <= bdev->limits.max_zeroes;
+	default:
+		return true;
+	}
+}
+
+__attribute__((noinline)) static void submit_with_care(struct bdev_channel *channel,
+						       struct bdev_io *io)
+{
+	int rc = check(channel, io);
+
+	if (rc < 0 || (io->length == 0 && io->op != BDEV_OP_FLUSH))
+		push_completed(channel, io, rc);
+	else if (device_takes(channel->bdev, io))
+		bdev_io_issue(channel, io);
+	else
+		bdev_reshape(channel, io);
+}
+
+void bdev_submit(struct bdev_channel *channel, struct bdev_io *io)
+{
+	assert(channel->reactor == core_reactor_self() && io->op < BDEV_OP_COUNT);
+	io->channel = channel;
+	io->start_ns = core_now();
+	channel->in_flight++;
+
+	/* A good, plain read or write. An empty one wraps around, and fails the test of length. */
+	if (CORE_LIKELY(io->op <= BDEV_OP_WRITE && io->flags == 0 &&
+			io->length - 1 < channel->direct_length[io->op] &&
+			io->offset < channel->size && io->length <= channel->size - io->offset &&
+			!((io->offset | io->length) & channel->block_mask) &&
+			(channel->any_buffers || bdev_reshape_fits(channel->bdev, io))))
+		bdev_io_issue(channel, io);
+	else
+		submit_with_care(channel, io);
+}
+
+/*
+ * Requests that came in one batch and leave in one took the same time, so each run of them is
+ * counted at once. Returns the request after the run that `io` begins.
+ */
+static struct bdev_io *finish_run(struct bdev_channel *channel, struct bdev_io *io)
+{
+	uint64_t start_ns = io->start_ns, count = 0, bytes = 0;
+	enum bdev_op op = io->op;
+
+	do {
+		struct bdev_io *next = io->next;
+
+		count++;
+		bytes += io->length;
+		io->done(io);
+		io = next;
+	} while (io && io->start_ns == start_ns && io->op == op && io->status == 0);
+	channel->in_flight -= count;
+	bdev_counters_add(&channel->counters, op, count, bytes, core_now() - start_ns);
+	return io;
+}
+
+static void finish_completed(struct bdev_channel *channel)
+{
+	*channel->completed_end = NULL;
+
+	struct bdev_io *io = channel->completed;
+
+	channel->completed_end = &channel->completed;
+	while (io) {
+		struct bdev_io *next = io->next;
+
+		if (CORE_UNLIKELY(io->flags & BDEV_IO_PART)) {
+			io->done(io);
+		} else if (CORE_UNLIKELY(io->status < 0)) {
+			channel->counters.ops[io->op].errors++;
+			channel->in_flight--;
+			io->done(io);
+		} else {
+			next = finish_run(channel, io);
+		}
+		io = next;
+	}
+}
+
+static void wake_if_drained(struct bdev_channel *channel)
+{
+	struct bdev_drain *drain = channel->drain;
+
+	if (CORE_LIKELY(!drain))
+		return;
+	/* Requests that fail at once may keep coming; they are not the device's to wait for. */
+	*channel->completed_end = NULL;
+
+	unsigned unfinished = channel->in_flight;
+
+	for (const struct bdev_io *io = channel->completed; io; io = io->next)
+		unfinished -= !(io->flags & BDEV_IO_PART);
+	if (unfinished == 0) {
+		channel->drain = NULL;
+		channel->uncommitted = false;
+		sem_post(&drain->drained);
+	}
+}
+
+/* Runs once a batch: commits what was submitted, and completes what has ended. */
+static void settle(struct core_task *task)
+{
+	struct bdev_channel *channel = CORE_CONTAINER_OF(task, struct bdev_channel, settle);
+
+	bdev_reshape_pump(channel);
+	if (channel->uncommitted) {
+		channel->uncommitted = false;
+		if (channel->bdev->module->commit)
+			channel->bdev->module->commit(channel->context);
+	}
+	finish_completed(channel);
+	wake_if_drained(channel);
+}
+
+void bdev_io_init(struct bdev_channel *channel)
+{
+	const struct bdev *bdev = channel->bdev;
+	const struct bdev_limits *limits = &bdev->limits;
+
+	channel->submit = bdev->module->submit;
+	channel->deleted = bdev->deleted;
+	channel->size = channel->deleted ? 0 : bdev->size;
+	channel->block_mask = bdev->info.block_size - 1;
+	channel->direct_length[BDEV_OP_READ] = limits->max_transfer;
+	channel->direct_length[BDEV_OP_WRITE] = bdev->info.read_only ? 0 : limits->max_transfer;
+	channel->any_buffers = !limits->boundary && !limits->gap_size && limits->alignment == 1 &&
+			       limits->max_segments == UINT16_MAX;
+	channel->completed_end = &channel->completed;
+	channel->settle.run = settle;
+}
+
+static void begin_drain(void *arg)
+{
+	struct bdev_drain *drain = arg;
+	struct bdev_channel *channel = drain->channel;
+
+	channel->deleted = true;
+	channel->size = 0;
+	channel->drain = drain;
+	core_task_defer(&channel->settle);
+}
+
+void bdev_io_shut_down(struct bdev_channel *channel)
+{
+	struct bdev_drain drain = { .channel = channel };
+
+	sem_init(&drain.drained, 0, 0);
+	core_reactor_call(channel->reactor, begin_drain, &drain);
+	while (sem_wait(&drain.drained) < 0) {
+	}
+	sem_destroy(&drain.drained);
+}

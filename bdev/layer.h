@@ -1,0 +1,113 @@
+/* The block layer's own state, shared by its files and hidden from modules. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "bdev/module.h"
+
+/* Counters of one channel, or of all the channels that a bdev has closed. */
+struct bdev_counters {
+	struct bdev_op_stats ops[BDEV_OP_COUNT];
+	struct core_histogram *latencies[BDEV_OP_COUNT];
+};
+
+struct bdev_mapping {
+	struct core_dma_region *region;
+	LIST_ENTRY(bdev_mapping) link;
+};
+
+struct bdev {
+	/* Fixed. */
+	const struct bdev_module *module;
+	void *device;
+	struct bdev_limits limits; /* with real numbers in place of "no limit" */
+	struct bdev *base;
+	struct bdev_info info; /* but for the next two */
+	char name[BDEV_NAME_MAX + 1];
+
+	_Atomic uint64_t size;
+	atomic_bool deleted;
+	atomic_uint references;
+	TAILQ_ENTRY(bdev) link; /* under the registry's lock */
+
+	/* Held across calls to the module, which may block for long. */
+	pthread_mutex_t control_lock;
+	LIST_HEAD(, bdev_mapping) mappings;
+	bool destroyed;
+
+	/* Never held for long, so that statistics do not wait for storage. Writers hold both. */
+	pthread_mutex_t channels_lock;
+	LIST_HEAD(, bdev_channel) channels;
+	struct bdev_counters closed;
+};
+
+struct bdev_channel {
+	/* Owned by `reactor`. */
+	void (*submit)(void *context, struct bdev_io *io);
+	void *context;
+	uint64_t size; /* 0 once the bdev is deleted */
+	uint64_t block_mask;
+	/* A read or write up to this long needs no closer look, if the device takes its buffers. */
+	uint64_t direct_length[2];
+	bool any_buffers; /* the device takes any buffers, at any offset */
+	bool uncommitted;
+	bool deleted;
+	unsigned in_flight;
+	struct bdev_io *completed;
+	struct bdev_io **completed_end;
+	struct core_task settle;
+	struct bdev_reshaper *reshaper;
+	struct bdev *bdev;
+	struct bdev_counters counters;
+	struct bdev_drain *drain; /* who waits for in_flight to reach 0 */
+
+	/* Under the bdev's control lock. */
+	struct core_reactor *reactor;
+	unsigned users;
+	LIST_ENTRY(bdev_channel) link;
+};
+
+/* io.c */
+
+/* Readies the request path of a new channel. */
+void bdev_io_init(struct bdev_channel *channel);
+/* Hands a request that the device can take to the module. */
+void bdev_io_issue(struct bdev_channel *channel, struct bdev_io *io);
+/* From a control thread: fails new requests, and returns when the others have completed. */
+void bdev_io_shut_down(struct bdev_channel *channel);
+
+/* channel.c; the caller holds the control lock. */
+
+void bdev_channels_resize(struct bdev *bdev);
+/* Drains every channel and closes the module's side of it. */
+void bdev_channels_shut_down(struct bdev *bdev);
+
+/* reshape.c */
+
+/* Marks the requests that the reshaper makes, which are no user's and are not counted. */
+#define BDEV_IO_PART (1 << 7)
+
+int bdev_reshaper_create(struct bdev_channel *channel);
+void bdev_reshaper_destroy(struct bdev_channel *channel);
+/* Whether the device can take this read or write as it is. */
+bool bdev_reshape_fits(const struct bdev *bdev, const struct bdev_io *io);
+/* Serves the request through others that the device can take. */
+void bdev_reshape(struct bdev_channel *channel, struct bdev_io *io);
+/* Serves a zeroing request by writing zeroes. */
+void bdev_reshape_as_writes(struct bdev_channel *channel, struct bdev_io *io);
+/* Issues a bounded number of the parts that wait. */
+void bdev_reshape_pump(struct bdev_channel *channel);
+
+/* stats.c */
+
+int bdev_counters_init(struct bdev_counters *counters);
+void bdev_counters_release(struct bdev_counters *counters);
+/* Counts `count` successes that took the same time. */
+void bdev_counters_add(struct bdev_counters *counters, enum bdev_op op, uint64_t count,
+		       uint64_t bytes, uint64_t latency_ns);
+void bdev_counters_merge(struct bdev_counters *into, const struct bdev_counters *from);
+
+/* registry.c; the caller holds the control lock. */
+
+int bdev_map_locked(struct bdev *bdev, struct core_dma_region *region);
+void bdev_unmap_locked(struct bdev *bdev, struct core_dma_region *region);

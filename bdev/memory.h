@@ -1,0 +1,7 @@
+/* What the null and malloc modules share. */
+#pragma once
+
+#include "bdev/module.h"
+
+/* Fills in a definition's `info`. */
+int bdev_memory_describe(const struct bdev_memory_options *options, struct bdev_info *info);

@@ -1,0 +1,379 @@
+/* The bdevs of the process, from registration to deletion. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "bdev/layer.h"
+
+#define BLOCK_SIZE_MIN 512
+#define BLOCK_SIZE_MAX (64 * CORE_KIB)
+
+/* Guards both lists. It is never held across anything that waits. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static TAILQ_HEAD(bdev_tailq, bdev) bdevs = TAILQ_HEAD_INITIALIZER(bdevs);
+static LIST_HEAD(, bdev_listener) listeners;
+
+void bdev_listener_add(struct bdev_listener *listener)
+{
+	CORE_LOCK_SCOPE(&lock);
+	LIST_INSERT_HEAD(&listeners, listener, link);
+}
+
+void bdev_listener_remove(struct bdev_listener *listener)
+{
+	CORE_LOCK_SCOPE(&lock);
+	LIST_REMOVE(listener, link);
+}
+
+static void announce_locked(const struct bdev *bdev, enum bdev_event event)
+{
+	struct bdev_listener *listener;
+
+	LIST_FOREACH(listener, &listeners, link)
+		listener->notify(listener, bdev->name, event);
+}
+
+struct bdev *bdev_get(struct bdev *bdev)
+{
+	bdev->references++;
+	return bdev;
+}
+
+void bdev_put(struct bdev *bdev)
+{
+	while (bdev && --bdev->references == 0) {
+		struct bdev *base = bdev->base;
+
+		bdev_counters_release(&bdev->closed);
+		free(bdev);
+		bdev = base;
+	}
+}
+
+void bdev_put_at(struct bdev **bdev)
+{
+	bdev_put(*bdev);
+}
+
+static struct bdev *find_locked(const char *name, const uuid_t uuid)
+{
+	struct bdev *bdev;
+
+	TAILQ_FOREACH(bdev, &bdevs, link)
+		if (strcmp(bdev->name, name) == 0 || uuid_compare(bdev->info.uuid, uuid) == 0)
+			break;
+	return bdev;
+}
+
+struct bdev *bdev_find(const char *name)
+{
+	uuid_t uuid;
+
+	if (uuid_parse(name, uuid) < 0)
+		uuid_clear(uuid);
+
+	CORE_LOCK_SCOPE(&lock);
+	struct bdev *bdev = find_locked(name, uuid);
+
+	return bdev ? bdev_get(bdev) : NULL;
+}
+
+struct bdev **bdev_list(void)
+{
+	CORE_LOCK_SCOPE(&lock);
+	struct bdev *bdev;
+	size_t count = 0;
+
+	TAILQ_FOREACH(bdev, &bdevs, link)
+		count++;
+
+	struct bdev **list = calloc(count + 1, sizeof(struct bdev *)), **next = list;
+
+	if (list)
+		TAILQ_FOREACH(bdev, &bdevs, link)
+			*next++ = bdev_get(bdev);
+	return list;
+}
+
+void bdev_list_free(struct bdev **list)
+{
+	for (struct bdev **bdev = list; bdev && *bdev; bdev++)
+		bdev_put(*bdev);
+	free(list);
+}
+
+void bdev_get_info(struct bdev *bdev, struct bdev_info *info)
+{
+	*info = bdev->info;
+	info->size = bdev->size;
+	info->deleted = bdev->deleted;
+}
+
+static int check_info(const struct bdev_info *info)
+{
+	if (!info->name[0] || strlen(info->name) > BDEV_NAME_MAX)
+		return core_fail(-EINVAL, "bdev '%.40s': give a name of 1 to %d bytes", info->name,
+				 BDEV_NAME_MAX);
+	if (!core_is_power_of_two(info->block_size) || info->block_size < BLOCK_SIZE_MIN ||
+	    info->block_size > BLOCK_SIZE_MAX)
+		return core_fail(
+			-EINVAL,
+			"bdev %s: guests cannot use a block size of %u; give a power of two "
+			"from %d to %llu, such as 512 or 4096",
+			info->name, info->block_size, BLOCK_SIZE_MIN, BLOCK_SIZE_MAX);
+	if (info->physical_block_size && (!core_is_power_of_two(info->physical_block_size) ||
+					  info->physical_block_size < info->block_size))
+		return core_fail(
+			-EINVAL,
+			"bdev %s: physical block size %u; give a power of two, at least %u",
+			info->name, info->physical_block_size, info->block_size);
+	if (info->size == 0 || info->size % info->block_size || info->size > INT64_MAX)
+		return core_fail(
+			-EINVAL,
+			"bdev %s: its size is %lu bytes; give one or more whole blocks of %u, "
+			"below 8 EiB",
+			info->name, info->size, info->block_size);
+	return 0;
+}
+
+static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
+{
+	struct bdev_limits *limits = &bdev->limits;
+	struct bdev_info *info = &bdev->info;
+
+	bdev->module = definition->module;
+	bdev->device = definition->device;
+	bdev->base = definition->base ? bdev_get(definition->base) : NULL;
+	bdev->size = definition->info.size;
+	bdev->references = 1;
+	pthread_mutex_init(&bdev->control_lock, NULL);
+	pthread_mutex_init(&bdev->channels_lock, NULL);
+
+	*info = definition->info;
+	info->name = memcpy(bdev->name, info->name, strlen(info->name));
+	info->module = bdev->module->name;
+	info->product = bdev->module->product;
+	info->physical_block_size = info->physical_block_size ?: info->block_size;
+	if (uuid_is_null(info->uuid))
+		uuid_generate_random(info->uuid);
+
+	*limits = definition->limits;
+	limits->max_transfer = limits->max_transfer ?: UINT64_MAX;
+	limits->max_discard = limits->max_discard ?: UINT64_MAX;
+	limits->max_zeroes = limits->max_zeroes ?: UINT64_MAX;
+	limits->max_segments = limits->max_segments ?: UINT16_MAX;
+	limits->alignment = limits->alignment ?: 1;
+}
+
+static int publish(struct bdev *bdev)
+{
+	CORE_LOCK_SCOPE(&lock);
+	const struct bdev *other = find_locked(bdev->name, bdev->info.uuid);
+
+	if (other)
+		return core_fail(-EEXIST, "bdev %s: bdev %s has that name or UUID; choose another",
+				 bdev->name, other->name);
+	if (bdev->base && bdev->base->deleted)
+		return core_fail(-ENODEV,
+				 "bdev %s: its base %s has been deleted; create that first",
+				 bdev->name, bdev->base->name);
+	TAILQ_INSERT_TAIL(&bdevs, bdev, link);
+	announce_locked(bdev, BDEV_EVENT_ADDED);
+	return 0;
+}
+
+int bdev_register(const struct bdev_definition *definition)
+{
+	int rc = check_info(&definition->info);
+
+	if (rc < 0)
+		return rc;
+
+	struct bdev *bdev = calloc(1, sizeof *bdev);
+
+	if (!bdev)
+		return core_fail(-ENOMEM, "bdev %s: out of memory", definition->info.name);
+	fill_in(bdev, definition);
+	if ((rc = bdev_counters_init(&bdev->closed)) < 0 || (rc = publish(bdev)) < 0)
+		bdev_put(bdev);
+	return rc;
+}
+
+/* The caller's bdev and those under it are locked from the top down. */
+int bdev_map_locked(struct bdev *bdev, struct core_dma_region *region)
+{
+	if (bdev->deleted || !(bdev->base || bdev->module->map))
+		return 0;
+
+	struct bdev_mapping *mapping = malloc(sizeof *mapping);
+
+	if (!mapping)
+		return core_fail(-ENOMEM, "bdev %s: out of memory", bdev->name);
+
+	int rc =
+		bdev->base ? bdev_map(bdev->base, region) : bdev->module->map(bdev->device, region);
+
+	if (rc < 0) {
+		free(mapping);
+		return rc;
+	}
+	mapping->region = core_dma_get(region);
+	LIST_INSERT_HEAD(&bdev->mappings, mapping, link);
+	return 0;
+}
+
+void bdev_unmap_locked(struct bdev *bdev, struct core_dma_region *region)
+{
+	struct bdev_mapping *mapping;
+
+	LIST_FOREACH(mapping, &bdev->mappings, link)
+		if (mapping->region == region)
+			break;
+	if (!mapping)
+		return;
+	LIST_REMOVE(mapping, link);
+	free(mapping);
+	if (bdev->base)
+		bdev_unmap(bdev->base, region);
+	else
+		bdev->module->unmap(bdev->device, region);
+	core_dma_put(region);
+}
+
+int bdev_map(struct bdev *bdev, struct core_dma_region *region)
+{
+	CORE_LOCK_SCOPE(&bdev->control_lock);
+	return bdev_map_locked(bdev, region);
+}
+
+void bdev_unmap(struct bdev *bdev, struct core_dma_region *region)
+{
+	CORE_LOCK_SCOPE(&bdev->control_lock);
+	bdev_unmap_locked(bdev, region);
+}
+
+static int find_of_module(const char *name, const char *module, struct bdev **found)
+{
+	struct bdev *bdev = *found = bdev_find(name);
+
+	if (!bdev)
+		return core_fail(-ENODEV,
+				 "bdev %s does not exist; bdev_get_bdevs lists those that do",
+				 name);
+	if (module && strcmp(bdev->module->name, module) != 0)
+		return core_fail(-ENODEV,
+				 "bdev %s belongs to module %s, not %s; use that module's call",
+				 name, bdev->module->name, module);
+	return 0;
+}
+
+/* Returns a reference to the newest layer on `base`; with `size`, one that has this size. */
+static struct bdev *find_layer(const struct bdev *base, uint64_t size)
+{
+	CORE_LOCK_SCOPE(&lock);
+	struct bdev *bdev;
+
+	TAILQ_FOREACH_REVERSE(bdev, &bdevs, bdev_tailq, link)
+		if (bdev->base == base && (!size || bdev->size == size))
+			return bdev_get(bdev);
+	return NULL;
+}
+
+void bdev_resize(struct bdev *bdev, uint64_t size)
+{
+	bdev->size = size;
+	bdev_channels_resize(bdev);
+
+	CORE_LOCK_SCOPE(&lock);
+	announce_locked(bdev, BDEV_EVENT_RESIZED);
+}
+
+/* Called with no lock held, because a layer is locked before its base. */
+static void resize_layers(const struct bdev *base, uint64_t old_size)
+{
+	struct bdev *layer;
+
+	while (base->size != old_size && (layer = find_layer(base, old_size))) {
+		pthread_mutex_lock(&layer->control_lock);
+		bdev_resize(layer, base->size);
+		pthread_mutex_unlock(&layer->control_lock);
+		resize_layers(layer, old_size);
+		bdev_put(layer);
+	}
+}
+
+int bdev_control(const char *name, const struct bdev_module *module,
+		 int (*function)(struct bdev *bdev, void *device, void *arg), void *arg)
+{
+	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = NULL;
+	int rc = find_of_module(name, module->name, &bdev);
+
+	if (rc < 0)
+		return rc;
+	pthread_mutex_lock(&bdev->control_lock);
+
+	uint64_t old_size = bdev->size;
+
+	rc = bdev->deleted ? core_fail(-ENODEV, "bdev %s has been deleted", name)
+			   : function(bdev, bdev->device, arg);
+	pthread_mutex_unlock(&bdev->control_lock);
+	resize_layers(bdev, old_size);
+	return rc;
+}
+
+/* Deleting a bdev waits for requests, which any layer above or below it might be holding. */
+static void begin_delete(struct bdev *bdev)
+{
+	CORE_LOCK_SCOPE(&bdev->control_lock);
+
+	if (!atomic_exchange(&bdev->deleted, true) && bdev->module->begin_delete)
+		bdev->module->begin_delete(bdev->device);
+}
+
+/* The bdev keeps its name until its storage is released, so that no successor overlaps with it. */
+static void delete_bdev(struct bdev *bdev)
+{
+	struct bdev *layer;
+
+	begin_delete(bdev);
+	while ((layer = find_layer(bdev, 0))) {
+		delete_bdev(layer);
+		bdev_put(layer);
+	}
+
+	CORE_LOCK_SCOPE(&bdev->control_lock);
+
+	if (bdev->destroyed)
+		return;
+	bdev->destroyed = true;
+	bdev_channels_shut_down(bdev);
+	while (!LIST_EMPTY(&bdev->mappings))
+		bdev_unmap_locked(bdev, LIST_FIRST(&bdev->mappings)->region);
+	bdev->module->destroy(bdev->device);
+
+	pthread_mutex_lock(&lock);
+	TAILQ_REMOVE(&bdevs, bdev, link);
+	announce_locked(bdev, BDEV_EVENT_DELETED);
+	pthread_mutex_unlock(&lock);
+	bdev->references--; /* the list's; the caller has another */
+}
+
+int bdev_delete(const char *name, const char *module)
+{
+	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = NULL;
+	int rc = find_of_module(name, module, &bdev);
+
+	if (rc == 0)
+		delete_bdev(bdev);
+	return rc;
+}
+
+void bdev_delete_all(void)
+{
+	struct bdev *bdev;
+
+	while ((bdev = find_layer(NULL, 0))) {
+		delete_bdev(bdev);
+		bdev_put(bdev);
+	}
+}
