@@ -1,13 +1,21 @@
 bdev_sources = files(
+  'aio.c',
   'channel.c',
+  'delay.c',
+  'error.c',
+  'file.c',
+  'file_guard.c',
+  'file_io.c',
   'io.c',
   'malloc.c',
   'null.c',
   'registry.c',
   'reshape.c',
+  'stack.c',
   'stats.c',
+  'uring.c',
 )
-bdev_dependencies = [core, dependency('uuid')]
+bdev_dependencies = [core, dependency('uuid'), dependency('liburing'), cc.find_library('aio')]
 bdev = declare_dependency(
   link_with: static_library('bdev', bdev_sources, dependencies: bdev_dependencies),
   dependencies: bdev_dependencies,

@@ -7,6 +7,7 @@ unit = declare_dependency(
 # Each suite is one program, made of unit/NAME.c for each of its names.
 suites = {
   'bdev': [[bdev], ['bdev_layer', 'bdev_support']],
+  'backends': [[bdev], ['bdev_file', 'bdev_stack', 'bdev_support']],
 }
 foreach suite, parts : suites
   sources = []

@@ -1,0 +1,108 @@
+/* The libaio engine. */
+#include <errno.h>
+#include <libaio.h>
+#include <string.h>
+
+#include "bdev/file.h"
+
+#define DEPTH 128
+/* The kernel makes room for twice the events that it charges to fs.aio-max-nr. */
+#define CHARGED_EVENTS (DEPTH / 2)
+
+/* A context is the address of this ring (fs/aio.c), which libaio itself also reads. */
+struct aio_ring {
+	unsigned id, size, head, tail;
+	unsigned magic, compatible_features, incompatible_features, header_length;
+	struct io_event events[];
+};
+
+struct aio_channel {
+	struct file_channel common;
+	io_context_t context;
+	int queued;
+	struct iocb *batch[DEPTH];
+	struct iocb iocbs[DEPTH]; /* the kernel copies them during io_submit() */
+};
+
+static int aio_open(struct file_channel *common)
+{
+	struct aio_channel *channel = (struct aio_channel *)common;
+	int rc = io_setup(CHARGED_EVENTS, &channel->context);
+
+	if (rc < 0)
+		return core_fail(rc, "%s: cannot set up aio: %s; %s", common->file->path,
+				 strerrordesc_np(-rc),
+				 rc == -EAGAIN ? "raise the sysctl fs.aio-max-nr, or use uring"
+					       : "use uring");
+	for (int i = 0; i < DEPTH; i++)
+		channel->batch[i] = &channel->iocbs[i];
+	return 0;
+}
+
+static void aio_close(struct file_channel *common)
+{
+	io_destroy(((struct aio_channel *)common)->context);
+}
+
+static void aio_queue(struct file_channel *common, struct bdev_io *io)
+{
+	struct aio_channel *channel = (struct aio_channel *)common;
+	struct iocb *iocb = &channel->iocbs[channel->queued++];
+
+	(io->op == BDEV_OP_READ ? io_prep_preadv2 : io_prep_pwritev2)(
+		iocb, common->file->fd, io->iov, io->iov_count, (long long)io->offset, RWF_NOWAIT);
+	/* Always, since a request cannot ask for it later, when the reactor goes to sleep. */
+	io_set_eventfd(iocb, common->poller.fd);
+	iocb->data = io;
+}
+
+static void aio_commit(struct file_channel *common)
+{
+	struct aio_channel *channel = (struct aio_channel *)common;
+
+	for (int sent = 0; sent < channel->queued;) {
+		int rc = io_submit(channel->context, channel->queued - sent, channel->batch + sent);
+
+		if (rc > 0)
+			sent += rc;
+		else
+			file_channel_finish(common, channel->iocbs[sent++].data, rc);
+	}
+	channel->queued = 0;
+}
+
+static bool aio_reap(struct file_channel *common)
+{
+	struct aio_ring *ring = (struct aio_ring *)((struct aio_channel *)common)->context;
+	/* Acquire: the events before the tail are written. */
+	unsigned head = ring->head, tail = __atomic_load_n(&ring->tail, __ATOMIC_ACQUIRE);
+
+	if (head == tail)
+		return false;
+	do {
+		struct io_event event = ring->events[head];
+
+		if (++head == ring->size)
+			head = 0;
+		/* Release: the kernel may reuse the slot only after we have copied it. */
+		__atomic_store_n(&ring->head, head, __ATOMIC_RELEASE);
+		file_channel_finish(common, event.data, (long)event.res);
+	} while (head != tail);
+	return true;
+}
+
+const struct file_engine file_aio_engine = {
+	.module = FILE_MODULE("aio", "AIO disk"),
+	.channel_size = sizeof(struct aio_channel),
+	.depth = DEPTH,
+	.open = aio_open,
+	.close = aio_close,
+	.queue = aio_queue,
+	.commit = aio_commit,
+	.reap = aio_reap,
+};
+
+int bdev_aio_create(const struct bdev_file_options *options)
+{
+	return file_create(&file_aio_engine, options);
+}

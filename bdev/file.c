@@ -1,0 +1,181 @@
+/* Opens a file or block device as a bdev, and finds its geometry. */
+#include "bdev/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/fs.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define SECTOR_SIZE 512U
+#define MAX_WORKERS 16
+
+static int fail_errno(const struct file_device *file, const char *action)
+{
+	return core_fail(-errno, "%s: cannot %s: %m", file->path, action);
+}
+
+static int measure(const struct file_device *file, uint64_t *size)
+{
+	off_t end = lseek(file->fd, 0, SEEK_END);
+
+	if (end < 0)
+		return fail_errno(file, "find its size");
+	if (end < file->block_size)
+		return core_fail(-EINVAL,
+				 "%s: smaller than one block of %u bytes; size it with truncate -s",
+				 file->path, file->block_size);
+	*size = end - end % file->block_size;
+	if (*size != (uint64_t)end)
+		core_log(CORE_LOG_WARNING, "%s: its last %u bytes fill no block and are not served",
+			 file->path, (unsigned)(end - *size));
+	return 0;
+}
+
+static int open_path(struct file_device *file, struct statx *status)
+{
+	/* O_NONBLOCK, or a FIFO given by mistake would hang us. */
+	file->fd = open(file->path, (file->read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC | O_NONBLOCK);
+	if (file->fd < 0)
+		return core_fail(-errno, "%s: cannot open it: %m; %s", file->path,
+				 errno == ENOENT ? "check the path, or create it with truncate -s"
+						 : "check the path and its permissions");
+	if (statx(file->fd, "", AT_EMPTY_PATH, STATX_TYPE | STATX_DIOALIGN, status) < 0)
+		return fail_errno(file, "examine it");
+	file->is_block = S_ISBLK(status->stx_mode);
+	if (!file->is_block && !S_ISREG(status->stx_mode))
+		return core_fail(-EINVAL,
+				 "%s: not a file or block device; name a raw image or disk",
+				 file->path);
+	return 0;
+}
+
+static int find_geometry(struct file_device *file, const struct statx *status,
+			 struct bdev_definition *definition)
+{
+	struct bdev_info *info = &definition->info;
+	unsigned sector = SECTOR_SIZE, physical = 0;
+	int write_protected = 0;
+
+	if (file->is_block && (ioctl(file->fd, BLKSSZGET, &sector) < 0 ||
+			       ioctl(file->fd, BLKPBSZGET, &physical) < 0 ||
+			       ioctl(file->fd, BLKIOOPT, &info->optimal_io_size) < 0 ||
+			       ioctl(file->fd, BLKROGET, &write_protected) < 0))
+		return fail_errno(file, "read its geometry");
+	if (write_protected && !file->read_only)
+		return core_fail(-EROFS, "%s: the device is write-protected; serve it read-only",
+				 file->path);
+	if (!file->block_size)
+		file->block_size = sector;
+
+	/* A file system that names no alignment (NFS, for one) is taken to accept sectors. */
+	unsigned alignment = sector;
+	bool direct = true;
+
+	if (status->stx_mask & STATX_DIOALIGN) {
+		alignment = CORE_MAX(status->stx_dio_mem_align, status->stx_dio_offset_align);
+		direct = alignment != 0;
+	}
+	if (alignment > CORE_MIN(file->block_size, CORE_PAGE_SIZE)) {
+		core_log(CORE_LOG_NOTICE,
+			 "%s: using the page cache, because direct I/O needs blocks of %u bytes",
+			 file->path, alignment);
+		direct = false;
+	}
+	/* Either call also clears O_NONBLOCK. */
+	file->use_engine = direct && fcntl(file->fd, F_SETFL, O_DIRECT) == 0;
+	if (!file->use_engine && fcntl(file->fd, F_SETFL, 0) < 0)
+		return fail_errno(file, "set its flags");
+
+	definition->limits.alignment = file->use_engine ? alignment : 0;
+	info->block_size = file->block_size;
+	info->physical_block_size = CORE_MAX(file->block_size, CORE_MAX(physical, alignment));
+	info->discard_granularity = CORE_MAX(file->block_size, status->stx_blksize);
+	if (info->optimal_io_size % file->block_size)
+		info->optimal_io_size = 0;
+	return measure(file, &info->size);
+}
+
+/* Finds out now, and not when a guest connects, whether the kernel lets us use the engine. */
+static int probe_engine(struct file_device *file)
+{
+	void *channel;
+	int rc = file_channel_open(file, core_reactor_at(0), &channel);
+
+	if (rc == 0)
+		file_channel_close(file, channel);
+	return rc;
+}
+
+int file_create(const struct file_engine *engine, const struct bdev_file_options *options)
+{
+	struct file_device *file = malloc(sizeof(*file));
+	char *path = strdup(options->path);
+	struct bdev_definition definition = {
+		.module = &engine->module,
+		.device = file,
+		.info = { .name = options->name, .numa_node = -1, .read_only = options->read_only },
+		.limits = { .max_transfer = CORE_GIB, .max_segments = IOV_MAX },
+	};
+	struct statx status;
+	int rc;
+
+	if (!file || !path) {
+		free(file);
+		free(path);
+		return core_fail(-ENOMEM, "%s: out of memory", options->path);
+	}
+	*file = (struct file_device){
+		.engine = engine,
+		.path = path,
+		.fd = -1,
+		.alive_fd = -1,
+		.claim_fd = -1,
+		.read_only = options->read_only,
+		.block_size = options->block_size,
+		.sync_lock = PTHREAD_MUTEX_INITIALIZER,
+	};
+	uuid_copy(definition.info.uuid, options->uuid);
+	if ((rc = open_path(file, &status)) < 0 || (rc = file_guard(file, options)) < 0 ||
+	    (rc = find_geometry(file, &status, &definition)) < 0 ||
+	    (rc = core_workers_create(engine->module.name, MAX_WORKERS, &file->workers)) < 0 ||
+	    (rc = probe_engine(file)) < 0 || (rc = bdev_register(&definition)) < 0)
+		file_destroy(file);
+	return rc;
+}
+
+void file_destroy(void *device)
+{
+	struct file_device *file = device;
+
+	core_workers_destroy(file->workers);
+	core_close(&file->claim_fd);
+	core_close(&file->alive_fd);
+	core_close(&file->fd);
+	free(file->path);
+	free(file);
+}
+
+static int rescan(struct bdev *bdev, void *device, void *arg)
+{
+	struct bdev_info info;
+	uint64_t size = 0;
+	int rc = measure(device, &size);
+
+	bdev_get_info(bdev, &info);
+	if (rc == 0 && size != info.size)
+		bdev_resize(bdev, size);
+	return rc;
+}
+
+int bdev_file_rescan(const char *name, const char *module)
+{
+	const struct file_engine *engine =
+		strcmp(module, "aio") == 0 ? &file_aio_engine : &file_uring_engine;
+
+	return bdev_control(name, &engine->module, rescan, NULL);
+}

@@ -1,0 +1,184 @@
+/*
+ * Keeps two writers off one image, and a new server behind a dead one's I/O. docs/backends.md gives
+ * the layout of the locks, which every version must keep.
+ *
+ * All are OFD locks, which belong to one open file. A POSIX lock would be lost whenever any part of
+ * this process closed a descriptor of the same image.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "bdev/file.h"
+
+#define QEMU_WRITES 101
+#define QEMU_FORBIDS_WRITES 201
+#define IO_BASE (1LL << 48)
+#define ALIVE_BASE (1LL << 49)
+#define SLOT_PID_SHIFT 20
+#define SLOT_COUNT (1LL << 42)
+
+#define RETRY_USEC 5000
+#define CLAIM_TRIES 20
+
+struct writers {
+	int live_pid; /* 0: none */
+	int dead_pid;
+};
+
+static int reopen(const struct file_device *file, int flags)
+{
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", file->fd);
+	return open(path, flags | O_CLOEXEC);
+}
+
+static int lock_byte(int fd, off_t byte)
+{
+	struct flock lock = { .l_type = F_RDLCK, .l_start = byte, .l_len = 1 };
+
+	return fcntl(fd, F_OFD_SETLK, &lock);
+}
+
+/* Returns 1 and one of the locks that others hold in [start, end), 0 if there is none, or -1. */
+static int find_lock(int fd, off_t start, off_t end, struct flock *lock)
+{
+	*lock = (struct flock){ .l_type = F_WRLCK, .l_start = start, .l_len = end - start };
+	if (start >= end)
+		return 0;
+	return fcntl(fd, F_OFD_GETLK, lock) < 0 ? -1 : lock->l_type != F_UNLCK;
+}
+
+/* A killed process keeps all its descriptors while libaio or a worker is still in the kernel. */
+static bool is_dying(int pid)
+{
+	enum { FLAGS_FIELD = 9, SIGNALS_FIELD = 31, PF_EXITING = 4 }; /* see proc(5) */
+	char path[32], text[1024] = "";
+
+	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
+	CORE_AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+	if (fd < 0 || read(fd, text, sizeof(text) - 1) < 0)
+		return false;
+
+	const char *at = strrchr(text, ')');
+
+	for (int field = 3; at && (at = strchr(at + 1, ' ')); field++) {
+		unsigned long long value = strtoull(at, NULL, 10);
+
+		if ((field == FLAGS_FIELD && (value & PF_EXITING)) ||
+		    (field == SIGNALS_FIELD && (value & (1U << (SIGKILL - 1)))))
+			return true;
+	}
+	return false;
+}
+
+/* Finds the other servers whose I/O may be in flight. Returns -1 and sets errno on failure. */
+static int find_writers(int fd, struct writers *writers)
+{
+	struct flock lock;
+
+	*writers = (struct writers){ 0 };
+	for (off_t from = IO_BASE;;) {
+		off_t lowest = IO_BASE + SLOT_COUNT;
+		int found;
+
+		/* The kernel names any lock in the range, not the first. */
+		while ((found = find_lock(fd, from, lowest, &lock)) > 0) {
+			if (lock.l_start < from) { /* another program has locked the whole file */
+				errno = EBUSY;
+				return -1;
+			}
+			lowest = lock.l_start;
+		}
+		if (found < 0 || lowest == IO_BASE + SLOT_COUNT)
+			return found;
+
+		off_t slot = lowest - IO_BASE;
+		int pid = (int)(slot >> SLOT_PID_SHIFT);
+
+		if ((found = find_lock(fd, ALIVE_BASE + slot, ALIVE_BASE + slot + 1, &lock)) < 0)
+			return -1;
+		*(found && !is_dying(pid) ? &writers->live_pid : &writers->dead_pid) = pid;
+		from = lowest + 1;
+	}
+}
+
+static int fail_to_lock(const struct file_device *file)
+{
+	return core_fail(-errno,
+			 "%s: cannot lock it: %m; stop the program that has locked it, or use a "
+			 "file system with locks",
+			 file->path);
+}
+
+static int lock_for_writing(struct file_device *file, bool allow_shared, struct writers *writers)
+{
+	off_t slot = (off_t)getpid() << SLOT_PID_SHIFT | arc4random_uniform(1U << SLOT_PID_SHIFT);
+	struct flock lock;
+
+	/* Lock first and look second, so that of two servers starting at once, one sees the other.
+	 */
+	if ((file->alive_fd = reopen(file, O_RDONLY)) < 0 ||
+	    lock_byte(file->alive_fd, ALIVE_BASE + slot) < 0 ||
+	    lock_byte(file->fd, IO_BASE + slot) < 0)
+		return fail_to_lock(file);
+	for (unsigned tries = 0;; tries++) {
+		if (find_writers(file->fd, writers) < 0)
+			return fail_to_lock(file);
+		if (writers->live_pid && !allow_shared)
+			return core_fail(
+				-EBUSY,
+				"%s: another server or bdev (process %d) writes this image; "
+				"stop it, or set allow_shared for a migration",
+				file->path, writers->live_pid);
+		if (!writers->dead_pid)
+			break;
+		if (tries % 2000 == 100)
+			core_log(CORE_LOG_NOTICE,
+				 "%s: waiting for the I/O of a dead server (process %d) to end",
+				 file->path, writers->dead_pid);
+		usleep(RETRY_USEC);
+	}
+	if (lock_byte(file->fd, QEMU_WRITES) < 0 || lock_byte(file->fd, QEMU_FORBIDS_WRITES) < 0)
+		return fail_to_lock(file);
+	if (!allow_shared &&
+	    (find_lock(file->fd, QEMU_WRITES, QEMU_WRITES + 1, &lock) > 0 ||
+	     find_lock(file->fd, QEMU_FORBIDS_WRITES, QEMU_FORBIDS_WRITES + 1, &lock) > 0))
+		return core_fail(-EBUSY,
+				 "%s: QEMU or one of its tools has locked this image; stop it, or "
+				 "set allow_shared",
+				 file->path);
+	return 0;
+}
+
+int file_guard(struct file_device *file, const struct bdev_file_options *options)
+{
+	struct writers writers = { 0 };
+	int rc;
+
+	if (!file->read_only && (rc = lock_for_writing(file, options->allow_shared, &writers)) < 0)
+		return rc;
+	/* The server that we share a device with has made this check, and holds the claim. */
+	if (!file->is_block || options->allow_mounted || writers.live_pid)
+		return 0;
+	/* A dead server's claim can outlast its locks by a moment. */
+	for (int tries = 1; (file->claim_fd = reopen(file, O_RDONLY | O_EXCL)) < 0; tries++) {
+		if (errno != EBUSY)
+			return core_fail(-errno, "%s: cannot claim the device: %m", file->path);
+		if (tries == CLAIM_TRIES)
+			return core_fail(-EBUSY,
+					 "%s: mounted, or held by LVM, RAID or another program; "
+					 "release it, or set allow_mounted",
+					 file->path);
+		usleep(RETRY_USEC);
+	}
+	if (file->read_only) /* leave it free for other readers */
+		core_close(&file->claim_fd);
+	return 0;
+}

@@ -1,0 +1,72 @@
+/* What every layer needs: a bdev on top of another, and the forwarding of requests to it. */
+#pragma once
+
+#include "bdev/module.h"
+
+#define STACK_DEPTH 256
+
+struct stack_channel;
+
+struct stack_layer {
+	struct bdev_module module;
+	size_t channel_size;
+	/* On the reactor: the base has done a forwarded request, which the layer now completes. */
+	void (*forwarded)(struct stack_channel *channel, struct bdev_io *io, int status);
+	/* On the reactor: let go of the requests that are held on purpose. */
+	void (*release)(void *channel);
+};
+
+/* The start of a layer's device. */
+struct stack_device {
+	const struct stack_layer *layer;
+	struct bdev *base;
+	uint64_t offset; /* where the layer's first byte lies on the base */
+	uint32_t block_size;
+	bool deleting; /* atomic: hold nothing more */
+	LIST_HEAD(, stack_channel) channels;
+};
+
+struct stack_child {
+	struct bdev_io io;
+	struct bdev_io *parent;
+	struct stack_channel *channel;
+};
+
+/* The start of a layer's channel. It is followed by one block of memory, at `block`. */
+struct stack_channel {
+	struct stack_device *device;
+	struct core_reactor *reactor;
+	struct bdev_channel *base;
+	LIST_ENTRY(stack_channel) link;
+
+	/* Owned by the reactor. */
+	struct bdev_io *idle;	      /* children, linked through `next` */
+	struct bdev_io_queue waiting; /* for a child */
+	uint8_t *block;
+	struct stack_child children[STACK_DEPTH];
+};
+
+#define STACK_MODULE(module_name, product_name, submit_function)                               \
+	{                                                                                      \
+		.name = (module_name), .product = (product_name), .submit = (submit_function), \
+		.open_channel = stack_channel_open, .close_channel = stack_channel_close,      \
+		.begin_delete = stack_begin_delete, .destroy = stack_destroy,                  \
+	}
+
+/* Publishes a layer as large as its base. Takes over `device`, from calloc(), which may be NULL. */
+int stack_create(const struct stack_layer *layer, struct stack_device *device, const char *name,
+		 const char *base, const uuid_t uuid);
+/* Runs the layer's `release` on every channel. For control calls. */
+void stack_release(struct stack_device *device);
+void stack_begin_delete(void *device);
+void stack_destroy(void *device);
+
+int stack_channel_open(void *device, struct core_reactor *reactor, void **opened);
+void stack_channel_close(void *device, void *opened);
+/* Passes the request to the base. It uses `next`, and leaves `scratch` to the layer. */
+void stack_forward(struct stack_channel *channel, struct bdev_io *io);
+
+static inline bool stack_is_deleting(const struct stack_channel *channel)
+{
+	return __atomic_load_n(&channel->device->deleting, __ATOMIC_RELAXED);
+}
