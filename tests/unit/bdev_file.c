@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/mount.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -154,6 +155,31 @@ UNIT_TEST(test_a_short_read_fails_and_a_rescan_finds_the_size)
 		CU_ASSERT(unit_disk_do(&disk, BDEV_OP_READ, SIZE, sizeof(data), data, 0) == 0);
 		finish(&disk, &image);
 	}
+}
+
+UNIT_TEST(test_a_full_file_system_fails_only_the_write_that_needs_space)
+{
+	/* A small tmpfs that is attached nowhere, and ends with its descriptor. */
+	CORE_AUTO_CLOSE int context = fsopen("tmpfs", 0);
+
+	if (context < 0) {
+		printf("skipped: may not mount ");
+		return;
+	}
+	CU_ASSERT_FATAL(fsconfig(context, FSCONFIG_SET_STRING, "size", "1m", 0) == 0 &&
+			fsconfig(context, FSCONFIG_CMD_CREATE, NULL, NULL, 0) == 0);
+
+	CORE_AUTO_CLOSE int root = fsmount(context, 0, 0);
+	CORE_AUTO_FREE void *data = calloc(1, SIZE);
+	struct image image = image_create(image_of(root).path);
+	struct unit_disk disk;
+
+	CU_ASSERT_FATAL(CREATE(1, "disk", image) == 0);
+	unit_disk_open(&disk, "disk", 0);
+	CU_ASSERT(unit_disk_do(&disk, BDEV_OP_WRITE, 0, SIZE, data, 0) == -ENOSPC);
+	CU_ASSERT(unit_disk_do(&disk, BDEV_OP_WRITE, 0, 4096, data, 0) == 0);
+	CU_ASSERT(unit_disk_do(&disk, BDEV_OP_FLUSH, 0, 0, NULL, 0) == 0);
+	finish(&disk, &image);
 }
 
 /* Replaces the C library's, to fail once as the kernel's does after a lost write. */
