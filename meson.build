@@ -42,6 +42,7 @@ dpdk += [dependency('numa'), dependency('libbsd'), dependency('threads')]
 root = include_directories('.')
 
 subdir('core')
+subdir('nvmf_initiator')
 subdir('bdev')
 subdir('vhost')
 subdir('app')
