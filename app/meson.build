@@ -1,0 +1,29 @@
+# Everything but vhost, so that benchmarks can make bdevs as the server does.
+control_sources = files(
+  'control/bdev_methods.c',
+  'control/config.c',
+  'control/json.c',
+  'control/layer_methods.c',
+  'control/method.c',
+  'control/param.c',
+  'control/record.c',
+  'control/report_methods.c',
+  'control/runtime_methods.c',
+  'control/source.c',
+)
+control_dependencies = [bdev, dependency('json-c', version: '>= 0.15')]
+control = declare_dependency(
+  link_with: static_library('control', control_sources, dependencies: control_dependencies),
+  dependencies: control_dependencies,
+)
+
+server_sources = files(
+  'server/disk.c',
+  'server/main.c',
+  'server/rpc.c',
+  'server/rpc_socket.c',
+  'server/vhost_methods.c',
+)
+if is_variable('vhost')
+  executable('ferrule', server_sources, dependencies: [control, vhost], install: true)
+endif

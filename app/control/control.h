@@ -25,7 +25,7 @@ struct control_export {
  * Creates the bdev `name` from "SOURCE[,option...]", where SOURCE is a path, ram:SIZE or null:SIZE.
  * `export` may be NULL.
  */
-int control_source_create(const char *name, const char *source, struct control_export *export);
+int control_source_create(const char *name, const char *text, struct control_export *export);
 
 /* Deletes every bdev, and forgets how they were made. Call it before core_stop(). */
 void control_stop(void);

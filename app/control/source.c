@@ -1,0 +1,243 @@
+/* Turns "SOURCE[,option...]" into a call that creates a bdev. */
+#include <ctype.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "app/control/control.h"
+#include "app/control/method.h"
+
+#define DIGITS "0123456789"
+#define SECTOR_SIZE 512
+
+int control_parse_size(const char *text, uint64_t *bytes)
+{
+	static const char units[] = "kmgtpe";
+	const char *rest = text + strspn(text, DIGITS);
+
+	if (rest > text && *rest == '.')
+		rest += 1 + strspn(rest + 1, DIGITS);
+
+	/* The 64-bit mantissa holds every size exactly. */
+	long double size = rest > text ? strtold(text, NULL) : -1;
+
+	rest += *rest == ' ';
+
+	const char *unit = *rest ? strchr(units, tolower((unsigned char)*rest)) : NULL;
+
+	if (unit) {
+		size *= 1ULL << (10 * (unit - units + 1));
+		rest += 1 + (tolower((unsigned char)rest[1]) == 'i');
+	}
+	rest += tolower((unsigned char)*rest) == 'b';
+	if (size < 0 || *rest)
+		return core_fail(-EINVAL, "\"%s\" is not a size; write one such as 4096, 64M or 1G",
+				 text);
+	if (size > INT64_MAX)
+		return core_fail(-ERANGE, "the size %s is too large; stay under 8E", text);
+	*bytes = (uint64_t)size;
+	if (*bytes != size)
+		return core_fail(-EINVAL,
+				 "the size %s is not a whole number of bytes; use a smaller unit",
+				 text);
+	return 0;
+}
+
+struct source {
+	const struct scheme *scheme;
+	const char *address;  /* what follows the scheme's prefix */
+	json_object *options; /* checked against the scheme's */
+	json_object *params;  /* of the call; "name" and any "block_size" are set */
+};
+
+struct scheme {
+	const char *prefix;
+	const char *method;
+	int (*create)(const struct source *source);
+	const struct control_param *options;
+};
+
+static int create_memory(const struct source *source)
+{
+	int64_t block_size = control_get_int(source->params, "block_size", SECTOR_SIZE);
+	uint64_t size;
+	int rc = control_parse_size(source->address, &size);
+
+	if (rc < 0)
+		return rc;
+	if (size == 0 || size % block_size)
+		return core_fail(-EINVAL,
+				 "the size %s is not a positive multiple of the %d-byte "
+				 "block; write one such as 64M or 1G",
+				 source->address, (int)block_size);
+	control_set_int(source->params, "block_size", block_size);
+	control_set_int(source->params, "num_blocks", (int64_t)size / block_size);
+	return control_method_call(source->scheme->method, source->params);
+}
+
+/* A guest would see such an image's own tables as its disk, and destroy them with a write. */
+static int check_raw(const char *path)
+{
+	static const struct {
+		const char *format;
+		size_t offset;
+		const char *magic;
+	} images[] = {
+		{ "qcow2", 0, "QFI\xfb" },
+		{ "vmdk", 0, "KDMV" },
+		{ "vhdx", 0, "vhdxfile" },
+		{ "vdi", 64, "\x7f\x10\xda\xbe" },
+	};
+	CORE_AUTO_CLOSE int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+	char head[SECTOR_SIZE] = "";
+
+	/* The backend explains why a file cannot be read. */
+	if (fd < 0 || pread(fd, head, sizeof(head), 0) < 0)
+		return 0;
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(images); i++)
+		if (memcmp(head + images[i].offset, images[i].magic, strlen(images[i].magic)) == 0)
+			return core_fail(
+				-EINVAL,
+				"%s is a %s image, and Ferrule serves raw ones; "
+				"convert it with qemu-img convert -O raw, or add \",raw\" to "
+				"serve its bytes as they are",
+				path, images[i].format);
+	return 0;
+}
+
+static int create_file(const struct source *source)
+{
+	const char *path = source->address;
+	const char *engine = control_get_string(source->options, "engine");
+	char method[32];
+	int rc;
+
+	if (!path[0] || strstr(path, "://"))
+		return core_fail(-EINVAL,
+				 "\"%s\" is not a source; give a path, ram:SIZE or null:SIZE",
+				 path);
+	if (!control_get_bool(source->options, "raw") && (rc = check_raw(path)) < 0)
+		return rc;
+	control_set_string(source->params, "filename", path);
+	control_set_bool(source->params, "readonly", control_get_bool(source->options, "ro"));
+	control_set_bool(source->params, "allow_mounted",
+			 control_get_bool(source->options, "mounted"));
+	control_set_bool(source->params, "allow_shared",
+			 control_get_bool(source->options, "shared"));
+	snprintf(method, sizeof(method), "bdev_%s_create", engine ? engine : "aio");
+	return control_method_call(method, source->params);
+}
+
+/* clang-format off */
+#define COMMON_OPTIONS                                                       \
+	CONTROL_PARAM("ro", BOOL, OPTIONAL, "read-only"),                    \
+	CONTROL_PARAM("serial", STRING, OPTIONAL, "the serial number"),      \
+	CONTROL_PARAM("block-size", STRING, OPTIONAL, "the bytes in a block")
+
+/* The first prefix that matches wins. */
+static const struct scheme schemes[] = {
+	{ "ram:", "bdev_malloc_create", create_memory, CONTROL_PARAMS(COMMON_OPTIONS) },
+	{ "null:", "bdev_null_create", create_memory, CONTROL_PARAMS(COMMON_OPTIONS) },
+	{ "", NULL, create_file, CONTROL_PARAMS(
+		COMMON_OPTIONS,
+		CONTROL_PARAM("engine", CHOICE, OPTIONAL, "the backend", CONTROL_CHOICES("aio", "uring")),
+		CONTROL_PARAM("raw", BOOL, OPTIONAL, "serve what looks like a qcow2 image"),
+		CONTROL_PARAM("mounted", BOOL, OPTIONAL, "serve a device that the host holds"),
+		CONTROL_PARAM("shared", BOOL, OPTIONAL, "write an image that another server writes")) },
+};
+/* clang-format on */
+
+/* Like strsep() on commas, but two in a row stand for one, as in QEMU. */
+static char *next_field(char **rest)
+{
+	char *field = *rest, *from = field, *to = field;
+
+	while (*from && (from[0] != ',' || from[1] == ',')) {
+		from += *from == ',';
+		*to++ = *from++;
+	}
+	*rest = *from ? from + 1 : NULL;
+	*to = '\0';
+	return field;
+}
+
+static int parse_option(const struct source *source, char *value)
+{
+	static const char *const switches[] = { "off", "on", "false", "true", "no", "yes", NULL };
+	char *key = strsep(&value, "=");
+	const struct control_param *option;
+	int rc;
+
+	key += strspn(key, " ");
+	for (char *c = key; *c; c++)
+		*c = (char)(*c == '_' ? '-' : tolower((unsigned char)*c));
+	/* The backends' messages name the overrides as the RPC methods do: allow_shared. */
+	if (strncmp(key, "allow-", strlen("allow-")) == 0)
+		key += strlen("allow-");
+	if ((rc = control_param_find(source->scheme->options, "option", key, &option)) < 0)
+		return core_fail(rc, "%s (a comma in a path is written twice)", core_error());
+	if (json_object_object_get(source->options, key))
+		return core_fail(-EINVAL, "the option %s is given twice; remove one", key);
+	if (option->type == CONTROL_BOOL) {
+		int index = control_choice_index(switches, value ? value : "on");
+
+		if (index < 0)
+			return core_fail(-EINVAL, "the option %s is on or off, not \"%s\"", key,
+					 value);
+		control_set_bool(source->options, key, index % 2);
+	} else if (value && value[0]) {
+		control_set_string(source->options, key, value);
+	} else {
+		return core_fail(-EINVAL, "the option %s needs a value; write %s=VALUE", key, key);
+	}
+	return 0;
+}
+
+static int apply_common_options(const struct source *source, struct control_export *export)
+{
+	const char *block_size = control_get_string(source->options, "block-size");
+	const char *serial = control_get_string(source->options, "serial");
+	uint64_t bytes = 0;
+
+	if (block_size) {
+		if (control_parse_size(block_size, &bytes) < 0 || !core_is_power_of_two(bytes) ||
+		    bytes < SECTOR_SIZE || bytes > INT32_MAX)
+			return core_fail(-EINVAL,
+					 "block-size=%s is not a block size; give a power of "
+					 "two such as 512 or 4096",
+					 block_size);
+		control_set_int(source->params, "block_size", (int64_t)bytes);
+	}
+	if (export) {
+		export->read_only = control_get_bool(source->options, "ro");
+		snprintf(export->serial, sizeof(export->serial), "%s", serial ? serial : "");
+	}
+	return 0;
+}
+
+int control_source_create(const char *name, const char *text, struct control_export *export)
+{
+	CONTROL_AUTO_PUT json_object *options = json_object_new_object();
+	CONTROL_AUTO_PUT json_object *params = json_object_new_object();
+	CORE_AUTO_FREE char *copy = strdup(text);
+	struct source source = { .scheme = schemes, .options = options, .params = params };
+	char *rest = copy;
+	int rc;
+
+	if (!options || !params || !copy)
+		return core_fail(-ENOMEM, "out of memory while reading %s", text);
+	while (strncasecmp(text, source.scheme->prefix, strlen(source.scheme->prefix)) != 0)
+		source.scheme++;
+	source.address = next_field(&rest) + strlen(source.scheme->prefix);
+	while (rest && rest[0])
+		if ((rc = parse_option(&source, next_field(&rest))) < 0)
+			return rc;
+	control_set_string(params, "name", name);
+	if ((rc = control_params_check(source.scheme->options, options)) < 0 ||
+	    (rc = apply_common_options(&source, export)) < 0)
+		return rc;
+	return source.scheme->create(&source);
+}

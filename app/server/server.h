@@ -1,0 +1,42 @@
+/* The parts of the ferrule program. All are for control threads, and fail through core_error(). */
+#pragma once
+
+#include <stdio.h>
+
+#include "app/control/control.h"
+#include "app/control/method.h"
+
+/* ---- Controllers ---- */
+
+extern const struct control_method server_vhost_methods[];
+
+/* Sets the directory of vhost sockets (NULL: the working directory). The string is kept. */
+int server_socket_dir_set(const char *directory);
+/* Returns the path of the socket with this name and suffix, to free(), or NULL. */
+char *server_socket_path(const char *name, const char *suffix);
+
+/* ---- --disk ---- */
+
+struct server_disk {
+	const char *name;
+	const char *source;
+	struct control_export export;
+};
+
+int server_disk_open(struct server_disk *disk);
+int server_disk_serve(const struct server_disk *disk);
+/* Prints one line of shell words. */
+void server_disks_print_qemu_args(const struct server_disk *disks, size_t count, FILE *out);
+
+/* ---- RPC ---- */
+
+/* Takes the socket. Clients can then connect, but get no answer before server_rpc_start(). */
+int server_rpc_listen(const char *path);
+int server_rpc_start(void);
+/* Waits for the calls in progress, and removes the socket. Safe at any stage. */
+void server_rpc_stop(void);
+
+/* Answers one client until it leaves or `stop_fd` becomes readable. */
+void server_rpc_converse(int fd, int stop_fd);
+/* Tells a client, without waiting for it, that it is turned away because of core_error(). */
+void server_rpc_refuse(int fd);
