@@ -27,3 +27,15 @@ server_sources = files(
 if is_variable('vhost')
   executable('ferrule', server_sources, dependencies: [control, vhost], install: true)
 endif
+perf_sources = files(
+  'perf/job.c',
+  'perf/main.c',
+  'perf/options.c',
+  'perf/report.c',
+  'perf/run.c',
+  'perf/target_bdev.c',
+  'perf/target_vhost.c',
+  'perf/verify.c',
+  'perf/vhost_link.c',
+)
+executable('ferrule-perf', perf_sources, dependencies: control, install: true)
