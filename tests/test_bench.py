@@ -1,0 +1,58 @@
+"""The benchmark's arithmetic, and that it runs. No test here says how fast anything is."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from benchmark.measure import Rounds, summarise
+from benchmark.stats import Spread, ratio, spread
+from benchmark.workloads import WORKLOADS
+from harness.server import BUILD, ROOT
+
+
+def bench(*args):
+    command = [ROOT / "tools" / "bench", "--build", BUILD, *args]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+
+
+def test_a_disturbed_round_moves_neither_median_nor_quartiles():
+    assert spread([3, 1, 900, 2, 4]) == Spread(median=3, low=2, high=4)
+    assert spread([7]) == Spread(7, 7, 7)
+
+
+def test_a_drift_that_both_servers_share_cancels_out():
+    assert ratio([30, 3, 300, 60], [10, 1, 100, 20]) == Spread(3, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("workload", "busy", "limited"),
+    [("null-qd128", 0.6, True), ("null-qd128", 0.97, False), ("null-qd1", 0.3, False)],
+)
+def test_a_server_left_waiting_under_a_deep_queue_is_flagged(workload, busy, limited):
+    rounds = {"ferrule": Rounds(iops=[8], busy=[busy]), "peer": Rounds(iops=[2])}
+    result = summarise(WORKLOADS[workload], rounds)
+    assert result.client_limited == limited
+    assert result.ratios == {"peer": Spread(4, 4, 4)}
+
+
+def test_an_unknown_workload_gets_the_list():
+    result = bench("null-qd2")
+    assert result.returncode == 2
+    assert "null-qd128" in result.stderr
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+def test_one_round_gives_every_figure(workdir):
+    quick = ["--rounds", 1, "--round-seconds", 0.3, "--idle-seconds", 0.1]
+    result = bench("null-qd32", "footprint", *quick, "--json", workdir / "out.json")
+    assert result.returncode == 0, result.stderr
+    assert "null read, depth 32" in result.stdout
+    figures = json.loads((workdir / "out.json").read_text())
+    speed = figures["workloads"]["null-qd32"]
+    ours, theirs = (speed["iops"][name]["median"] for name in ("ferrule", "qemu-storage-daemon"))
+    assert speed["ratios"]["qemu-storage-daemon"]["median"] == pytest.approx(ours / theirs)
+    assert 0 < speed["busy"] <= 1
+    assert list(figures["footprint"]) == ["ferrule", "qemu-storage-daemon"]
+    assert all(it["start_ms"] > 0 < it["resident_mib"] for it in figures["footprint"].values())

@@ -1,0 +1,72 @@
+"""The machine's description, and the results as Markdown tables."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+from benchmark.measure import Comparison, Footprint
+from benchmark.stats import Spread
+
+
+def hardware() -> dict[str, object]:
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"^model name\s*: (.*)", cpuinfo, re.M)
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cpus": os.cpu_count(),
+        "virtual_machine": " hypervisor" in cpuinfo,
+        "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, 1),
+        "kernel": platform.release(),
+        "load_average": round(os.getloadavg()[0], 2),
+    }
+
+
+def describe(machine: dict[str, object]) -> str:
+    kind = "virtual machine" if machine["virtual_machine"] else "bare metal"
+    return (
+        f"{machine['cpu']}, {machine['cpus']} CPUs, {machine['memory_gib']} GiB, {kind}, "
+        f"Linux {machine['kernel']}, load average {machine['load_average']}"
+    )
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _iops(figure: Spread | None) -> str:
+    if figure is None:
+        return "-"
+    return f"{figure.median / 1e6:.2f}M" if figure.median >= 1e6 else f"{figure.median / 1e3:.1f}k"
+
+
+def _ratio(figure: Spread | None) -> str:
+    return f"{figure.median:.2f} ({figure.low:.2f} to {figure.high:.2f})" if figure else "-"
+
+
+def speed_table(comparisons: list[Comparison], servers: list[str]) -> str:
+    ours, *peers = servers
+    rows = [["4 KiB random, IOPS", ours, "busy"]]
+    rows[0] += [title for peer in peers for title in (peer, "ratio (quartiles)")]
+    for result in comparisons:
+        busy = f"{result.busy:.0%}{' *' if result.client_limited else ''}"
+        rows.append([result.workload.title, _iops(result.iops[ours]), busy])
+        for peer in peers:
+            rows[-1] += [_iops(result.iops.get(peer)), _ratio(result.ratios.get(peer))]
+    notes = []
+    if any(result.client_limited for result in comparisons):
+        notes.append(f"* {ours} was left waiting for the client, so its figure is a lower bound.")
+    if any(result.workload.storage == "null" for result in comparisons):
+        notes.append("A null disk shows what the server costs, not what a guest will see.")
+    return "\n\n".join([_table(rows), *notes])
+
+
+def footprint_table(footprints: dict[str, Footprint]) -> str:
+    rows = [["Server", "Exec to first request", "CPU with an idle client", "Resident memory"]]
+    rows += [
+        [name, f"{it.start_ms:.0f} ms", f"{it.idle_cpu_percent:.2f}%", f"{it.resident_mib:.1f} MiB"]
+        for name, it in footprints.items()
+    ]
+    return _table(rows)

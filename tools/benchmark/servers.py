@@ -1,0 +1,169 @@
+"""The servers under test: how each is told to serve a workload, and what it is asked afterwards."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmark.process import BenchError, pinned
+from benchmark.workloads import DISK_BYTES, Workload
+
+BLOCK_BYTES = 512
+TIMEOUT = 60
+GUEST_MEMORY = "memfd:ferrule-perf-guest"
+
+
+class Instance:
+    """The files of one server for one workload and, while it runs, its process."""
+
+    def __init__(self, directory: Path, image: Path, workload: Workload, cpu: int) -> None:
+        self.directory = directory
+        self.image = image
+        self.workload = workload
+        self.cpu = cpu
+        self.sockets = [directory / f"disk{i}" for i in range(workload.disks)]
+        self.rpc_socket = directory / "rpc.sock"
+        self.log = directory / "log"
+        self.pid = 0
+
+    @contextlib.contextmanager
+    def running(self, command: list[object]) -> Iterator[None]:
+        with self.log.open("w") as log, pinned(self.cpu, command, log) as process:
+            self.pid = process.pid
+            try:
+                deadline = time.monotonic() + TIMEOUT
+                while not all(path.exists() for path in self.sockets):
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        raise BenchError(f"{command[0]} did not start:\n{self.log_tail()}")
+                    time.sleep(0.001)
+                yield
+            finally:
+                for path in self.sockets:
+                    path.unlink(missing_ok=True)
+
+    def log_tail(self) -> str:
+        return "\n".join(self.log.read_text(errors="replace").splitlines()[-10:])
+
+    def pause(self) -> None:
+        os.kill(self.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+    def resume(self) -> None:
+        os.kill(self.pid, signal.SIGCONT)
+
+    def cpu_seconds(self) -> float:
+        """Of all threads. The clock's id is what clock_getcpuclockid() computes."""
+        return time.clock_gettime(~self.pid << 3 | 2)
+
+    def resident_bytes(self) -> int:
+        """Leaves out the client's memory, which stands for the guest's."""
+        smaps = Path(f"/proc/{self.pid}/smaps").read_text()
+        mappings = re.findall(r"^([0-9a-f]+-[^\n]*).*?^Rss: +(\d+) kB", smaps, re.M | re.S)
+        return sum(int(kib) << 10 for title, kib in mappings if GUEST_MEMORY not in title)
+
+    def rpc(self, method: str) -> Any:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(TIMEOUT)
+            connection.connect(str(self.rpc_socket))
+            connection.sendall(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method}).encode())
+            with connection.makefile() as replies:
+                return json.loads(replies.readline())["result"]
+
+
+class Server(ABC):
+    name: str
+
+    def __init__(self, program: Path) -> None:
+        self.program = program
+
+    def supports(self, workload: Workload) -> bool:
+        return True
+
+    @abstractmethod
+    def command(self, instance: Instance) -> list[object]:
+        """Writes any file that the command needs."""
+
+    def busy_seconds(self, instance: Instance) -> float | None:
+        """Time spent on requests, as opposed to looking for them, if the server tells."""
+        return None
+
+
+class ConfiguredServer(Server):
+    """Ferrule and SPDK take the same flags and the same config."""
+
+    def command(self, instance: Instance) -> list[object]:
+        storage = instance.workload.storage
+        create = f"bdev_{'malloc' if storage == 'ram' else storage}_create"
+        params: dict[str, object] = {"block_size": BLOCK_BYTES}
+        if storage in ("null", "ram"):
+            params["num_blocks"] = DISK_BYTES // BLOCK_BYTES
+        else:
+            params["filename"] = str(instance.image)
+        names = [path.name for path in instance.sockets]
+        bdevs = [{"method": create, "params": {"name": name, **params}} for name in names]
+        controllers = [
+            {"method": "vhost_create_blk_controller", "params": {"ctrlr": name, "dev_name": name}}
+            for name in names
+        ]
+        subsystems = [
+            {"subsystem": "bdev", "config": bdevs},
+            {"subsystem": "vhost_blk", "config": controllers},
+        ]
+        config = instance.directory / "config.json"
+        config.write_text(json.dumps({"subsystems": subsystems}))
+        places = ["-S", instance.directory, "-r", instance.rpc_socket, "-c", config]
+        return [self.program, "-m", f"[{instance.cpu}]", *places]
+
+
+class Ferrule(ConfiguredServer):
+    name = "ferrule"
+
+    def busy_seconds(self, instance: Instance) -> float:
+        reply = instance.rpc("framework_get_reactors")
+        return float(reply["reactors"][0]["busy"] / reply["tick_rate"])
+
+
+class Spdk(ConfiguredServer):
+    name = "spdk"
+
+    def command(self, instance: Instance) -> list[object]:
+        unprivileged = ["--no-huge", "-s", "1024", "--no-pci", "--disable-cpumask-locks"]
+        return [*super().command(instance), *unprivileged]
+
+
+class QemuStorageDaemon(Server):
+    name = "qemu-storage-daemon"
+
+    def supports(self, workload: Workload) -> bool:
+        return workload.storage != "ram"
+
+    def command(self, instance: Instance) -> list[object]:
+        storage = instance.workload.storage
+        node: dict[str, object] = {"driver": "null-co", "size": DISK_BYTES, "read-zeroes": False}
+        if storage != "null":
+            node = {
+                "driver": "file",
+                "filename": str(instance.image),
+                "cache": {"direct": True},
+                "aio": "native" if storage == "aio" else "io_uring",
+            }
+        command: list[object] = [self.program, "--object", "iothread,id=io"]
+        for path in instance.sockets:
+            export = {
+                "type": "vhost-user-blk",
+                "id": path.name,
+                "node-name": path.name,
+                "addr": {"type": "unix", "path": str(path)},
+                "iothread": "io",
+                "writable": True,
+            }
+            command += ["--blockdev", json.dumps({"node-name": path.name, **node})]
+            command += ["--export", json.dumps(export)]
+        return command

@@ -1,0 +1,26 @@
+"""Summaries that a few disturbed rounds do not move."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A median, and the quartiles between which half of the values lie."""
+
+    median: float
+    low: float
+    high: float
+
+
+def spread(values: Sequence[float]) -> Spread:
+    if len(values) == 1:
+        return Spread(values[0], values[0], values[0])
+    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    return Spread(median, low, high)
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> Spread:
+    """Divides round by round, so that a drift which both servers share cancels out."""
+    return spread([a / b for a, b in zip(ours, theirs, strict=True)])

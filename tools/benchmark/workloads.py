@@ -1,0 +1,47 @@
+"""What can be measured. Every request is 4 KiB, at a random offset."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Storage = Literal["null", "ram", "aio", "uring"]
+
+DISK_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    title: str
+    storage: Storage
+    depth: int
+    pattern: str = "randread"
+    disks: int = 1
+    interrupts: bool = False
+
+    @property
+    def saturates(self) -> bool:
+        """Whether the server's core, and not a round trip or a drive, should set the pace."""
+        return self.storage in ("null", "ram") and self.depth * self.disks > 1
+
+    @property
+    def client_flags(self) -> list[str]:
+        return ["-w", self.pattern, "-q", str(self.depth), *["--interrupts"] * self.interrupts]
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("null-qd1", "null read, depth 1", "null", 1),
+        Workload("null-qd32", "null read, depth 32", "null", 32),
+        Workload("null-qd128", "null read, depth 128", "null", 128),
+        Workload("null-64-disks", "null read, 64 disks at depth 4", "null", 4, disks=64),
+        Workload("null-interrupts", "null read, depth 32, interrupts", "null", 32, interrupts=True),
+        Workload("ram-read", "RAM read, depth 128", "ram", 128),
+        Workload("ram-write", "RAM write, depth 128", "ram", 128, pattern="randwrite"),
+        Workload("file-aio", "file read through aio, depth 32", "aio", 32),
+        Workload("file-uring", "file read through uring, depth 32", "uring", 32),
+    )
+}
+
+# What a server costs apart from its speed is measured on this.
+FOOTPRINT = Workload("footprint", "start-up, idle CPU and memory", "null", 128, interrupts=True)
