@@ -187,6 +187,7 @@ class Job:
 
     def __init__(self, guest: Guest, files: str, script: str) -> None:
         self._guest, self._files = guest, files
+        self.ended = f"[ -s {files}.status ]"  # a condition for the guest's shell
         leader = shlex.quote(f"echo $$ >{files}.pid; {script}")
         guest.run(
             f"(set +e; setsid sh -ec {leader}; echo $? >{files}.status) >{files}.out 2>&1 &\n"
@@ -194,7 +195,7 @@ class Job:
         )
 
     def running(self) -> bool:
-        return self._guest.attempt(f"[ -s {self._files}.status ]").status != 0
+        return self._guest.attempt(self.ended).status != 0
 
     def output(self) -> str:
         """What it has printed so far."""
@@ -205,5 +206,5 @@ class Job:
         self._guest.attempt(f"kill -{name} -$(cat {self._files}.pid)")
 
     def wait(self, timeout: float = TIMEOUT) -> Result:
-        self._guest.until(f"[ -s {self._files}.status ]", timeout)
+        self._guest.until(self.ended, timeout)
         return self._guest.attempt(f"cat {self._files}.out; exit $(cat {self._files}.status)")

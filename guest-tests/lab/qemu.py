@@ -4,27 +4,15 @@ import json
 import os
 import socket
 import subprocess
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 TIMEOUT = 180.0  # seconds; generous, since an emulated guest may share a busy machine
-T = TypeVar("T")
 
 
 class GuestError(AssertionError):
     """A command failed, or the guest died or hung."""
-
-
-def wait_for(condition: Callable[[], T], what: str, timeout: float = TIMEOUT) -> T:
-    """Polls until `condition` returns something true, and returns that."""
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise GuestError(f"waited {timeout:g} s for {what}")
-        time.sleep(0.05)
-    return result
 
 
 class Qemu:

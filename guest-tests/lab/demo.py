@@ -1,0 +1,38 @@
+"""The end of tools/demo: a guest runs fio on a disk, with the QEMU arguments that ferrule gives."""
+
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from harness.server import Server, wait_for
+from lab.fio import verify_command
+from lab.guest import Guest
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
+        with Path(folder, "disk.img").open("wb") as image:
+            image.truncate(1 << 30)
+        print("\n$ ferrule --disk vm0=disk.img")
+        with Server(folder, "--disk", "vm0=disk.img") as server:
+            wait_for(lambda: server.output().endswith("\n"), "QEMU's arguments")
+            arguments = server.output().strip()
+            print(f"{arguments}\n\nBooting a guest with these QEMU arguments...")
+            devices = shlex.split(arguments)
+            with Guest(*devices, memory=None, modules=["virtio_blk"], programs=["fio"]) as guest:
+                command = verify_command(f"/dev/{guest.disk('vm0')}", "--bs=4k --size=32M")
+                print(f"\nguest$ {command}")
+                status, output = guest.attempt(command)
+    print(output)
+    if status:
+        print(f"fio failed with status {status}.")
+        return 1
+    print("Verified: the guest read back every block that it wrote.")
+    if guest.emulated:
+        print("The guest was emulated (no usable KVM): these figures show QEMU's speed, not ours.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
