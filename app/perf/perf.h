@@ -91,9 +91,12 @@ struct perf_progress {
 
 struct perf_job;
 
-/* `number` counts the jobs of all targets, which are `total`. `finished_fd` is an eventfd. */
+/*
+ * `number` counts the jobs of all targets, which are `total`. `finished_fd` is an eventfd. The
+ * caller destroys *out even after a failure.
+ */
 int perf_job_create(const struct perf_options *options, struct perf_target *target, unsigned number,
-		    unsigned total, int finished_fd, struct perf_job **job);
+		    unsigned total, int finished_fd, struct perf_job **out);
 int perf_job_start(struct perf_job *job, uint64_t start_ns);
 /* Does not disturb the reactor. */
 void perf_job_get_progress(struct perf_job *job, struct perf_progress *progress);
