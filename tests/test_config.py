@@ -47,6 +47,7 @@ SAME = {
     "bom-crlf": "\ufeff" + RAM_DISK.replace("\n", "\r\n"),
     "comments": "/*** it's **/ " + RAM_DISK.replace("512", '512 // "a": {\n') + "// end",
     "latin1-comment": b"// caf\xe9\n" + RAM_DISK.encode(),
+    "decimal-point": RAM_DISK.replace("131072", "131072.0"),
     "trailing-comma": RAM_DISK.replace("512", "512,"),
     "null-config": with_subsystem('{"subsystem": "scsi", "config": null}'),
     "old-subsystem": RAM_DISK.replace('"vhost_blk"', '"vhost"'),

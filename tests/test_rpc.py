@@ -146,6 +146,7 @@ def test_bad_parameters_are_explained_in_the_message(server):
         ({"num_blocks": -1}, "not -1"),
         ({"num_blocks": 1 << 70}, "whole number"),
         ({"num_blocks": 1.5}, "whole number"),
+        ({"num_blocks": 1e30}, "whole number"),
         ({"name": "a\0b"}, "must be a string"),
         ({"uuid": "1234"}, "a UUID"),
         ({"md_size": 8}, "block metadata"),

@@ -104,15 +104,25 @@ static bool is_text(json_object *value)
 	       strlen(json_object_get_string(value)) == (size_t)json_object_get_string_len(value);
 }
 
+/* Some programs write 512 as 512.0. A double is exact only up to 2^53. */
+static bool is_whole(json_object *value)
+{
+	int64_t whole = json_object_get_int64(value);
+
+	return json_object_is_type(value, json_type_int) ||
+	       (json_object_is_type(value, json_type_double) && whole < 1LL << 53 &&
+		(double)whole == json_object_get_double(value));
+}
+
 static bool value_fits(const struct control_param *param, json_object *value)
 {
 	uuid_t uuid;
 
+	if (types[param->type].json == json_type_int)
+		return is_whole(value) && json_object_get_int64(value) >= types[param->type].min &&
+		       json_object_get_int64(value) <= types[param->type].max;
 	if (!json_object_is_type(value, types[param->type].json))
 		return false;
-	if (types[param->type].json == json_type_int)
-		return json_object_get_int64(value) >= types[param->type].min &&
-		       json_object_get_int64(value) <= types[param->type].max;
 	if (types[param->type].json == json_type_string && !is_text(value))
 		return false;
 	if (param->type == CONTROL_UUID)
