@@ -73,6 +73,17 @@ static bool bdev_exists(const char *name)
 	return bdev != NULL;
 }
 
+/* A bdev that is being deleted keeps its name, but takes no new layer. */
+static bool bdev_is_usable(const char *name)
+{
+	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_find(name);
+	struct bdev_info info = { .deleted = true };
+
+	if (bdev)
+		bdev_get_info(bdev, &info);
+	return !info.deleted;
+}
+
 static struct record *take_ready_layer(json_object **params)
 {
 	CORE_LOCK_SCOPE(&lock);
@@ -80,7 +91,7 @@ static struct record *take_ready_layer(json_object **params)
 
 	TAILQ_FOREACH(record, &records, link) {
 		if (record->base && !record->busy && !bdev_exists(record->name) &&
-		    bdev_exists(record->base)) {
+		    bdev_is_usable(record->base)) {
 			record->busy = true;
 			*params = copy_params(record->params);
 			return record;
@@ -91,14 +102,15 @@ static struct record *take_ready_layer(json_object **params)
 
 static void make_ready_layers(void)
 {
-	for (int rc = 0; rc != -ENODEV;) {
+	for (;;) {
 		CONTROL_AUTO_PUT json_object *params = NULL;
 		struct record *record = take_ready_layer(&params);
 
 		if (!record)
 			return;
 		/* -ENODEV: the base is on its way out again, so the layer goes on waiting. */
-		rc = record->make(record->name, params);
+		int rc = record->make(record->name, params);
+
 		if (rc < 0 && rc != -ENODEV)
 			core_log(CORE_LOG_ERROR, "%s", core_error());
 		record_release(record, rc == 0 || rc == -ENODEV);
