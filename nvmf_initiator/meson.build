@@ -4,10 +4,18 @@ nvmf_initiator_sources = files(
   'fabrics.c',
   'host.c',
   'initiator.c',
+  'rdma.c',
+  'rdma_io.c',
+  'rdma_memory.c',
+  'rdma_queue.c',
+  'secret.c',
 )
 nvmf_initiator_dependencies = [
   core,
+  dependency('libcrypto'),
+  dependency('libibverbs'),
   dependency('libisal'),
+  dependency('librdmacm'),
   dependency('uuid'),
 ]
 nvmf_initiator = declare_dependency(

@@ -8,6 +8,7 @@ unit = declare_dependency(
 suites = {
   'bdev': [[bdev], ['bdev_layer', 'bdev_support']],
   'backends': [[bdev], ['bdev_file', 'bdev_stack', 'bdev_support']],
+  'secret': [[nvmf_initiator], ['nvmf_secret']],
 }
 foreach suite, parts : suites
   sources = []
