@@ -22,6 +22,8 @@ struct nvmf_link {
 	struct nvmf_route route; /* the admin queue's, so that the others reach the same target */
 };
 
+extern const struct nvme_transport nvmf_tcp_transport;
+
 /* ---- address.c ---- */
 
 #define NVMF_ROUTES_MAX 8

@@ -6,4 +6,5 @@
 void nvmf_initiator_register(void)
 {
 	nvme_transport_register(&nvmf_rdma_transport);
+	nvme_transport_register(&nvmf_tcp_transport);
 }

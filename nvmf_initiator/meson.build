@@ -9,6 +9,10 @@ nvmf_initiator_sources = files(
   'rdma_memory.c',
   'rdma_queue.c',
   'secret.c',
+  'tcp.c',
+  'tcp_receive.c',
+  'tcp_send.c',
+  'tcp_stream.c',
 )
 nvmf_initiator_dependencies = [
   core,
