@@ -31,6 +31,9 @@ add_project_arguments(
   '-Wvla',
   language: 'c',
 )
+if get_option('fuzz')
+  add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+endif
 
 # Static, and one by one: the `libdpdk` dependency would bring in every driver.
 dpdk = []

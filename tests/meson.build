@@ -8,6 +8,7 @@ unit = declare_dependency(
 suites = {
   'bdev': [[bdev], ['bdev_layer', 'bdev_support']],
   'backends': [[bdev], ['bdev_file', 'bdev_stack', 'bdev_support']],
+  'tcp': [[nvmf_initiator], ['nvmf_tcp']],
   'secret': [[nvmf_initiator], ['nvmf_secret']],
 }
 foreach suite, parts : suites
@@ -17,3 +18,7 @@ foreach suite, parts : suites
   endforeach
   test(suite, executable('unit-' + suite, sources, dependencies: [unit, parts[0]]), timeout: 300)
 endforeach
+
+if get_option('fuzz')
+  subdir('fuzz')
+endif
