@@ -33,6 +33,8 @@ enum bdev_io_flag {
 	BDEV_IO_FUA = 1 << 0,	/* a write, discard or zeroing is durable before it completes */
 	BDEV_IO_UNMAP = 1 << 1, /* zeroing may give the space back */
 	BDEV_IO_COPY = 1 << 2,	/* the buffers were not given to bdev_map(), so bounce them */
+	BDEV_IO_REPLAY =
+		1 << 3, /* a server that died may have sent it, and that copy may still land */
 };
 
 /* The caller owns a request and its buffers, and leaves both alone from submit to `done`. */
@@ -276,7 +278,7 @@ struct bdev_nvme_ctrlr_info {
 	struct bdev_nvme_disk_info {
 		char name[BDEV_NAME_MAX + 1];
 		struct nvme_ns_info ns;
-	} *disks;
+	} * disks;
 };
 
 /* Lists one controller (-ENODEV if there is none), or with NULL all of them, oldest first. */

@@ -40,6 +40,12 @@ static inline uint64_t core_align_up(uint64_t n, uint64_t power_of_two)
 	return (n + power_of_two - 1) & ~(power_of_two - 1);
 }
 
+/* Keeps later loads behind earlier stores. It is quicker than MFENCE, and TSan accepts it. */
+static inline void core_full_fence(void)
+{
+	__asm__ volatile("lock orl $0, -4(%%rsp)" : : : "memory", "cc");
+}
+
 /* ---- Release by scope ---- */
 
 #define CORE_CLEANUP(function) __attribute__((cleanup(function)))
@@ -266,6 +272,8 @@ struct core_dma_region {
 
 /* Private, zeroed, page-aligned memory, on `numa_node` by preference (-1: any). */
 int core_dma_alloc(size_t size, int numa_node, struct core_dma_region **region);
+/* Likewise, for a large table of which little is used: a page costs nothing until it is touched. */
+int core_dma_reserve(size_t size, struct core_dma_region **region);
 
 /*
  * Maps part of a file that an untrusted process shares with us. If that process truncates the file,

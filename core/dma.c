@@ -87,25 +87,37 @@ static struct region *adopt(char *mapping, size_t mapping_size, size_t skip, siz
 	return region;
 }
 
-int core_dma_alloc(size_t size, int numa_node, struct core_dma_region **created)
+static int allocate(size_t size, int flags, int advice, struct core_dma_region **created)
 {
 	size_t whole = core_align_up(size, CORE_PAGE_SIZE);
-	struct region *region =
-		adopt(mmap(NULL, whole, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
-		      whole, 0, whole);
+	struct region *region = adopt(mmap(NULL, whole, PROT_READ | PROT_WRITE,
+					   MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0),
+				      whole, 0, whole);
 
 	if (!region)
 		return core_fail(-ENOMEM,
 				 "cannot allocate %zu bytes; ask for less, or free some memory",
 				 size);
-	/* Small regions that lie side by side would otherwise be merged into resident huge pages.
-	 */
-	madvise(region->mapping, whole, whole > HUGE_PAGE_SIZE ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-	if (numa_node >= 0 && numa_node < 64)
-		mbind(region->mapping, whole, MPOL_PREFERRED, &(unsigned long){ 1UL << numa_node },
-		      65, 0);
+	madvise(region->mapping, whole, advice);
 	*created = &region->public;
 	return 0;
+}
+
+int core_dma_alloc(size_t size, int numa_node, struct core_dma_region **region)
+{
+	/* Small regions that lie side by side would otherwise be merged into resident huge pages.
+	 */
+	int rc = allocate(size, 0, size > HUGE_PAGE_SIZE ? MADV_HUGEPAGE : MADV_NOHUGEPAGE, region);
+
+	if (rc == 0 && numa_node >= 0 && numa_node < 64)
+		mbind((*region)->addr, (*region)->size, MPOL_PREFERRED,
+		      &(unsigned long){ 1UL << numa_node }, 65, 0);
+	return rc;
+}
+
+int core_dma_reserve(size_t size, struct core_dma_region **region)
+{
+	return allocate(size, MAP_NORESERVE, MADV_NOHUGEPAGE, region);
 }
 
 int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,

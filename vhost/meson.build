@@ -1,0 +1,20 @@
+vhost_sources = files(
+  'blk.c',
+  'controller.c',
+  'device.c',
+  'dirty_log.c',
+  'inflight.c',
+  'memory.c',
+  'messages.c',
+  'notify.c',
+  'queue.c',
+  'ring.c',
+  'session.c',
+  'transport.c',
+)
+vhost = declare_dependency(
+  link_with: static_library('vhost', vhost_sources, dependencies: bdev),
+  # See transport.c. Only DPDK calls the wrapper, and it is linked after us.
+  link_args: ['-Wl,--wrap=accept', '-Wl,--undefined=__wrap_accept'],
+  dependencies: bdev,
+)

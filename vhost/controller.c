@@ -1,0 +1,297 @@
+/* The controllers of the process: the sockets that offer disks. */
+#include "vhost/controller.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "vhost/notify.h"
+
+/* How long a deletion waits for a front end that has hung up to drain. */
+#define DRAIN_GRACE_SECONDS 2
+
+pthread_mutex_t vhost_lock = PTHREAD_MUTEX_INITIALIZER;
+pthread_cond_t vhost_session_gone = PTHREAD_COND_INITIALIZER;
+
+static TAILQ_HEAD(, vhost_controller) controllers = TAILQ_HEAD_INITIALIZER(controllers);
+static unsigned controller_count;
+static bool started;
+
+/* By name or by socket path, whichever is not NULL. The caller holds the lock. */
+static struct vhost_controller *find(const char *name, const char *path)
+{
+	struct vhost_controller *controller;
+
+	TAILQ_FOREACH(controller, &controllers, link)
+		if ((name && strcmp(controller->info.name, name) == 0) ||
+		    (path && strcmp(controller->info.socket_path, path) == 0))
+			break;
+	return controller;
+}
+
+static void *connected(const char *path, int socket, int vid)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	struct vhost_controller *controller = find(NULL, path);
+
+	if (controller && controller->state != VHOST_CLOSING)
+		return vhost_session_start(controller, socket, vid);
+	core_close(&socket);
+	return NULL;
+}
+
+/* A controller may know its bdev by an alias, so every session is asked to look. */
+static void bdev_changed(struct bdev_listener *listener, const char *name, enum bdev_event event)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	struct vhost_controller *controller;
+
+	TAILQ_FOREACH(controller, &controllers, link)
+		if (event == BDEV_EVENT_RESIZED || (event == BDEV_EVENT_ADDED && !controller->bdev))
+			vhost_sessions_refresh(controller);
+}
+
+static struct bdev_listener listener = { .notify = bdev_changed };
+
+int vhost_start(void)
+{
+	static const struct vhost_transport_ops ops = {
+		.connected = connected,
+		.received = vhost_session_receive,
+		.disconnected = vhost_session_disconnect,
+	};
+	int rc;
+
+	if ((rc = vhost_transport_start(&ops)) < 0 || (rc = vhost_notify_start()) < 0)
+		return rc;
+	bdev_listener_add(&listener);
+	started = true;
+	return 0;
+}
+
+static int choose_cores(const struct vhost_controller_options *options, cpu_set_t *cores)
+{
+	char text[CORE_CPUSET_TEXT_MAX];
+	cpu_set_t all;
+
+	CPU_ZERO(&all);
+	for (unsigned i = 0; i < core_reactor_count(); i++) {
+		struct core_reactor_info reactor;
+
+		core_reactor_get_info(core_reactor_at(i), &reactor);
+		CPU_SET(reactor.cpu, &all);
+	}
+	CPU_AND(cores, &all, options->cpumask ?: &all);
+	if (options->cpumask && (!CPU_COUNT(cores) || !CPU_EQUAL(cores, options->cpumask)))
+		return core_fail(
+			-EINVAL,
+			"disk %s: its cpumask has a core with no reactor; choose from 0x%s, or "
+			"widen -m",
+			options->name, core_cpuset_format(&all, text));
+	return 0;
+}
+
+static int describe(struct vhost_controller *controller,
+		    const struct vhost_controller_options *options)
+{
+	struct vhost_controller_info *info = &controller->info;
+	struct bdev_info bdev = { .name = options->bdev_name };
+
+	if (!options->name[0] || strlen(options->name) > VHOST_NAME_MAX ||
+	    strlen(options->bdev_name) > VHOST_NAME_MAX)
+		return core_fail(-EINVAL, "disk '%.40s': give names of 1 to %d bytes",
+				 options->name, VHOST_NAME_MAX);
+	if (strlen(options->socket_path) > VHOST_PATH_MAX)
+		return core_socket_claim(options->socket_path); /* which says why not */
+	if (options->serial && strlen(options->serial) > VHOST_SERIAL_MAX)
+		return core_fail(-EINVAL,
+				 "disk %s: the serial number is too long; give at most %d bytes",
+				 options->name, VHOST_SERIAL_MAX);
+	controller->bdev = bdev_find(options->bdev_name);
+	if (controller->bdev)
+		bdev_get_info(controller->bdev, &bdev);
+	else if (!options->await_bdev)
+		return core_fail(-ENODEV, "disk %s: bdev %s does not exist; create it first",
+				 options->name, options->bdev_name);
+	snprintf(info->name, sizeof info->name, "%s", options->name);
+	snprintf(info->socket_path, sizeof info->socket_path, "%s", options->socket_path);
+	snprintf(info->bdev_name, sizeof info->bdev_name, "%s", bdev.name);
+	snprintf(info->serial, sizeof info->serial, "%.*s", VHOST_SERIAL_MAX,
+		 options->serial ?: bdev.name);
+	info->read_only = options->read_only;
+	info->copy = options->copy;
+	return choose_cores(options, &info->cpumask);
+}
+
+static int add(struct vhost_controller *controller)
+{
+	const struct vhost_controller_info *info = &controller->info;
+	CORE_LOCK_SCOPE(&vhost_lock);
+
+	if (find(info->name, info->socket_path))
+		return core_fail(-EEXIST, "disk %s exists already; choose another name",
+				 info->name);
+	if (controller_count == VHOST_MAX_CONTROLLERS)
+		return core_fail(-ENOSPC,
+				 "disk %s: a server has at most %d disks; start another server",
+				 info->name, VHOST_MAX_CONTROLLERS);
+	TAILQ_INSERT_TAIL(&controllers, controller, link);
+	controller_count++;
+	return 0;
+}
+
+static void destroy(struct vhost_controller *controller)
+{
+	bdev_put(controller->bdev);
+	free(controller);
+}
+
+static void remove_and_destroy(struct vhost_controller *controller)
+{
+	pthread_mutex_lock(&vhost_lock);
+	TAILQ_REMOVE(&controllers, controller, link);
+	controller_count--;
+	pthread_mutex_unlock(&vhost_lock);
+	destroy(controller);
+}
+
+int vhost_controller_create(const struct vhost_controller_options *options)
+{
+	struct vhost_controller *controller = calloc(1, sizeof *controller);
+	int rc;
+
+	if (!controller)
+		return core_fail(-ENOMEM, "disk %s: out of memory", options->name);
+	TAILQ_INIT(&controller->sessions);
+	if ((rc = describe(controller, options)) < 0 || (rc = add(controller)) < 0) {
+		destroy(controller);
+		return rc;
+	}
+	if ((rc = vhost_transport_listen(options->socket_path)) < 0) {
+		remove_and_destroy(controller);
+		return rc;
+	}
+
+	CORE_LOCK_SCOPE(&vhost_lock);
+	controller->state = VHOST_OPEN;
+	return 0;
+}
+
+/* Stops the controller from taking connections, once it has no session. */
+static int begin_closing(const char *name, struct vhost_controller **closing)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	struct timespec deadline;
+
+	clock_gettime(CLOCK_REALTIME, &deadline);
+	deadline.tv_sec += DRAIN_GRACE_SECONDS;
+	for (;;) {
+		struct vhost_controller *controller = *closing = find(name, NULL);
+
+		if (!controller || controller->state != VHOST_OPEN)
+			return core_fail(
+				-ENODEV,
+				"disk %s does not exist; vhost_get_controllers lists those that do",
+				name);
+		if (TAILQ_EMPTY(&controller->sessions)) {
+			controller->state = VHOST_CLOSING;
+			return 0;
+		}
+		if (vhost_sessions_are_live(controller))
+			return core_fail(-EBUSY,
+					 "disk %s has a guest connected; unplug it there first",
+					 name);
+		if (pthread_cond_timedwait(&vhost_session_gone, &vhost_lock, &deadline) != 0)
+			return core_fail(
+				-EBUSY,
+				"disk %s: its storage still holds requests of the last guest; try "
+				"again when they end",
+				name);
+	}
+}
+
+static void finish_closing(struct vhost_controller *controller)
+{
+	vhost_transport_unlisten(controller->info.socket_path);
+	remove_and_destroy(controller);
+}
+
+int vhost_controller_delete(const char *name)
+{
+	struct vhost_controller *controller;
+	int rc = begin_closing(name, &controller);
+
+	if (rc == 0)
+		finish_closing(controller);
+	return rc;
+}
+
+static void end_all_sessions(void)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	struct vhost_controller *controller;
+
+	TAILQ_FOREACH(controller, &controllers, link) {
+		controller->state = VHOST_CLOSING;
+		vhost_sessions_end(controller);
+	}
+	TAILQ_FOREACH(controller, &controllers, link)
+		while (!TAILQ_EMPTY(&controller->sessions))
+			pthread_cond_wait(&vhost_session_gone, &vhost_lock);
+}
+
+void vhost_stop(void)
+{
+	if (!started)
+		return;
+	started = false;
+	bdev_listener_remove(&listener);
+	end_all_sessions();
+	while (!TAILQ_EMPTY(&controllers))
+		finish_closing(TAILQ_FIRST(&controllers));
+	vhost_notify_stop();
+}
+
+/* Fills the list. `bdev_present` is left true for those that still await theirs. */
+static int take_snapshot(struct vhost_controller_info *list)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	struct vhost_controller *controller;
+	int count = 0;
+
+	TAILQ_FOREACH(controller, &controllers, link) {
+		struct bdev_info bdev = { 0 };
+
+		if (controller->state != VHOST_OPEN)
+			continue;
+		if (controller->bdev)
+			bdev_get_info(controller->bdev, &bdev);
+		list[count] = controller->info;
+		list[count].bdev_present = !bdev.deleted;
+		list[count].connected = vhost_sessions_get_info(controller, &list[count].session);
+		count++;
+	}
+	return count;
+}
+
+int vhost_controller_list(struct vhost_controller_info **created)
+{
+	struct vhost_controller_info *list = *created =
+		malloc(VHOST_MAX_CONTROLLERS * sizeof *list);
+
+	if (!list)
+		return core_fail(-ENOMEM, "out of memory");
+
+	int count = take_snapshot(list);
+
+	/* Not under the lock, which the bdev registry takes inside its own. */
+	for (int i = 0; i < count; i++) {
+		struct bdev *bdev = bdev_find(list[i].bdev_name);
+
+		list[i].bdev_present &= bdev != NULL;
+		bdev_put(bdev);
+	}
+	return count;
+}

@@ -1,0 +1,45 @@
+/* What controllers and their sessions share. */
+#pragma once
+
+#include "bdev/bdev.h"
+#include "vhost/transport.h"
+#include "vhost/vhost.h"
+
+struct vhost_session;
+
+struct vhost_controller {
+	struct vhost_controller_info info; /* fixed; its fields about the present are unused */
+	struct core_ratelimit log_limit;
+
+	/* Under vhost_lock. */
+	enum { VHOST_OPENING, VHOST_OPEN, VHOST_CLOSING } state;
+	struct bdev *bdev; /* a reference; NULL while it is awaited */
+	/* Oldest first. Each waits for those before it to drain, and all but the last have hung up.
+	 */
+	TAILQ_HEAD(vhost_session_list, vhost_session) sessions;
+	unsigned session_count; /* ever */
+	TAILQ_ENTRY(vhost_controller) link;
+};
+
+/* Guards controllers and sessions. The library's thread takes it, so no holder ever blocks. */
+extern pthread_mutex_t vhost_lock;
+/* Broadcast when a session has gone. */
+extern pthread_cond_t vhost_session_gone;
+
+/* session.c; the caller holds vhost_lock. */
+
+/* Takes over `socket`. Returns NULL if the controller has a live session. */
+struct vhost_session *vhost_session_start(struct vhost_controller *controller, int socket, int vid);
+bool vhost_sessions_are_live(const struct vhost_controller *controller);
+/* Has the sessions look at their bdev again. */
+void vhost_sessions_refresh(struct vhost_controller *controller);
+/* Has the sessions drain, and then hang up. */
+void vhost_sessions_end(struct vhost_controller *controller);
+/* Describes the session that holds the disk. Returns false if there is none. */
+bool vhost_sessions_get_info(const struct vhost_controller *controller,
+			     struct vhost_session_info *info);
+
+/* session.c, for the transport. */
+
+bool vhost_session_receive(void *session, struct vhost_message *message);
+void vhost_session_disconnect(void *session);

@@ -1,0 +1,72 @@
+/*
+ * The device as one front end has set it up: features, memory, rings, inflight area and dirty log.
+ * It belongs to the session's thread. A call that changes it returns once every reactor has
+ * switched, and starts each ring as soon as that ring has all that it needs.
+ */
+#pragma once
+
+#include "vhost/protocol.h"
+#include "vhost/queue.h"
+#include "vhost/vhost.h"
+
+struct vhost_vring {
+	struct vhost_queue_status status;
+	struct vhost_queue *queue; /* while it runs */
+	struct vhost_ring_addresses addresses;
+	unsigned size; /* 0 until it is given */
+	uint16_t base;
+	bool has_addresses;
+	bool enabled;
+	int kick_fd;
+	int call_fd;
+	int error_fd;
+};
+
+struct vhost_device {
+	/* Set by the session. */
+	const struct vhost_controller_info *disk;
+	struct core_ratelimit *log_limit;
+	int socket;
+
+	struct bdev *bdev; /* NULL while its storage is still connecting */
+	uint64_t announced_size;
+	uint64_t features;
+	bool copy; /* guest pages are not mapped for DMA */
+	int back_channel;
+	struct vhost_memory *memory;
+	struct core_dma_region *log;
+	struct core_dma_region *inflight;
+	unsigned inflight_queues;
+	unsigned inflight_entries;
+	atomic_bool memory_lost;
+
+	/* Made on first use. Other threads may read `status` until the device is released. */
+	_Atomic(struct vhost_vring *) rings[VHOST_MAX_QUEUES];
+};
+
+void vhost_device_init(struct vhost_device *device, const struct vhost_controller_info *disk,
+		       struct core_ratelimit *log_limit, int socket);
+/* Waits for every request, and lets go of all that the front end gave. */
+void vhost_device_shut_down(struct vhost_device *device);
+void vhost_device_release(struct vhost_device *device);
+/* Stops the rings and forgets them, as a reset of the device does. Memory stays. */
+void vhost_device_reset(struct vhost_device *device);
+/* On any thread. */
+void vhost_device_get_info(struct vhost_device *device, struct vhost_session_info *info);
+
+/* The bdev has appeared or changed. The caller keeps its reference. */
+int vhost_device_set_bdev(struct vhost_device *device, struct bdev *bdev);
+bool vhost_device_is_read_only(const struct vhost_device *device);
+
+/* Maps memory that the front end shares. If it is truncated, the session ends. */
+int vhost_device_map(struct vhost_device *device, int fd, uint64_t offset, uint64_t size,
+		     struct core_dma_region **region);
+/* Takes over the table. */
+int vhost_device_set_memory(struct vhost_device *device, struct vhost_memory *memory);
+
+int vhost_device_get_ring(struct vhost_device *device, unsigned index, struct vhost_vring **ring);
+/* Starts, updates or stops a ring to match what has been set; or all of them. */
+int vhost_device_apply_ring(struct vhost_device *device, unsigned index);
+int vhost_device_apply(struct vhost_device *device);
+/* Waits for the ring's requests. It starts again only with a new kick descriptor. */
+void vhost_device_stop_ring(struct vhost_vring *ring);

@@ -1,0 +1,78 @@
+/*
+ * The inflight area: which requests a ring has taken and not completed, kept in memory that the
+ * front end hands to the next server after a crash. The layout and the order of the stores are the
+ * vhost-user specification's.
+ *
+ * Only a later process reads the area, and a killed process's stores all reach memory. So it is
+ * enough that the compiler keeps them in order, which `volatile` sees to.
+ */
+#pragma once
+
+#include "core/core.h"
+
+#define VHOST_INFLIGHT_VERSION 1
+
+struct vhost_inflight_entry {
+	uint8_t inflight;
+	uint8_t padding[5];
+	uint16_t next;	  /* in the last batch of completions */
+	uint64_t counter; /* the order in which requests were taken */
+};
+
+struct vhost_inflight_region {
+	uint64_t features;
+	uint16_t version; /* 0: new */
+	uint16_t entry_count;
+	uint16_t last_batch_head;
+	uint16_t used_index;
+	struct vhost_inflight_entry entries[];
+};
+
+/* One ring's writer. It never reads the region back, because the front end can change it. */
+struct vhost_inflight {
+	volatile struct vhost_inflight_region *region;
+	uint64_t counter;
+	uint16_t last_batch_head;
+};
+
+/* The distance between two queues' regions in an area. */
+static inline size_t vhost_inflight_region_size(unsigned entry_count)
+{
+	return core_align_up(sizeof(struct vhost_inflight_region) +
+				     entry_count * sizeof(struct vhost_inflight_entry),
+			     CORE_CACHE_LINE);
+}
+
+/*
+ * Takes over a region, new or left by another server, for a ring of `size` whose used index is
+ * `used_index`. Fills `heads` with the requests to replay, oldest first, and returns their number.
+ */
+int vhost_inflight_recover(struct vhost_inflight *inflight, struct vhost_inflight_region *region,
+			   unsigned entry_count, unsigned size, uint16_t used_index,
+			   uint16_t *heads);
+
+static inline void vhost_inflight_take(struct vhost_inflight *inflight, uint16_t head)
+{
+	volatile struct vhost_inflight_entry *entry = &inflight->region->entries[head];
+
+	entry->counter = inflight->counter++;
+	entry->inflight = 1;
+}
+
+/* Before the used index moves. */
+static inline void vhost_inflight_add_to_batch(struct vhost_inflight *inflight, uint16_t head)
+{
+	inflight->region->entries[head].next = inflight->last_batch_head;
+	inflight->region->last_batch_head = inflight->last_batch_head = head;
+}
+
+/* After the used index has moved: first for each request of the batch, then for the batch. */
+static inline void vhost_inflight_clear(struct vhost_inflight *inflight, uint16_t head)
+{
+	inflight->region->entries[head].inflight = 0;
+}
+
+static inline void vhost_inflight_end_batch(struct vhost_inflight *inflight, uint16_t used_index)
+{
+	inflight->region->used_index = used_index;
+}

@@ -1,0 +1,10 @@
+/* What each vhost-user message does to a device, and its reply. For the session's thread. */
+#pragma once
+
+#include "vhost/device.h"
+
+/* Whether the message can be answered only once the device has its bdev. */
+bool vhost_message_needs_bdev(const struct vhost_message *message);
+/* Handles and answers the message. A failure means that the session must end. */
+int vhost_message_handle(struct vhost_device *device, struct vhost_message *message);
+void vhost_message_close_fds(struct vhost_message *message);

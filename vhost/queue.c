@@ -1,0 +1,257 @@
+#include "vhost/queue.h"
+
+#include <errno.h>
+#include <semaphore.h>
+#include <stdlib.h>
+
+#include "vhost/notify.h"
+
+struct vhost_queue {
+	/* Owned by `reactor` while the poller is added. */
+	struct vhost_ring ring;
+	struct core_poller poller;
+	struct core_task publish;
+	struct bdev_channel *channel;
+	struct vhost_blk_policy policy;
+	unsigned in_flight; /* in the bdev */
+	int call_fd;
+	int error_fd;
+	bool paused;
+	bool draining; /* the session's thread waits for `drained` */
+	bool break_reported;
+	struct vhost_queue_options options;
+
+	/* For the session's thread. */
+	struct core_reactor *reactor;
+	const struct vhost_queue_setup *next_setup;
+	sem_t drained;
+};
+
+static struct vhost_blk_request *request_of(struct vhost_chain *chain)
+{
+	return CORE_CONTAINER_OF(chain, struct vhost_blk_request, chain);
+}
+
+static bool memory_is_lost(const struct vhost_queue *queue)
+{
+	return atomic_load_explicit(queue->options.memory_lost, memory_order_relaxed);
+}
+
+static void signal_front_end(struct vhost_queue *queue, int *fd)
+{
+	if (*fd >= 0 && !vhost_notify(*fd)) {
+		*fd = -1;
+		queue->ring.broken = "the front end made an event descriptor block";
+	}
+}
+
+static void report_break(struct vhost_queue *queue)
+{
+	const struct vhost_queue_options *options = &queue->options;
+
+	if (queue->break_reported)
+		return;
+	queue->break_reported = true;
+	if (!memory_is_lost(queue) && core_ratelimit_pass(options->log_limit))
+		core_log(CORE_LOG_ERROR,
+			 "disk %s: queue %u is broken and has stopped: %s; reset the device in the "
+			 "guest",
+			 options->disk, options->index, queue->ring.broken);
+	signal_front_end(queue, &queue->error_fd);
+}
+
+/* Runs once a batch. */
+static void publish(struct core_task *task)
+{
+	struct vhost_queue *queue = CORE_CONTAINER_OF(task, struct vhost_queue, publish);
+
+	if (CORE_UNLIKELY(memory_is_lost(queue)))
+		queue->ring.broken = "shared memory was truncated";
+	else if (vhost_ring_publish(&queue->ring))
+		signal_front_end(queue, &queue->call_fd);
+	atomic_store_explicit(&queue->options.status->in_flight, queue->in_flight,
+			      memory_order_relaxed);
+	/* A guest that has had completions soon sends more. */
+	core_poller_wake(&queue->poller);
+	if (CORE_UNLIKELY(queue->ring.broken))
+		report_break(queue);
+	if (CORE_UNLIKELY(queue->draining) && queue->in_flight == 0 &&
+	    !vhost_ring_is_replaying(&queue->ring)) {
+		queue->draining = false;
+		core_poller_remove(&queue->poller);
+		if (!memory_is_lost(queue))
+			vhost_ring_want_kicks(&queue->ring, true); /* as the next server expects */
+		sem_post(&queue->drained);
+	}
+}
+
+static void request_done(struct bdev_io *io)
+{
+	struct vhost_blk_request *request = CORE_CONTAINER_OF(io, struct vhost_blk_request, io);
+	struct vhost_queue *queue = request->owner;
+
+	vhost_blk_complete(request, &queue->ring,
+			   io->status ? VIRTIO_BLK_S_IOERR : VIRTIO_BLK_S_OK);
+	queue->in_flight--;
+	core_task_defer(&queue->publish);
+}
+
+static bool poll_queue(struct core_poller *poller)
+{
+	struct vhost_queue *queue = CORE_CONTAINER_OF(poller, struct vhost_queue, poller);
+	struct vhost_chain *chains[VHOST_RING_BATCH];
+	/* A replay goes on through a pause: its requests have been taken already. */
+	uint8_t replay = vhost_ring_is_replaying(&queue->ring) ? BDEV_IO_REPLAY : 0;
+	unsigned count = queue->paused && !replay ? 0 : vhost_ring_take(&queue->ring, chains);
+
+	if (CORE_UNLIKELY(queue->ring.broken && !queue->break_reported))
+		core_task_defer(&queue->publish);
+	if (count == 0)
+		return false;
+	for (unsigned i = 0; i < count; i++) {
+		struct vhost_blk_request *request = request_of(chains[i]);
+		int status = vhost_blk_parse(request, &queue->policy);
+
+		if (CORE_LIKELY(status == VHOST_BLK_SUBMIT && !memory_is_lost(queue))) {
+			request->io.flags |= replay;
+			queue->in_flight++;
+			bdev_submit(queue->channel, &request->io);
+		} else {
+			vhost_blk_complete(request, &queue->ring,
+					   status == VHOST_BLK_SUBMIT ? VIRTIO_BLK_S_IOERR
+								      : status);
+			core_task_defer(&queue->publish);
+		}
+	}
+	atomic_store_explicit(&queue->options.status->in_flight, queue->in_flight,
+			      memory_order_relaxed);
+	return true;
+}
+
+static void arm(struct core_poller *poller)
+{
+	vhost_ring_want_kicks(&CORE_CONTAINER_OF(poller, struct vhost_queue, poller)->ring, true);
+}
+
+static void disarm(struct core_poller *poller)
+{
+	vhost_ring_want_kicks(&CORE_CONTAINER_OF(poller, struct vhost_queue, poller)->ring, false);
+}
+
+static void adopt_setup(void *arg)
+{
+	struct vhost_queue *queue = arg;
+	const struct vhost_queue_setup *setup = queue->next_setup;
+
+	vhost_ring_update(&queue->ring, &setup->ring);
+	queue->policy = setup->policy;
+	queue->call_fd = setup->call_fd;
+	queue->error_fd = setup->error_fd;
+	queue->paused = false;
+	if (!queue->poller.reactor && core_poller_add(queue->reactor, &queue->poller) < 0) {
+		queue->ring.broken = "its kick descriptor cannot be waited for";
+		report_break(queue);
+		return;
+	}
+	core_poller_wake(&queue->poller);
+	disarm(&queue->poller);
+	/* An interrupt may have been lost with an earlier server or descriptor. A spare is
+	 * harmless. */
+	signal_front_end(queue, &queue->call_fd);
+}
+
+void vhost_queue_update(struct vhost_queue *queue, const struct vhost_queue_setup *setup)
+{
+	queue->next_setup = setup;
+	core_reactor_call(queue->reactor, adopt_setup, queue);
+}
+
+static void begin_pause(void *arg)
+{
+	struct vhost_queue *queue = arg;
+
+	if (!queue->poller.reactor) {
+		sem_post(&queue->drained);
+		return;
+	}
+	queue->paused = queue->draining = true;
+	core_task_defer(&queue->publish);
+}
+
+void vhost_queue_pause(struct vhost_queue *queue)
+{
+	core_reactor_call(queue->reactor, begin_pause, queue);
+	while (sem_wait(&queue->drained) < 0) {
+	}
+}
+
+static void destroy(struct vhost_queue *queue)
+{
+	bdev_channel_close(queue->channel);
+	if (queue->reactor)
+		core_reactor_unclaim(queue->reactor);
+	vhost_ring_release(&queue->ring);
+	sem_destroy(&queue->drained);
+	free(queue);
+}
+
+static int place(struct vhost_queue *queue)
+{
+	struct bdev_info info;
+
+	bdev_get_info(queue->options.bdev, &info);
+	queue->reactor = core_reactor_claim(queue->options.cpumask, info.numa_node);
+	return bdev_channel_open(queue->options.bdev, queue->reactor, &queue->channel);
+}
+
+int vhost_queue_start(const struct vhost_queue_options *options,
+		      const struct vhost_queue_setup *setup, struct vhost_queue **started)
+{
+	struct vhost_queue *queue = core_alloc_lines(sizeof *queue);
+	int rc;
+
+	if (!queue)
+		return core_fail(-ENOMEM, "out of memory");
+	queue->options = *options;
+	queue->publish.run = publish;
+	queue->poller = (struct core_poller){
+		.poll = poll_queue, .arm = arm, .disarm = disarm, .fd = options->kick_fd
+	};
+	sem_init(&queue->drained, 0, 0);
+	if ((rc = vhost_ring_init(
+		     &queue->ring, options->size, &setup->ring, options->inflight,
+		     options->inflight_entries,
+		     core_align_up(sizeof(struct vhost_blk_request), CORE_CACHE_LINE))) < 0 ||
+	    (rc = place(queue)) < 0) {
+		destroy(queue);
+		return rc;
+	}
+	for (unsigned head = 0; head < options->size; head++) {
+		struct vhost_blk_request *request =
+			request_of(vhost_ring_chain(&queue->ring, head));
+
+		request->owner = queue;
+		request->io.done = request_done;
+	}
+	if (queue->ring.replay_count)
+		core_log(CORE_LOG_NOTICE,
+			 "disk %s: queue %u resumes %u requests that were in flight", options->disk,
+			 options->index, queue->ring.replay_count);
+	core_log(CORE_LOG_INFO, "disk %s: queue %u runs on reactor %u", options->disk,
+		 options->index, core_reactor_index(queue->reactor));
+	options->status->running = true;
+	vhost_queue_update(queue, setup);
+	*started = queue;
+	return 0;
+}
+
+uint16_t vhost_queue_stop(struct vhost_queue *queue)
+{
+	vhost_queue_pause(queue);
+
+	uint16_t base = queue->ring.avail_next;
+
+	queue->options.status->running = false;
+	destroy(queue);
+	return base;
+}

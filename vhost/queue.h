@@ -1,0 +1,47 @@
+/* A running virtqueue: a ring on a reactor, feeding a bdev channel. For its session's thread. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "vhost/blk.h"
+
+/* What may change while a queue runs. The caller keeps all that it refers to until it is replaced.
+ */
+struct vhost_queue_setup {
+	struct vhost_ring_setup ring;
+	struct vhost_blk_policy policy;
+	int call_fd; /* or -1 */
+	int error_fd;
+};
+
+/* How a queue is doing, for any thread to read. It outlasts the queue. */
+struct vhost_queue_status {
+	_Alignas(CORE_CACHE_LINE) atomic_uint in_flight;
+	atomic_bool running;
+};
+
+struct vhost_queue_options {
+	const char *disk; /* for the log */
+	struct core_ratelimit *log_limit;
+	unsigned index;
+	unsigned size;
+	int kick_fd;
+	struct vhost_inflight_region *inflight; /* or NULL */
+	unsigned inflight_entries;
+	struct bdev *bdev;
+	const cpu_set_t *cpumask;
+	const atomic_bool
+		*memory_lost; /* once it is set, what is read from the guest is not data */
+	struct vhost_queue_status *status;
+};
+
+struct vhost_queue;
+
+int vhost_queue_start(const struct vhost_queue_options *options,
+		      const struct vhost_queue_setup *setup, struct vhost_queue **queue);
+/* Takes no more requests, and returns when the guest has the completions of all those taken. */
+void vhost_queue_pause(struct vhost_queue *queue);
+/* Returns once the reactor has switched, and ends a pause. Pause first to take memory away. */
+void vhost_queue_update(struct vhost_queue *queue, const struct vhost_queue_setup *setup);
+/* Pauses and frees the queue. Returns the index of the first request that it did not take. */
+uint16_t vhost_queue_stop(struct vhost_queue *queue);

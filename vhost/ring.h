@@ -1,0 +1,100 @@
+/*
+ * A split virtqueue, on plain memory: no socket, descriptor or reactor. Everything that it reads
+ * from the guest is read once, and checked as a copy.
+ */
+#pragma once
+
+#include <linux/virtio_ring.h>
+#include <sys/uio.h>
+
+#include "vhost/inflight.h"
+#include "vhost/memory.h"
+
+/* Enough to share the cost of a cache miss, and few enough that the guest works on meanwhile. */
+#define VHOST_RING_BATCH 32
+#define VHOST_CHAIN_INLINE 4
+
+/* A request's buffers, in our addresses: those that we may read, then those that we may write. */
+struct vhost_chain {
+	struct iovec *iov; /* none is empty */
+	uint64_t readable_bytes;
+	uint64_t writable_bytes; /* never 0 */
+	uint16_t count;
+	uint16_t head;
+	bool stray; /* a buffer, though not the last, is outside guest memory and was left out */
+	bool taken; /* from the avail ring until the guest is shown its completion */
+	struct iovec inline_iov[VHOST_CHAIN_INLINE];
+};
+
+/* What may change while a ring runs. */
+struct vhost_ring_setup {
+	const struct vring_desc *desc;
+	const struct vring_avail *avail;
+	struct vring_used *used;
+	const struct vhost_memory *memory;
+	const struct core_dma_region *log; /* NULL unless the guest is migrating */
+	bool log_used;
+	uint64_t used_guest_address; /* for the log */
+	bool event_idx;
+};
+
+struct vhost_ring {
+	struct vhost_ring_setup setup;
+	struct vhost_memory_view view;
+	struct vhost_inflight inflight;
+	uint16_t size;
+	/* Free-running, so that they wrap as the guest's do. */
+	uint16_t avail_next;
+	uint16_t avail_seen;
+	uint16_t used_next;
+	uint16_t used_shown;
+	uint16_t replay_next;
+	uint16_t replay_count;
+	const char *broken; /* why the ring takes no more requests, or NULL */
+
+	char *chains; /* one for each head, `chain_stride` apart */
+	size_t chain_stride;
+	uint16_t *batch; /* the heads completed and not yet shown */
+	uint16_t *replay;
+	struct core_dma_region *long_chains;
+	struct vhost_inflight_region *own_region; /* stands in when the front end gives none */
+};
+
+/* The bytes that each part of a ring takes, its event index included. */
+#define VHOST_DESC_BYTES(size) (16ULL * (size))
+#define VHOST_AVAIL_BYTES(size) (6 + 2ULL * (size))
+#define VHOST_USED_BYTES(size) (6 + 8ULL * (size))
+
+/*
+ * Starts at the used index, with whatever `region` (of `entry_count`; or NULL) says was in flight.
+ * That is right after a clean stop and after a crash, which the front end's own base is not.
+ * Each chain begins an object of `chain_stride` bytes, which is the caller's beyond the chain.
+ */
+int vhost_ring_init(struct vhost_ring *ring, unsigned size, const struct vhost_ring_setup *setup,
+		    struct vhost_inflight_region *region, unsigned entry_count,
+		    size_t chain_stride);
+/* Also after a failed init. */
+void vhost_ring_release(struct vhost_ring *ring);
+void vhost_ring_update(struct vhost_ring *ring, const struct vhost_ring_setup *setup);
+
+static inline struct vhost_chain *vhost_ring_chain(const struct vhost_ring *ring, unsigned head)
+{
+	return (struct vhost_chain *)(ring->chains + head * ring->chain_stride);
+}
+
+/* Whether the next requests taken are ones that an earlier server left in flight. */
+static inline bool vhost_ring_is_replaying(const struct vhost_ring *ring)
+{
+	return ring->replay_next != ring->replay_count && !ring->broken;
+}
+
+/* Takes a batch of requests, and returns how many. Check `broken` afterwards. */
+unsigned vhost_ring_take(struct vhost_ring *ring, struct vhost_chain *chains[VHOST_RING_BATCH]);
+/* Notes that guest memory was written, if a migration needs to know. */
+void vhost_ring_mark_written(struct vhost_ring *ring, const struct iovec *iov, unsigned count);
+void vhost_ring_complete(struct vhost_ring *ring, const struct vhost_chain *chain,
+			 uint32_t written);
+/* Shows the guest what was completed. Returns true if it wants an interrupt. */
+bool vhost_ring_publish(struct vhost_ring *ring);
+/* Asks for kicks, or for none. Take once more after asking for them. */
+void vhost_ring_want_kicks(struct vhost_ring *ring, bool wanted);

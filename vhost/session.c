@@ -1,0 +1,270 @@
+/*
+ * A front end's connection. The library's thread only queues its messages. A thread of the
+ * session's own handles them in order, and may wait for I/O as long as it takes.
+ */
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+
+#include "vhost/controller.h"
+#include "vhost/messages.h"
+
+/* A front end may set up every queue, with eight messages and four descriptors, before it waits. */
+#define MAX_QUEUED_MESSAGES (16 * VHOST_MAX_QUEUES)
+#define MAX_QUEUED_FDS (5 * VHOST_MAX_QUEUES)
+
+struct letter {
+	struct vhost_message message;
+	STAILQ_ENTRY(letter) link;
+};
+
+struct vhost_session {
+	struct vhost_controller *controller;
+	int socket;
+	int vid;
+	unsigned id;
+	struct vhost_device device;
+
+	/* Under vhost_lock. */
+	pthread_cond_t changed;
+	STAILQ_HEAD(, letter) inbox;
+	unsigned queued_messages;
+	unsigned queued_fds;
+	bool bdev_changed;
+	bool ending;
+	bool disconnected; /* the library has let go */
+	TAILQ_ENTRY(vhost_session) link;
+};
+
+static void complain(struct vhost_controller *controller, const char *what, const char *why)
+{
+	if (core_ratelimit_pass(&controller->log_limit))
+		core_log(CORE_LOG_WARNING, "disk %s: %s: %s", controller->info.name, what, why);
+}
+
+static void discard(struct letter *letter)
+{
+	vhost_message_close_fds(&letter->message);
+	free(letter);
+}
+
+static bool enqueue(struct vhost_session *session, struct letter *letter)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+
+	if (session->queued_messages == MAX_QUEUED_MESSAGES ||
+	    session->queued_fds + letter->message.fd_count > MAX_QUEUED_FDS)
+		return false;
+	session->queued_messages++;
+	session->queued_fds += letter->message.fd_count;
+	STAILQ_INSERT_TAIL(&session->inbox, letter, link);
+	pthread_cond_signal(&session->changed);
+	return true;
+}
+
+bool vhost_session_receive(void *arg, struct vhost_message *message)
+{
+	struct vhost_session *session = arg;
+	struct letter *letter = malloc(sizeof *letter);
+
+	if (letter) {
+		letter->message = *message;
+		if (enqueue(session, letter))
+			return true;
+	}
+	complain(session->controller, "hung up on the front end", "too many of its messages wait");
+	vhost_message_close_fds(message);
+	free(letter);
+	return false;
+}
+
+void vhost_session_disconnect(void *arg)
+{
+	struct vhost_session *session = arg;
+
+	/* Our copy of the socket would keep the front end from seeing the end. */
+	shutdown(session->socket, SHUT_RDWR);
+
+	CORE_LOCK_SCOPE(&vhost_lock);
+	session->ending = session->disconnected = true;
+	pthread_cond_signal(&session->changed);
+}
+
+static bool has_work(const struct vhost_session *session)
+{
+	const struct letter *first = STAILQ_FIRST(&session->inbox);
+
+	if (session != TAILQ_FIRST(&session->controller->sessions))
+		return false;
+	return session->bdev_changed ||
+	       (first && (session->device.bdev || !vhost_message_needs_bdev(&first->message)));
+}
+
+/* Waits for a message, or for news of the bdev (*letter is NULL). Returns false at the end. */
+static bool await_work(struct vhost_session *session, struct letter **letter)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+
+	while (!session->ending && !has_work(session))
+		pthread_cond_wait(&session->changed, &vhost_lock);
+	if (session->ending)
+		return false;
+	*letter = session->bdev_changed ? NULL : STAILQ_FIRST(&session->inbox);
+	session->bdev_changed = false;
+	if (*letter) {
+		STAILQ_REMOVE_HEAD(&session->inbox, link);
+		session->queued_messages--;
+		session->queued_fds -= (*letter)->message.fd_count;
+	}
+	return true;
+}
+
+static int refresh_bdev(struct vhost_session *session)
+{
+	struct vhost_controller *controller = session->controller;
+
+	/* Only the first session writes this, so it may read it without the lock. */
+	if (!controller->bdev) {
+		struct bdev *found = bdev_find(controller->info.bdev_name);
+
+		CORE_LOCK_SCOPE(&vhost_lock);
+		controller->bdev = found;
+	}
+	return controller->bdev ? vhost_device_set_bdev(&session->device, controller->bdev) : 0;
+}
+
+static int serve(struct vhost_session *session)
+{
+	struct letter *letter;
+	int rc = 0;
+
+	while (rc == 0 && await_work(session, &letter)) {
+		rc = letter ? vhost_message_handle(&session->device, &letter->message)
+			    : refresh_bdev(session);
+		if (letter)
+			discard(letter);
+	}
+	return rc;
+}
+
+/* Waits for the library to let go, and passes the disk to the next session. */
+static void leave(struct vhost_session *session)
+{
+	struct vhost_controller *controller = session->controller;
+	CORE_LOCK_SCOPE(&vhost_lock);
+
+	while (!session->disconnected)
+		pthread_cond_wait(&session->changed, &vhost_lock);
+	TAILQ_REMOVE(&controller->sessions, session, link);
+	vhost_sessions_refresh(controller);
+	pthread_cond_broadcast(&vhost_session_gone);
+}
+
+static void destroy(struct vhost_session *session)
+{
+	while (!STAILQ_EMPTY(&session->inbox)) {
+		struct letter *letter = STAILQ_FIRST(&session->inbox);
+
+		STAILQ_REMOVE_HEAD(&session->inbox, link);
+		discard(letter);
+	}
+	vhost_device_release(&session->device);
+	pthread_cond_destroy(&session->changed);
+	core_close(&session->socket);
+	free(session);
+}
+
+static void *run(void *arg)
+{
+	struct vhost_session *session = arg;
+	struct vhost_controller *controller = session->controller;
+
+	core_log(CORE_LOG_INFO, "disk %s: a front end connected", controller->info.name);
+	if (serve(session) < 0) {
+		complain(controller, "hung up on the front end", core_error());
+		shutdown(session->socket, SHUT_RDWR);
+	}
+	if (session->device.memory_lost)
+		complain(controller, "hung up on the front end",
+			 "it truncated memory that it had shared");
+	/* When the server stops, the front end sees the end only once it has every completion. */
+	vhost_device_shut_down(&session->device);
+	shutdown(session->socket, SHUT_RDWR);
+	core_log(CORE_LOG_INFO, "disk %s: the front end has left", controller->info.name);
+	leave(session);
+	destroy(session);
+	return NULL;
+}
+
+/* The library may report a new connection before the end of the old, so ask the socket. */
+bool vhost_sessions_are_live(const struct vhost_controller *controller)
+{
+	const struct vhost_session *last = TAILQ_LAST(&controller->sessions, vhost_session_list);
+
+	return last && poll(&(struct pollfd){ last->socket, POLLRDHUP, 0 }, 1, 0) <= 0;
+}
+
+struct vhost_session *vhost_session_start(struct vhost_controller *controller, int socket, int vid)
+{
+	bool taken = vhost_sessions_are_live(controller);
+	struct vhost_session *session = taken ? NULL : calloc(1, sizeof *session);
+	pthread_t thread;
+
+	if (!session) {
+		complain(controller, "refused a connection",
+			 taken ? "another front end has the disk; give each guest a socket of its "
+				 "own"
+			       : "out of memory");
+		core_close(&socket);
+		return NULL;
+	}
+	session->controller = controller;
+	session->socket = socket;
+	session->vid = vid;
+	session->id = controller->session_count++;
+	session->bdev_changed = true;
+	pthread_cond_init(&session->changed, NULL);
+	STAILQ_INIT(&session->inbox);
+	vhost_device_init(&session->device, &controller->info, &controller->log_limit, socket);
+	if (core_thread_start(&thread, controller->info.name, run, session) < 0) {
+		complain(controller, "refused a connection", core_error());
+		destroy(session);
+		return NULL;
+	}
+	pthread_detach(thread);
+	TAILQ_INSERT_TAIL(&controller->sessions, session, link);
+	return session;
+}
+
+void vhost_sessions_refresh(struct vhost_controller *controller)
+{
+	struct vhost_session *session;
+
+	TAILQ_FOREACH(session, &controller->sessions, link) {
+		session->bdev_changed = true;
+		pthread_cond_signal(&session->changed);
+	}
+}
+
+void vhost_sessions_end(struct vhost_controller *controller)
+{
+	struct vhost_session *session;
+
+	TAILQ_FOREACH(session, &controller->sessions, link) {
+		session->ending = true;
+		pthread_cond_signal(&session->changed);
+	}
+}
+
+bool vhost_sessions_get_info(const struct vhost_controller *controller,
+			     struct vhost_session_info *info)
+{
+	struct vhost_session *session = TAILQ_FIRST(&controller->sessions);
+
+	if (!session)
+		return false;
+	*info = (struct vhost_session_info){ .vid = session->vid, .id = session->id };
+	vhost_device_get_info(&session->device, info);
+	return true;
+}

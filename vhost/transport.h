@@ -1,0 +1,22 @@
+/*
+ * Sockets and framing, by DPDK's librte_vhost. The library serves every socket from one thread, so
+ * the callbacks below run there and never wait.
+ */
+#pragma once
+
+#include "vhost/protocol.h"
+
+struct vhost_transport_ops {
+	/* Takes over `socket`, which is for replies. Returns the connection's owner, or NULL to
+	 * refuse. */
+	void *(*connected)(const char *path, int socket, int vid);
+	/* Takes over the message's descriptors, even if it returns false to end the connection. */
+	bool (*received)(void *owner, struct vhost_message *message);
+	/* The last call for this owner. A shutdown() of its socket brings it about. */
+	void (*disconnected)(void *owner);
+};
+
+int vhost_transport_start(const struct vhost_transport_ops *ops);
+int vhost_transport_listen(const char *path);
+/* The socket has no connection that was accepted and has not been `disconnected`. */
+void vhost_transport_unlisten(const char *path);
