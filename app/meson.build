@@ -24,9 +24,8 @@ server_sources = files(
   'server/rpc_socket.c',
   'server/vhost_methods.c',
 )
-if is_variable('vhost')
-  executable('ferrule', server_sources, dependencies: [control, vhost], install: true)
-endif
+executable('ferrule', server_sources, dependencies: [control, vhost], install: true)
+
 perf_sources = files(
   'perf/job.c',
   'perf/main.c',
