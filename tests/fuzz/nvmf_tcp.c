@@ -150,23 +150,23 @@ static size_t make_raw(void)
 static size_t make_pdu(uint8_t type, uint16_t cid)
 {
 	const struct tcp_slot *slot = &stream->slots[cid];
-	uint32_t left = slot->sqe.sgl.length - slot->moved, less = next_size();
+	uint32_t left = slot->sqe.sgl.length - slot->moved, change = next_size();
 	uint8_t size =
 		sizeof(struct tcp_header) + tcp_stream_digest_size(stream, TCP_HEADER_DIGEST);
 	uint8_t choice = next();
+	uint32_t length = choice & 0x80 ? left + change : left - CORE_MIN(left, change);
 	struct tcp_header header = {
 		.common = { type, stream->digests | (choice & (TCP_LAST | TCP_SUCCESS)),
 			    sizeof header, 0, size },
-		.transfer = { cid, 0, slot->moved, left - CORE_MIN(left, less), 0 },
+		.transfer = { cid, 0, slot->moved, length, 0 },
 	};
-	uint32_t data_size = header.transfer.length;
 
 	if (type == TCP_PDU_RESPONSE)
 		header.cqe = (struct nvme_cqe){ .cid = cid, .status = choice & 0x10 };
 	if (type == TCP_PDU_C2H_DATA) {
 		header.common.data_offset = size += choice & 0x60;
 		header.common.length =
-			size + data_size + tcp_stream_digest_size(stream, TCP_DATA_DIGEST);
+			size + length + tcp_stream_digest_size(stream, TCP_DATA_DIGEST);
 	}
 	memset(wire, 0, size);
 	memcpy(wire, &header, sizeof header);
@@ -179,8 +179,8 @@ static size_t make_pdu(uint8_t type, uint16_t cid)
 	seal(0, sizeof header, TCP_HEADER_DIGEST);
 	if (type != TCP_PDU_C2H_DATA)
 		return size;
-	memset(wire + size, 1, data_size);
-	return seal(size, data_size, TCP_DATA_DIGEST);
+	memset(wire + size, 1, length);
+	return seal(size, length, TCP_DATA_DIGEST);
 }
 
 static int step(void)

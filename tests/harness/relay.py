@@ -49,6 +49,11 @@ class Link:
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
 
+    def hang_up(self):
+        """Only the client sees the connection end."""
+        with contextlib.suppress(OSError):
+            self._ends[0].shutdown(socket.SHUT_WR)
+
     def cut(self):
         for end in self._ends:
             with contextlib.suppress(OSError):
@@ -94,12 +99,16 @@ class Relay:
         near.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         near.close()
 
-    def cut(self):
-        """Ends every connection, losing what is held, and resets new ones."""
+    def refuse(self):
+        """Resets new connections."""
         with self._lock:
             self._refusing = True
-            for link in self.links:
-                link.cut()
+
+    def cut(self):
+        """Ends every connection, losing what is held, and refuses new ones."""
+        self.refuse()
+        for link in self.links:
+            link.cut()
 
     def hold(self):
         """Stalls the present connections. New ones work."""
