@@ -132,6 +132,9 @@ class Guest:
             raise self.qemu.failure(f"{what} took over {timeout:g} s") from error
         except (OSError, ValueError) as error:
             raise self.qemu.failure(f"the guest was gone before {what} ended") from error
+        except BaseException:  # an interrupt: the reply would be taken for the next command's
+            self.qemu.stop()
+            raise
 
     def attempt(self, script: str, timeout: float = TIMEOUT) -> Result:
         """Runs `script` with `sh -e`. A time-out ends the guest."""

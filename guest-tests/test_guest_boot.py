@@ -1,0 +1,41 @@
+"""Booting from a Ferrule disk, and the demo."""
+
+import hashlib
+
+from harness.server import Server
+from lab import demo
+from lab.guest import Guest, vhost_disk
+from lab.kernel import host
+
+
+def test_seabios_boots_linux_from_the_disk(folder, image):
+    """The firmware drives one small ring of four; Linux then resets the device and takes over."""
+    disk = image("boot.img", 64 << 20)
+
+    def install(kernel, initramfs, arguments):
+        config = folder / "syslinux.cfg"
+        config.write_text(f"DEFAULT linux initrd=initrd {arguments}\n")
+        host("mformat", "-i", disk, "-T", 64 << 11, "-h", 16, "-s", 32, "::")
+        for file, name in (
+            (kernel.compressed, "linux"),
+            (initramfs, "initrd"),
+            (config, config.name),
+        ):
+            host("mcopy", "-i", disk, file, f"::{name}")
+        host("syslinux", "--install", disk)
+        return []
+
+    with Server(folder, "--disk", f"boot={disk}") as server:
+        device = vhost_disk(server.socket("boot"), "boot", "num-queues=4,bootindex=0")
+        with Guest(*device, modules=["virtio_blk"], programs=[], loader=install) as guest:
+            assert "BOOT_IMAGE=linux" in guest.run("cat /proc/cmdline")
+            seen = guest.run(f"head -c {1 << 20} /dev/{guest.disk('boot')} | md5sum")
+    assert seen.split()[0] == hashlib.md5(disk.read_bytes()[: 1 << 20]).hexdigest()
+
+
+def test_demo_verifies_with_the_arguments_that_ferrule_prints(capsys):
+    assert demo.main() == 0
+    output = capsys.readouterr().out
+    assert "vhost-user-blk-pci" in output
+    assert "err= 0" in output
+    assert "issued rwts: total=8192,8192" in output
