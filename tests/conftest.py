@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.rig import Rig
 from harness.server import Server
 
 
@@ -25,3 +26,36 @@ def serve(workdir):
     """Starts servers in `workdir`, and checks after the test that they stop cleanly."""
     with contextlib.ExitStack() as servers:
         yield lambda *args, **options: servers.enter_context(Server(workdir, *args, **options))
+
+
+@pytest.fixture(scope="module")
+def shared_rigs():
+    rigs = []
+    with tempfile.TemporaryDirectory(prefix="ferrule-") as directory:
+        yield directory, rigs
+        for rig in rigs:
+            rig.server.stop()
+
+
+@pytest.fixture
+def rig(shared_rigs):
+    """An empty server. It serves a module's tests in turn, unless one of them breaks it."""
+    directory, rigs = shared_rigs
+    rig = rigs.pop() if rigs else Rig(directory)
+    logged = len(rig.server.log())
+    try:
+        yield rig
+        rig.clear()
+        rigs.append(rig)
+    except BaseException:
+        rig.server.kill()
+        raise
+    finally:
+        print(rig.server.log()[logged:])
+
+
+@pytest.fixture
+def own_rig(workdir):
+    """A server for a test that ends it or measures it."""
+    with Rig(workdir) as rig:
+        yield rig

@@ -87,13 +87,14 @@ class Workload:
             data = self.model[offset : offset + length] = self.rng.randbytes(length)
         return self.disk.submit(op, 0 if op == Op.FLUSH else self.start + offset, data, **options)
 
-    def fill(self):
+    def fill(self, publish=True):
         """Tops the queues up, and shows the device the whole batch at once."""
         for _ in range(self.depth - len(self._pending)):
             rings = [ring for ring in self.disk.rings if len(ring.free) >= MOST_BUFFERS]
             if rings and (choice := self._choose()):
                 self._pending[self._submit(self.rng.choice(rings).index, *choice)] = choice
-        self.disk.publish()
+        if publish:
+            self.disk.publish()
 
     def check(self):
         """Checks the requests that the Disk has seen complete."""

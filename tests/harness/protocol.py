@@ -57,6 +57,7 @@ class Feature(enum.IntFlag):
     DISCARD = 1 << 13
     WRITE_ZEROES = 1 << 14
     LOG_ALL = 1 << 26
+    ANY_LAYOUT = 1 << 27
     INDIRECT_DESC = 1 << 28
     EVENT_IDX = 1 << 29
     PROTOCOL_FEATURES = 1 << 30
