@@ -18,13 +18,16 @@ control = declare_dependency(
 )
 
 server_sources = files(
+  'server/access.c',
   'server/disk.c',
+  'server/flags.c',
   'server/main.c',
   'server/rpc.c',
   'server/rpc_socket.c',
   'server/vhost_methods.c',
 )
-executable('ferrule', server_sources, dependencies: [control, vhost], install: true)
+server_dependencies = [control, vhost, dependency('libsystemd')]
+executable('ferrule', server_sources, dependencies: server_dependencies, install: true)
 
 perf_sources = files(
   'perf/job.c',

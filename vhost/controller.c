@@ -169,7 +169,7 @@ int vhost_controller_create(const struct vhost_controller_options *options)
 		destroy(controller);
 		return rc;
 	}
-	if ((rc = vhost_transport_listen(options->socket_path)) < 0) {
+	if ((rc = vhost_transport_listen(options->socket_path, options->access)) < 0) {
 		remove_and_destroy(controller);
 		return rc;
 	}

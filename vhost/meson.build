@@ -15,6 +15,6 @@ vhost_sources = files(
 vhost = declare_dependency(
   link_with: static_library('vhost', vhost_sources, dependencies: bdev),
   # See transport.c. Only DPDK calls the wrapper, and it is linked after us.
-  link_args: ['-Wl,--wrap=accept', '-Wl,--undefined=__wrap_accept'],
+  link_args: ['-Wl,--wrap=accept,--wrap=bind', '-Wl,--undefined=__wrap_accept,--undefined=__wrap_bind'],
   dependencies: bdev,
 )

@@ -1,6 +1,6 @@
 /*
  * All that Ferrule knows of librte_vhost, its private details included: the layout of a message,
- * the accept() wrapper, and how to wake its thread. tests/unit/vhost_transport.c fails if a new
+ * the wrappers of accept() and bind(), and how to wake its thread. tests/unit/vhost_transport.c fails if a new
  * DPDK changes them.
  */
 #include "vhost/transport.h"
@@ -19,6 +19,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -44,6 +45,33 @@ static pthread_mutex_t listen_lock = PTHREAD_MUTEX_INITIALIZER;
 /* Paths whose start failed. The library cannot safely forget them, nor take them again. */
 static void *spoilt_paths;
 
+/* What the sockets that this thread is binding get; or NULL. */
+static __thread const struct vhost_access *wanted_access;
+
+/* Between bind() and listen(), when nobody can connect yet. It follows no link put in its place. */
+static int restrict_socket(const char *path)
+{
+	const struct vhost_access *access = wanted_access;
+
+	if (!access)
+		return 0;
+
+	bool given_away = access->owner != VHOST_UNSET || access->group != VHOST_UNSET;
+	mode_t mode = access->mode;
+
+	if (mode == VHOST_UNSET && given_away)
+		mode = access->group != VHOST_UNSET ? 0660 : 0600;
+	if ((mode != VHOST_UNSET && fchmodat(AT_FDCWD, path, mode, AT_SYMLINK_NOFOLLOW) < 0) ||
+	    (given_away && lchown(path, access->owner, access->group) < 0)) {
+		int error = errno;
+
+		unlink(path);
+		errno = error;
+		return -1;
+	}
+	return 0;
+}
+
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
 int __real_accept(int listener, struct sockaddr *address, socklen_t *length);
 int __wrap_accept(int listener, struct sockaddr *address, socklen_t *length);
@@ -53,6 +81,17 @@ __attribute__((used)) int __wrap_accept(int listener, struct sockaddr *address, 
 {
 	accepted_fd = __real_accept(listener, address, length);
 	return accepted_fd;
+}
+
+int __real_bind(int fd, const struct sockaddr *address, socklen_t length);
+int __wrap_bind(int fd, const struct sockaddr *address, socklen_t length);
+
+/* The library binds and listens in one call. */
+__attribute__((used)) int __wrap_bind(int fd, const struct sockaddr *address, socklen_t length)
+{
+	if (__real_bind(fd, address, length) < 0)
+		return -1;
+	return restrict_socket(((const struct sockaddr_un *)address)->sun_path);
 }
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
@@ -169,7 +208,7 @@ static int listen_on(const char *path)
 	CORE_AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
 
 	snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
-	if (fd < 0 || bind(fd, &address, sizeof address) < 0 || listen(fd, 1) < 0)
+	if (fd < 0 || __wrap_bind(fd, (struct sockaddr *)&address, sizeof address) < 0 || listen(fd, 1) < 0)
 		return -errno;
 	return core_take_fd(&fd);
 }
@@ -205,7 +244,7 @@ static int compare_paths(const void *a, const void *b)
 	return strcmp(a, b);
 }
 
-int vhost_transport_listen(const char *path)
+static int start_listening(const char *path)
 {
 	static const struct rte_vhost_device_ops callbacks = {
 		.new_connection = new_connection,
@@ -218,7 +257,9 @@ int vhost_transport_listen(const char *path)
 	if (rc < 0)
 		return rc;
 	/* A trial of our own finds nearly every failure, with its cause, before the library can. */
-	if ((rc = listen_on(path)) < 0)
+	if ((rc = listen_on(path)) == -EPERM)
+		return core_fail(rc, "socket %s: this user may not give it that owner or group; name a group that the user is in, and no owner", path);
+	if (rc < 0)
 		return core_fail(rc, "socket %s: %s; use another directory, or raise the limits",
 				 path, strerror(-rc));
 	close(rc);
@@ -238,6 +279,16 @@ int vhost_transport_listen(const char *path)
 	}
 	wake_library(path);
 	return 0;
+}
+
+int vhost_transport_listen(const char *path, const struct vhost_access *access)
+{
+	wanted_access = access;
+
+	int rc = start_listening(path);
+
+	wanted_access = NULL;
+	return rc;
 }
 
 void vhost_transport_unlisten(const char *path)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "vhost/protocol.h"
+#include "vhost/vhost.h"
 
 struct vhost_transport_ops {
 	/* Takes over `socket`, which is for replies. Returns the connection's owner, or NULL to
@@ -17,6 +18,7 @@ struct vhost_transport_ops {
 };
 
 int vhost_transport_start(const struct vhost_transport_ops *ops);
-int vhost_transport_listen(const char *path);
+/* `access` may be NULL. It holds from before the first connection is possible. */
+int vhost_transport_listen(const char *path, const struct vhost_access *access);
 /* The socket has no connection that was accepted and has not been `disconnected`. */
 void vhost_transport_unlisten(const char *path);

@@ -19,6 +19,7 @@ int control_config_load(const char *path);
 struct control_export {
 	bool read_only;
 	char serial[CONTROL_SERIAL_MAX + 1]; /* empty if not given */
+	char socket_access[3][CONTROL_SERIAL_MAX + 1]; /* owner, group and mode; likewise */
 };
 
 /*

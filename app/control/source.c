@@ -135,6 +135,9 @@ static int create_file(const struct source *source)
 #define COMMON_OPTIONS                                                       \
 	CONTROL_PARAM("ro", BOOL, OPTIONAL, "read-only"),                    \
 	CONTROL_PARAM("serial", STRING, OPTIONAL, "the serial number"),      \
+	CONTROL_PARAM("socket-owner", STRING, OPTIONAL, "the socket's user"), \
+	CONTROL_PARAM("socket-group", STRING, OPTIONAL, "its group"),        \
+	CONTROL_PARAM("socket-mode", STRING, OPTIONAL, "its mode"),          \
 	CONTROL_PARAM("block-size", STRING, OPTIONAL, "the bytes in a block")
 
 /* The first prefix that matches wins. */
@@ -198,6 +201,7 @@ static int parse_option(const struct source *source, char *value)
 
 static int apply_common_options(const struct source *source, struct control_export *export)
 {
+	static const char *const access[] = { "socket-owner", "socket-group", "socket-mode" };
 	const char *block_size = control_get_string(source->options, "block-size");
 	const char *serial = control_get_string(source->options, "serial");
 	uint64_t bytes = 0;
@@ -214,6 +218,8 @@ static int apply_common_options(const struct source *source, struct control_expo
 	if (export) {
 		export->read_only = control_get_bool(source->options, "ro");
 		snprintf(export->serial, sizeof(export->serial), "%s", serial ? serial : "");
+		for (size_t i = 0; i < CORE_ARRAY_SIZE(access); i++)
+			snprintf(export->socket_access[i], sizeof(export->socket_access[i]), "%s", control_get_string(source->options, access[i]) ?: "");
 	}
 	return 0;
 }

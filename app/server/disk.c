@@ -1,8 +1,24 @@
 /* --disk: a bdev and a controller of one name, and the QEMU arguments that use them. */
 #include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "app/control/record.h"
 #include "app/server/server.h"
+#include "bdev/bdev.h"
+
+int server_disk_parse(const char *text, struct server_disk *disk)
+{
+	const char *equals = strchr(text, '=');
+
+	if (!equals || equals == text)
+		return core_fail(-EINVAL,
+				 "disk %s: it has no name; write NAME=SOURCE, such as vm0=disk.img",
+				 text);
+	*disk = (struct server_disk){ .name = strndup(text, equals - text), .source = equals + 1 };
+	return disk->name ? 0 : core_fail(-ENOMEM, "disk %s: out of memory", text);
+}
 
 static int explain(const struct server_disk *disk, int rc)
 {
@@ -14,8 +30,9 @@ int server_disk_open(struct server_disk *disk)
 	return explain(disk, control_source_create(disk->name, disk->source, &disk->export));
 }
 
-int server_disk_serve(const struct server_disk *disk)
+static int create_controller(const struct server_disk *disk)
 {
+	static const char *const access[] = { "socket_owner", "socket_group", "socket_mode" };
 	CONTROL_AUTO_PUT json_object *params = json_object_new_object();
 
 	control_set_string(params, "ctrlr", disk->name);
@@ -23,8 +40,115 @@ int server_disk_serve(const struct server_disk *disk)
 	control_set_bool(params, "readonly", disk->export.read_only);
 	if (disk->export.serial[0])
 		control_set_string(params, "serial", disk->export.serial);
-	return explain(disk, control_method_call("vhost_create_blk_controller", params));
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(access); i++)
+		if (disk->export.socket_access[i][0])
+			control_set_string(params, access[i], disk->export.socket_access[i]);
+	return control_method_call("vhost_create_blk_controller", params);
 }
+
+int server_disk_serve(const struct server_disk *disk)
+{
+	return explain(disk, create_controller(disk));
+}
+
+static int call_with(const char *method, const char *key, const char *value)
+{
+	CONTROL_AUTO_PUT json_object *params = json_object_new_object();
+
+	control_set_string(params, key, value);
+	return control_method_call(method, params);
+}
+
+/* Returns -ENODEV if there is no such bdev. */
+static int delete_source(const char *name)
+{
+	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_find(name);
+	struct bdev_info info;
+	char method[64];
+
+	if (!bdev)
+		return -ENODEV;
+	bdev_get_info(bdev, &info);
+	snprintf(method, sizeof(method), "bdev_%s_delete", info.module);
+	return call_with(strcmp(info.module, "nvme") ? method : "bdev_nvme_detach_controller", "name", name);
+}
+
+static int disk_add(struct control_call *call)
+{
+	struct server_disk disk = { 0 };
+	int rc = server_disk_parse(control_get_string(call->params, "disk"), &disk);
+	CORE_AUTO_FREE char *name = disk.name;
+
+	if (rc < 0 || (rc = control_source_create(name, disk.source, &disk.export)) < 0)
+		return rc;
+	if ((rc = create_controller(&disk)) < 0) {
+		CORE_AUTO_FREE char *cause = strdup(core_error());
+
+		delete_source(name);
+		return core_fail(rc, "%s", cause ?: strerror(-rc));
+	}
+
+	CORE_AUTO_FREE char *path = server_socket_path(name, "");
+
+	call->result = json_object_new_object();
+	control_set_string(call->result, "name", name);
+	control_set_string(call->result, "bdev", name);
+	control_set_string(call->result, "socket", path);
+	return 0;
+}
+
+/* Deleting the bdev would take it from under whatever else uses it. */
+static int check_unshared(const char *name)
+{
+	CORE_AUTO_FREE struct vhost_controller_info *list = NULL;
+	int count = vhost_controller_list(&list);
+
+	if (control_record_is_base(name))
+		return core_fail(-EBUSY, "disk %s: another bdev is stacked on it; delete that first", name);
+	for (int i = 0; i < count; i++)
+		if (list[i].bdev_present && strcmp(list[i].bdev_name, name) == 0 && strcmp(list[i].name, name) != 0)
+			return core_fail(-EBUSY, "disk %s: the controller %s serves it too; delete that first", name, list[i].name);
+	return CORE_MIN(count, 0);
+}
+
+static int disk_remove(struct control_call *call)
+{
+	const char *name = control_get_string(call->params, "name");
+	int rc = check_unshared(name);
+
+	if (rc < 0)
+		return rc;
+
+	int served = call_with("vhost_delete_controller", "ctrlr", name);
+
+	if (served < 0 && served != -ENODEV)
+		return served;
+	if ((rc = delete_source(name)) != -ENODEV)
+		return rc;
+	return served == 0 ? 0 : core_fail(rc, "there is no disk named %s; vhost_get_controllers lists them", name);
+}
+
+/* clang-format off */
+const struct control_method server_disk_methods[] = {
+	{
+		.name = "ferrule_disk_add",
+		.help = "Creates a bdev and its controller as --disk does, or neither. Returns name, bdev and socket.",
+		.run = disk_add,
+		.params_code = CONTROL_INVALID_PARAMS,
+		.params = CONTROL_PARAMS(
+			CONTROL_PARAM("disk", STRING, REQUIRED, "NAME=SOURCE[,OPTION...]")),
+	}, {
+		.name = "ferrule_disk_remove",
+		.help = "Deletes the controller and the bdev of one name, unless either is in use.",
+		.run = disk_remove,
+		.phase = CONTROL_PHASE_CONTROLLERS,
+		.params_code = CONTROL_INVALID_PARAMS,
+		.params = CONTROL_PARAMS(
+			CONTROL_PARAM("name", STRING, REQUIRED, "the disk's name")),
+	},
+	{ 0 },
+};
+/* clang-format on */
 
 /* QEMU's ids hold letters, digits and "-._". Different names give different ids. */
 static void print_id(const char *name, FILE *out)

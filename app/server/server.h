@@ -5,6 +5,7 @@
 
 #include "app/control/control.h"
 #include "app/control/method.h"
+#include "vhost/vhost.h"
 
 /* ---- Controllers ---- */
 
@@ -15,18 +16,51 @@ int server_socket_dir_set(const char *directory);
 /* Returns the path of the socket with this name and suffix, to free(), or NULL. */
 char *server_socket_path(const char *name, const char *suffix);
 
+/* Each text may be NULL, which stands for the server's default. */
+int server_access_parse(const char *owner, const char *group, const char *mode,
+			struct vhost_access *access);
+int server_access_set_default(const char *owner, const char *group, const char *mode);
+
 /* ---- --disk ---- */
 
+extern const struct control_method server_disk_methods[];
+
 struct server_disk {
-	const char *name;
+	char *name;
 	const char *source;
 	struct control_export export;
 };
 
+/* Splits NAME=SOURCE. `name` is to be freed, and `source` points into the text. */
+int server_disk_parse(const char *text, struct server_disk *disk);
 int server_disk_open(struct server_disk *disk);
 int server_disk_serve(const struct server_disk *disk);
 /* Prints one line of shell words. */
 void server_disks_print_qemu_args(const struct server_disk *disks, size_t count, FILE *out);
+
+/* ---- Flags ---- */
+
+#define SERVER_RPC_PATH "/var/tmp/spdk.sock"
+
+/* Texts are NULL unless given. */
+extern struct server_options {
+	const char *config;
+	const char *cpumask;
+	const char *lcores;
+	const char *socket_dir;
+	const char *socket_owner;
+	const char *socket_group;
+	const char *socket_mode;
+	const char *rpc_path;
+	const char *pid_file;
+	bool no_rpc;
+	struct server_disk disks[VHOST_MAX_CONTROLLERS];
+	size_t disk_count;
+} server_options;
+
+/* Returns 1 if there is nothing left to do. */
+int server_flags_parse(int argc, char **argv);
+int server_flags_choose_cores(cpu_set_t *cores);
 
 /* ---- RPC ---- */
 

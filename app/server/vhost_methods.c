@@ -52,6 +52,7 @@ static int make_controller(const char *name, json_object *params)
 {
 	const char *cpumask = control_get_string(params, "cpumask");
 	CORE_AUTO_FREE char *path = server_socket_path(name, "");
+	struct vhost_access access;
 	cpu_set_t cores;
 	int rc;
 
@@ -62,11 +63,13 @@ static int make_controller(const char *name, json_object *params)
 				 "controller \"%s\": the name is that of its socket; give "
 				 "one with no slash, and the directory with -S",
 				 name);
-	if (cpumask && (rc = core_cpuset_parse(cpumask, &cores)) < 0)
+	if ((cpumask && (rc = core_cpuset_parse(cpumask, &cores)) < 0) ||
+	    (rc = server_access_parse(control_get_string(params, "socket_owner"), control_get_string(params, "socket_group"), control_get_string(params, "socket_mode"), &access)) < 0)
 		return core_fail(rc, "controller %s: %s", name, core_error());
 	return vhost_controller_create(&(struct vhost_controller_options){
 		.name = name,
 		.socket_path = path,
+		.access = &access,
 		.bdev_name = control_get_string(params, "dev_name"),
 		.serial = control_get_string(params, "serial"),
 		.cpumask = cpumask ? &cores : NULL,
@@ -162,6 +165,9 @@ const struct control_method server_vhost_methods[] = {
 			CONTROL_PARAM("cpumask", STRING, OPTIONAL, "the reactors that its queues may use"),
 			CONTROL_PARAM("readonly", BOOL, OPTIONAL, "refuse writes"),
 			CONTROL_PARAM("serial", STRING, OPTIONAL, "the serial number; the bdev's name by default"),
+			CONTROL_PARAM("socket_owner", STRING, OPTIONAL, "the socket's user, in place of --socket-owner"),
+			CONTROL_PARAM("socket_group", STRING, OPTIONAL, "its group, in place of --socket-group"),
+			CONTROL_PARAM("socket_mode", STRING, OPTIONAL, "its octal mode, in place of --socket-mode"),
 			CONTROL_PARAM("transport", CHOICE, OPTIONAL, "there is one", CONTROL_CHOICES(TRANSPORT)),
 			CONTROL_PARAM("packed_ring", BOOL, IGNORED, "guests use split rings"),
 			CONTROL_PARAM("packed_ring_recovery", BOOL, IGNORED, "guests use split rings")),
