@@ -48,13 +48,12 @@ static inline void core_full_fence(void)
 
 /* ---- Release by scope ---- */
 
-#define CORE_CLEANUP(function) __attribute__((cleanup(function)))
+#define CORE_CLEANUP(function) __attribute__((cleanup(function), unused))
 #define CORE_AUTO_FREE CORE_CLEANUP(core_free_at)
 #define CORE_AUTO_CLOSE CORE_CLEANUP(core_close)
 /* Holds `mutex` to the end of the scope. */
-#define CORE_LOCK_SCOPE(mutex)                                                              \
-	__attribute__((unused)) CORE_CLEANUP(core_unlock_at) pthread_mutex_t *scope_lock_ = \
-		core_lock(mutex)
+#define CORE_LOCK_SCOPE(mutex) \
+	CORE_CLEANUP(core_unlock_at) pthread_mutex_t *scope_lock_ = core_lock(mutex)
 
 void core_free_at(void *pointer_to_pointer);
 /* Closes *fd unless it is negative, and sets it to -1. */

@@ -6,6 +6,8 @@ unit = declare_dependency(
 
 # Each suite is one program, made of unit/NAME.c for each of its names.
 suites = {
+  'core': [[core], ['core_basics', 'core_reactor']],
+  'vhost': [[vhost], ['vhost_ring', 'vhost_transport']],
   'bdev': [[bdev], ['bdev_layer', 'bdev_support']],
   'backends': [[bdev], ['bdev_file', 'bdev_stack', 'bdev_support']],
   'tcp': [[nvmf_initiator], ['nvmf_tcp']],

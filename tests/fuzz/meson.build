@@ -1,5 +1,7 @@
 # Each target is made of NAME.c, and has its libraries and the number of inputs that CI gives it.
 fuzzers = {
+  'vhost_ring': [[vhost], 40000],
+  'vhost_messages': [[vhost], 5000],
   'nvmf_tcp': [[nvmf_initiator], 100000],
 }
 foreach name, parts : fuzzers
