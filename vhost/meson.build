@@ -14,7 +14,10 @@ vhost_sources = files(
 )
 vhost = declare_dependency(
   link_with: static_library('vhost', vhost_sources, dependencies: bdev),
-  # See transport.c. Only DPDK calls the wrapper, and it is linked after us.
-  link_args: ['-Wl,--wrap=accept,--wrap=bind', '-Wl,--undefined=__wrap_accept,--undefined=__wrap_bind'],
+  # See transport.c. DPDK calls the wrappers, and it is linked after us.
+  link_args: [
+    '-Wl,--wrap=accept,--wrap=bind,--wrap=recvmsg',
+    '-Wl,--undefined=__wrap_accept,--undefined=__wrap_bind',
+  ],
   dependencies: bdev,
 )

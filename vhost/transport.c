@@ -1,7 +1,7 @@
 /*
  * All that Ferrule knows of librte_vhost, its private details included: the layout of a message,
- * the wrappers of accept() and bind(), and how to wake its thread. tests/unit/vhost_transport.c fails if a new
- * DPDK changes them.
+ * the wrappers of accept(), bind() and recvmsg(), and how to wake its thread.
+ * tests/unit/vhost_transport.c fails if a new DPDK changes them.
  */
 #include "vhost/transport.h"
 
@@ -11,7 +11,6 @@
 #include <rte_eal.h>
 #include <rte_errno.h>
 #include <rte_log.h>
-#include <rte_version.h>
 #include <rte_vhost.h>
 #include <search.h>
 #include <signal.h>
@@ -27,18 +26,20 @@
 
 #define MAX_CONNECTIONS 1024 /* the library's bound on a vid */
 
-/* What the library passes to its hook. */
+/* The start of what the library passes to its hook. */
 struct __attribute__((packed)) library_message {
 	struct vhost_header header;
-	uint8_t payload[RTE_VERSION >= RTE_VERSION_NUM(25, 3, 0, 0) ? 1072 : 632];
-	int fds[VHOST_MESSAGE_FDS];
-	int fd_count;
+	uint8_t payload[];
 };
 
 static const struct vhost_transport_ops *ops;
 /* For the library's thread. */
 static void *owners[MAX_CONNECTIONS];
+static __thread bool in_library;
 static __thread int accepted_fd = -1;
+/* The descriptors of the message that is being read, until the hook takes them. */
+static int arrived_fds[VHOST_MESSAGE_FDS];
+static unsigned arrived_count;
 
 /* Makes each sequence of library calls one step. The library's thread never takes it. */
 static pthread_mutex_t listen_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -75,10 +76,13 @@ static int restrict_socket(const char *path)
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
 int __real_accept(int listener, struct sockaddr *address, socklen_t *length);
 int __wrap_accept(int listener, struct sockaddr *address, socklen_t *length);
+ssize_t __real_recvmsg(int socket, struct msghdr *packet, int flags);
+ssize_t __wrap_recvmsg(int socket, struct msghdr *packet, int flags);
 
 /* No library call gives a connection's descriptor, but new_connection() follows its accept(). */
 __attribute__((used)) int __wrap_accept(int listener, struct sockaddr *address, socklen_t *length)
 {
+	in_library = true;
 	accepted_fd = __real_accept(listener, address, length);
 	return accepted_fd;
 }
@@ -93,21 +97,37 @@ __attribute__((used)) int __wrap_bind(int fd, const struct sockaddr *address, so
 		return -1;
 	return restrict_socket(((const struct sockaddr_un *)address)->sun_path);
 }
+
+/*
+ * The library leaks the descriptors of some messages that it rejects before the hook, so that one
+ * front end could use up every disk's. It therefore never sees a descriptor.
+ */
+__attribute__((used)) ssize_t __wrap_recvmsg(int socket, struct msghdr *packet, int flags)
+{
+	ssize_t size = __real_recvmsg(socket, packet, flags);
+	const struct cmsghdr *rights = size >= 0 && in_library ? CMSG_FIRSTHDR(packet) : NULL;
+
+	if (rights && rights->cmsg_type == SCM_RIGHTS) {
+		arrived_count =
+			CORE_MIN((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int), VHOST_MESSAGE_FDS);
+		memcpy(arrived_fds, CMSG_DATA(rights), arrived_count * sizeof(int));
+		packet->msg_controllen = 0;
+	}
+	return size;
+}
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 /* Claims every message, so that the library neither acts on one nor replies. */
 static enum rte_vhost_msg_result take_message(int vid, void *arg)
 {
 	struct library_message *original = arg;
-	struct vhost_message message = {
-		.header = original->header,
-		.fd_count = CORE_MIN((unsigned)original->fd_count, VHOST_MESSAGE_FDS),
-	};
+	struct vhost_message message = { .header = original->header, .fd_count = arrived_count };
 
 	memcpy(&message.payload, original->payload,
 	       CORE_MIN(message.header.size, sizeof message.payload));
 	for (unsigned i = 0; i < VHOST_MESSAGE_FDS; i++)
-		message.fds[i] = i < message.fd_count ? original->fds[i] : -1;
+		message.fds[i] = i < message.fd_count ? arrived_fds[i] : -1;
+	arrived_count = 0;
 	original->header.flags &= ~VHOST_FLAG_NEED_REPLY;
 	return ops->received(owners[vid], &message) ? RTE_VHOST_MSG_RESULT_OK
 						    : RTE_VHOST_MSG_RESULT_ERR;
@@ -134,6 +154,8 @@ static int new_connection(int vid)
 
 static void destroy_connection(int vid)
 {
+	while (arrived_count > 0)
+		close(arrived_fds[--arrived_count]);
 	if (owners[vid])
 		ops->disconnected(owners[vid]);
 	owners[vid] = NULL;
@@ -208,7 +230,8 @@ static int listen_on(const char *path)
 	CORE_AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
 
 	snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
-	if (fd < 0 || __wrap_bind(fd, (struct sockaddr *)&address, sizeof address) < 0 || listen(fd, 1) < 0)
+	if (fd < 0 || __wrap_bind(fd, (struct sockaddr *)&address, sizeof address) < 0 ||
+	    listen(fd, 1) < 0)
 		return -errno;
 	return core_take_fd(&fd);
 }
@@ -258,7 +281,10 @@ static int start_listening(const char *path)
 		return rc;
 	/* A trial of our own finds nearly every failure, with its cause, before the library can. */
 	if ((rc = listen_on(path)) == -EPERM)
-		return core_fail(rc, "socket %s: this user may not give it that owner or group; name a group that the user is in, and no owner", path);
+		return core_fail(rc,
+				 "socket %s: this user may not give it that owner or group; name a "
+				 "group that the user is in, and no owner",
+				 path);
 	if (rc < 0)
 		return core_fail(rc, "socket %s: %s; use another directory, or raise the limits",
 				 path, strerror(-rc));
