@@ -337,6 +337,7 @@ def test_descriptor_that_blocks_delays_nobody(rig, message, kind):
         stack.callback(os.close, fd)
         with contextlib.suppress(Refused):
             disk.tell(message, ring.index, [fd])
+        os.set_blocking(fd, True)  # the flag is shared, so the server cannot rely on its own
         disk.submit(Op.READ, 0, 512)
         wait_for(lambda: ring.used_idx == 1, "the request")
         ring.offer(0xFFFF)

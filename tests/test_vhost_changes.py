@@ -9,7 +9,15 @@ import pytest
 from harness.blk import Op, Status
 from harness.memory import KIB, MIB
 from harness.model import Workload, compare_with_model
-from harness.protocol import BACKEND_CONFIG_CHANGE, NEED_REPLY, REPLY, VERSION, Protocol, ready
+from harness.protocol import (
+    BACKEND_CONFIG_CHANGE,
+    NEED_REPLY,
+    REPLY,
+    VERSION,
+    Message,
+    Protocol,
+    ready,
+)
 from harness.rig import BACKENDS, FILE_BACKENDS
 from harness.server import RpcError
 
@@ -22,6 +30,27 @@ def test_guest_reboots_under_load(rig):
         workload.fill()
         disk.reset()
     compare_with_model(disk, seed=14, count=50, span=256 * KIB)
+
+
+def test_device_reset_waits_for_requests_and_stops_the_rings(rig):
+    export = rig.export(faults=True)
+    disk = export.attach()
+    (ring,) = disk.rings
+    export.stall()
+    disk.submit(Op.WRITE, 0, b"x" * 512)
+    export.wait_in_flight(1)
+    disk.connection.send(Message.RESET_DEVICE, flags=VERSION | NEED_REPLY)
+    assert not ready([disk.connection.sock], 0.05)
+    export.release()
+    assert disk.connection.reply(Message.RESET_DEVICE)[0] == bytes(8)
+    assert [request.status for request in disk.reap()] == [Status.OK]
+    ring.reset()
+    request = disk.submit(Op.READ, 0, 512)
+    rig.wait_asleep()
+    assert ring.used_idx == 0
+    disk.forget_inflight()
+    disk.start()
+    assert disk.finish(request) == b"x" * 512
 
 
 def grow(rig, export, size):

@@ -110,7 +110,14 @@ def assert_flat(rig, rounds, one_round):
         assert after.resident <= before.resident + MIB
 
 
-churn = pytest.mark.parametrize("rounds", [200, pytest.param(10_000, marks=pytest.mark.slow)])
+churn = pytest.mark.parametrize(
+    "rounds", [200, pytest.param(10_000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+)
+
+
+def backend_for(number):
+    """aio comes seldom, because the kernel takes tens of milliseconds to end its context."""
+    return "aio" if number % 21 == 0 else ["malloc", "uring", "uring"][number % 3]
 
 
 def use_briefly(export, number):
@@ -128,14 +135,14 @@ def use_briefly(export, number):
 
 @churn
 def test_connections_leave_nothing_behind(own_rig, rounds):
-    exports = [own_rig.export(backend) for backend in BACKENDS]
-    assert_flat(own_rig, rounds, lambda number: use_briefly(exports[number % 3], number))
+    exports = {backend: own_rig.export(backend) for backend in BACKENDS}
+    assert_flat(own_rig, rounds, lambda number: use_briefly(exports[backend_for(number)], number))
 
 
 @churn
 def test_disks_leave_nothing_behind(own_rig, rounds):
     def one_round(number):
-        use_briefly(own_rig.export(BACKENDS[number % 3], faults=number % 4 == 0), number)
+        use_briefly(own_rig.export(backend_for(number), faults=number % 4 == 0), number)
         own_rig.clear()
 
     assert_flat(own_rig, rounds, one_round)
