@@ -45,6 +45,7 @@ dpdk += [dependency('numa'), dependency('libbsd'), dependency('threads')]
 root = include_directories('.')
 
 subdir('core')
+subdir('nvme')
 subdir('nvmf_initiator')
 subdir('bdev')
 subdir('vhost')

@@ -9,13 +9,17 @@ bdev_sources = files(
   'io.c',
   'malloc.c',
   'null.c',
+  'nvme_ctrlr.c',
+  'nvme_disk.c',
+  'nvme_follow.c',
+  'nvme_io.c',
   'registry.c',
   'reshape.c',
   'stack.c',
   'stats.c',
   'uring.c',
 )
-bdev_dependencies = [core, dependency('uuid'), dependency('liburing'), cc.find_library('aio')]
+bdev_dependencies = [core, nvme, dependency('uuid'), dependency('liburing'), cc.find_library('aio')]
 bdev = declare_dependency(
   link_with: static_library('bdev', bdev_sources, dependencies: bdev_dependencies),
   dependencies: bdev_dependencies,

@@ -281,9 +281,55 @@ int core_dma_reserve(size_t size, struct core_dma_region **region);
  */
 int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
 			struct core_dma_region **region);
+/* Likewise maps a device's registers, which raise SIGBUS once it is unplugged or switched off. */
+int core_dma_map_device(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
+			struct core_dma_region **region);
 struct core_dma_region *core_dma_get(struct core_dma_region *region);
 /* Accepts NULL. */
 void core_dma_put(struct core_dma_region *region);
+
+/* ---- DMA domains: the regions that one IOMMU domain or RDMA device can reach ---- */
+
+struct core_dma_domain;
+
+/* They tell the device of a region. `key` is what it knows that by: an address, or a handle. */
+struct core_dma_domain_ops {
+	int (*map)(void *arg, struct core_dma_region *region, uint64_t *key);
+	void (*unmap)(void *arg, struct core_dma_region *region, uint64_t key);
+};
+
+/* NULL when out of memory. The functions in `ops` never run two at once. */
+struct core_dma_domain *core_dma_domain_create(const struct core_dma_domain_ops *ops, void *arg);
+/* Every region is unmapped by then. Accepts NULL. */
+void core_dma_domain_destroy(struct core_dma_domain *domain);
+/* For control threads. Calls are counted, so the device hears only of the first and the last. */
+int core_dma_domain_map(struct core_dma_domain *domain, struct core_dma_region *region);
+void core_dma_domain_unmap(struct core_dma_domain *domain, struct core_dma_region *region);
+
+/* One thread's view of a domain, which remembers the last region that it found. */
+struct core_dma_cursor {
+	uintptr_t start;
+	size_t size;
+	uint64_t key;
+	uint64_t generation;
+	const uint64_t *domain_generation;
+	struct core_dma_domain *domain;
+};
+
+void core_dma_cursor_init(struct core_dma_cursor *cursor, struct core_dma_domain *domain);
+bool core_dma_cursor_search(struct core_dma_cursor *cursor, const void *addr, size_t size);
+
+/* Moves to the region that holds all of a buffer, if one does. On a reactor it takes no lock. */
+static inline bool core_dma_cursor_seek(struct core_dma_cursor *cursor, const void *addr,
+					size_t size)
+{
+	size_t offset = (uintptr_t)addr - cursor->start;
+
+	return CORE_LIKELY(offset < cursor->size && size <= cursor->size - offset &&
+			   cursor->generation ==
+				   __atomic_load_n(cursor->domain_generation, __ATOMIC_RELAXED)) ||
+	       core_dma_cursor_search(cursor, addr, size);
+}
 
 /* ---- Histograms ---- */
 

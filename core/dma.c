@@ -120,23 +120,10 @@ int core_dma_reserve(size_t size, struct core_dma_region **region)
 	return allocate(size, MAP_NORESERVE, MADV_NOHUGEPAGE, region);
 }
 
-int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
-			struct core_dma_region **created)
+static int map_guarded(int fd, uint64_t offset, uint64_t size, size_t page, void (*lost)(void *),
+		       void *arg, struct core_dma_region **created)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
-	struct statfs file_system;
-	struct stat file;
-
-	if (fstat(fd, &file) < 0 || fstatfs(fd, &file_system) < 0 || !S_ISREG(file.st_mode))
-		return core_fail(-EBADF,
-				 "shared memory is not a file; use memfd, tmpfs or hugetlbfs");
-	if (size == 0 || offset > (uint64_t)file.st_size || size > file.st_size - offset)
-		return core_fail(-EINVAL,
-				 "shared memory of %lu bytes at %lu is not inside its file of %ld",
-				 size, offset, file.st_size);
-
-	size_t page = file_system.f_type == HUGETLBFS_MAGIC ? (size_t)file_system.f_bsize
-							    : CORE_PAGE_SIZE;
 	size_t skip = offset % page, whole = core_align_up(skip + size, page);
 	struct region *region = adopt(
 		mmap(NULL, whole, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)(offset - skip)),
@@ -152,6 +139,32 @@ int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(voi
 	LIST_INSERT_HEAD(&shared_regions, region, link);
 	*created = &region->public;
 	return 0;
+}
+
+int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
+			struct core_dma_region **created)
+{
+	struct statfs file_system;
+	struct stat file;
+
+	if (fstat(fd, &file) < 0 || fstatfs(fd, &file_system) < 0 || !S_ISREG(file.st_mode))
+		return core_fail(-EBADF,
+				 "shared memory is not a file; use memfd, tmpfs or hugetlbfs");
+	if (size == 0 || offset > (uint64_t)file.st_size || size > file.st_size - offset)
+		return core_fail(-EINVAL,
+				 "shared memory of %lu bytes at %lu is not inside its file of %ld",
+				 size, offset, file.st_size);
+
+	size_t page = file_system.f_type == HUGETLBFS_MAGIC ? (size_t)file_system.f_bsize
+							    : CORE_PAGE_SIZE;
+
+	return map_guarded(fd, offset, size, page, lost, arg, created);
+}
+
+int core_dma_map_device(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
+			struct core_dma_region **created)
+{
+	return map_guarded(fd, offset, size, CORE_PAGE_SIZE, lost, arg, created);
 }
 
 struct core_dma_region *core_dma_get(struct core_dma_region *public)

@@ -2,6 +2,7 @@ core_sources = files(
   'clock.c',
   'cpuset.c',
   'dma.c',
+  'dma_domain.c',
   'error.c',
   'histogram.c',
   'log.c',

@@ -3,7 +3,7 @@
  * thread of its own, which brings it up, watches it, and resets or reconnects it, and a *queue
  * pair* on each reactor. Offsets and lengths are bytes, and times are nanoseconds.
  *
- * Only nvme_qpair_submit() and nvme_qpair_is_live() run on a reactor. Everything else is for
+ * Only the nvme_qpair_ calls run on a reactor. Everything else is for
  * control threads, may block, and explains a failure in core_error().
  */
 #pragma once
@@ -46,13 +46,13 @@ enum nvme_timeout_action {
 /* How patient to be. */
 struct nvme_policy {
 	enum nvme_timeout_action timeout_action;
-	uint64_t io_timeout_ns; /* 0: none */
-	uint64_t admin_timeout_ns;
+	uint64_t io_timeout_ns;	   /* 0: none */
+	uint64_t admin_timeout_ns; /* 0: the default */
 	int retry_count; /* for each request; -1: endless. A lost connection is not counted */
 
 	/* Fabrics only. */
-	uint64_t keep_alive_ns; /* never 0: it bounds how late a lost write can land */
-	uint64_t connect_timeout_ns;
+	uint64_t keep_alive_ns;	     /* never 0: it bounds how late a lost write can land */
+	uint64_t connect_timeout_ns; /* for each step of connecting; 0: the default */
 	uint64_t reconnect_delay_ns;
 	uint64_t ctrlr_loss_ns;	  /* fail for good after this long down; or NVME_FOREVER */
 	uint64_t fast_io_fail_ns; /* fail requests after this long down, but try on; 0: off */
@@ -206,6 +206,9 @@ struct nvme_ns_info {
  */
 struct nvme_ns *nvme_ctrlr_next_ns(struct nvme_ctrlr *ctrlr, const struct nvme_ns *previous);
 void nvme_ns_get_info(const struct nvme_ns *ns, struct nvme_ns_info *info);
+/* NULL if `found` is the namespace `known` and takes all its requests; else what differs. */
+const char *nvme_ns_info_mismatch(const struct nvme_ns_info *known,
+				  const struct nvme_ns_info *found);
 
 /* ---- Requests ---- */
 
@@ -220,10 +223,10 @@ enum nvme_op {
 enum nvme_request_flag {
 	NVME_REQUEST_FUA = 1 << 0,   /* for writes and zeroing */
 	NVME_REQUEST_UNMAP = 1 << 1, /* zeroing may deallocate */
+	/* A dead process may have sent this write: hold it for one fence from the attach. */
+	NVME_REQUEST_REPLAY = 1 << 3,
 	/* There is another path: end with -ENOLINK rather than wait for this one. */
 	NVME_REQUEST_FAILFAST = 1 << 6,
-	/* A dead process may have sent this write: hold it for one fence from the attach. */
-	NVME_REQUEST_REPLAY = 1 << 7,
 };
 
 /*
@@ -267,3 +270,5 @@ struct nvme_qpair *nvme_ctrlr_qpair(struct nvme_ctrlr *ctrlr, const struct core_
 void nvme_qpair_submit(struct nvme_qpair *qpair, struct nvme_request *request);
 /* On the queue pair's reactor: whether a request would be sent without waiting for a reset. */
 bool nvme_qpair_is_live(const struct nvme_qpair *qpair);
+/* Likewise: whether the controller has been down for so long that requests no longer wait. */
+bool nvme_qpair_has_given_up(const struct nvme_qpair *qpair);

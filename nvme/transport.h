@@ -130,7 +130,7 @@ struct nvme_queue {
 	uint16_t id;	/* 0 is the admin queue */
 	uint16_t depth; /* commands in flight at most, so a ring has depth + 1 entries */
 
-	/* Set by the transport. */
+	/* Set by the transport. Without an `fd`, the queue is polled while it has commands. */
 	int fd; /* fires, while armed, when `poll` has work; edge-triggered. Starts as -1 */
 	bool watch_writable; /* and when it becomes writable */
 
@@ -177,7 +177,7 @@ struct nvme_transport {
 	int (*map)(struct nvme_link *link, struct core_dma_region *region);
 	void (*unmap)(struct nvme_link *link, struct core_dma_region *region);
 
-	/* On the controller's thread. They wait only in the two calls at the end of this file. */
+	/* On the controller's thread. They wait only in the calls at the end of this file. */
 
 	/*
 	 * Makes the queue ready for commands: on a fabric it connects, sends Connect (with the
@@ -194,6 +194,8 @@ struct nvme_transport {
 	int (*configure)(struct nvme_link *link);
 	/* Optional. Runs each second while live; a failure starts a reset. */
 	int (*check)(struct nvme_link *link);
+	/* Optional. Before an orderly shutdown, tells the controller that an I/O queue is done. */
+	int (*delete_queue)(struct nvme_queue *queue);
 	/* Optional. Makes the device stop, before its queues are closed. It cannot fail. */
 	void (*disable)(struct nvme_link *link);
 	/* Optional. False if no byte of this unanswered command can have left the host. */
@@ -202,6 +204,11 @@ struct nvme_transport {
 
 /* Makes a trtype known, before any controller uses it. PCIe is built in. Twice does no harm. */
 void nvme_transport_register(const struct nvme_transport *transport);
+
+/* Zeroed memory on the link's NUMA node, mapped with the transport's own `map`. */
+int nvme_link_alloc(struct nvme_link *link, size_t size, struct core_dma_region **region);
+/* Accepts NULL. */
+void nvme_link_free(struct nvme_link *link, struct core_dma_region *region);
 
 /* ---- For a transport, on the thread that owns the queue ---- */
 
@@ -236,3 +243,7 @@ int nvme_queue_execute(struct nvme_queue *queue, const char *what, const struct 
  * is being stopped or has a fault. With an `fd` of -1 it is a sleep.
  */
 int nvme_link_wait(struct nvme_link *link, int fd, short events, uint64_t deadline_ns);
+
+/* Waits for the bits `mask` of CSTS to equal `value`; else "the controller did not `goal`". */
+int nvme_link_await_status(struct nvme_link *link, uint32_t mask, uint32_t value,
+			   uint64_t timeout_ns, const char *goal);

@@ -16,6 +16,7 @@ nvmf_initiator_sources = files(
 )
 nvmf_initiator_dependencies = [
   core,
+  nvme,
   dependency('libcrypto'),
   dependency('libibverbs'),
   dependency('libisal'),

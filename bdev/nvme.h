@@ -1,0 +1,111 @@
+/*
+ * The nvme module. nvme_ctrlr.c keeps the named controllers and their paths; nvme_follow.c has a
+ * thread for each, that tracks their namespaces; nvme_disk.c makes a bdev of a namespace and the
+ * *routes* to it, one for each path that has it; nvme_io.c chooses a route for each request.
+ */
+#pragma once
+
+#include "bdev/module.h"
+
+#define BDEV_NVME_MAX_PATHS 16
+
+/* A route as one channel sees it. It keeps its index, which is its path's, while it exists. */
+struct bdev_nvme_route {
+	struct nvme_qpair *qpair; /* NULL: no route here */
+	const struct nvme_ns *ns;
+	struct bdev_nvme_channel *channel;
+	unsigned in_flight;
+};
+
+/* Owned by `reactor`, but for `link`. */
+struct bdev_nvme_channel {
+	struct bdev_nvme_route *current;
+	unsigned route_count;
+	bool deleting;
+	bool can_discard;
+	bool can_zero;
+	struct bdev_nvme_route routes[BDEV_NVME_MAX_PATHS];
+	struct bdev_io_queue parked; /* waiting for any route to work */
+	struct core_timer retry;
+	struct core_reactor *reactor;
+	LIST_ENTRY(bdev_nvme_channel) link;
+};
+
+struct bdev_nvme_disk {
+	char name[BDEV_NAME_MAX + 1];
+
+	/* The controller's, under its locks. */
+	struct nvme_ns_info info;
+	TAILQ_ENTRY(bdev_nvme_disk) link;
+
+	/* Under `lock`; only the controller changes `paths`, and it reads them without. */
+	pthread_mutex_t lock;
+	struct bdev_nvme_disk_path {
+		struct nvme_ctrlr *ctrlr; /* NULL: no route here */
+		const struct nvme_ns *ns;
+		uint64_t size; /* as this path last reported it */
+	} paths[BDEV_NVME_MAX_PATHS];
+	LIST_HEAD(, bdev_nvme_channel) channels;
+	LIST_HEAD(, bdev_nvme_mapping) mappings;
+	bool destroyed;
+};
+
+/* A controller of the driver. Controllers that each serve one namespace of a drive share it. */
+struct bdev_nvme_path {
+	struct nvme_ctrlr *ctrlr;
+	struct nvme_transport_id trid;
+	unsigned users;	     /* controllers; the last one stops it */
+	unsigned references; /* users, and calls in progress; the last one frees it */
+};
+
+struct bdev_nvme_ctrlr {
+	char name[BDEV_NAME_MAX + 1];
+	bool single;
+	pthread_t thread;
+	pthread_cond_t wake;
+	unsigned references;
+	unsigned claimed; /* a mask of the paths that some call is adding or removing */
+	bool stale;	  /* a path has news */
+	bool gone;
+	TAILQ_ENTRY(bdev_nvme_ctrlr) link;
+
+	/* Held across changes, which may wait for requests. What follows changes under both locks.
+	 */
+	pthread_mutex_t change_lock;
+	uint32_t nsid;		    /* if `single`; 0 until the only one is found */
+	struct nvme_ns_info served; /* if `single`: no other may take this namespace's place */
+	struct bdev_nvme_path *paths[BDEV_NVME_MAX_PATHS];
+	TAILQ_HEAD(, bdev_nvme_disk) disks;
+};
+
+#define BDEV_NVME_FOREACH_PATH(i, controller)              \
+	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) \
+		if ((controller)->paths[i])
+
+/* Guards the list of controllers, the policy and every count. It is never held across a wait. */
+extern pthread_mutex_t bdev_nvme_lock;
+
+/* nvme_follow.c: the controller's thread, and two calls for holders of the change lock. */
+
+void *bdev_nvme_follow(void *controller);
+/* Brings one path's routes up to date. It does all that it can, and returns the last failure. */
+int bdev_nvme_follow_path(struct bdev_nvme_ctrlr *controller, unsigned index);
+/* Drops one path's routes: all of them, or those whose namespaces are removed. */
+void bdev_nvme_drop_routes(struct bdev_nvme_ctrlr *controller, unsigned index, bool all);
+
+/* nvme_disk.c, for control threads. */
+
+int bdev_nvme_disk_create(const char *name, unsigned index, struct nvme_ctrlr *ctrlr,
+			  const struct nvme_ns *ns, struct bdev_nvme_disk **disk);
+/* Deletes the bdev, if nobody else has, and frees the disk. */
+void bdev_nvme_disk_destroy(struct bdev_nvme_disk *disk);
+int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, unsigned index, struct nvme_ctrlr *ctrlr,
+			     const struct nvme_ns *ns);
+/* Waits for the route's requests. */
+void bdev_nvme_disk_remove_route(struct bdev_nvme_disk *disk, unsigned index);
+void bdev_nvme_disk_resize(struct bdev_nvme_disk *disk, uint64_t size);
+
+/* nvme_io.c, on the channel's reactor. */
+
+void bdev_nvme_submit(void *channel, struct bdev_io *io);
+void bdev_nvme_retry(struct core_timer *timer);

@@ -1,0 +1,485 @@
+/* Named NVMe controllers: attaching, detaching and listing them and their paths. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "bdev/nvme.h"
+
+#define NAME_ROOM (BDEV_NAME_MAX - 11) /* leaves room for "n" and any namespace id */
+
+pthread_mutex_t bdev_nvme_lock = PTHREAD_MUTEX_INITIALIZER;
+static TAILQ_HEAD(, bdev_nvme_ctrlr) controllers = TAILQ_HEAD_INITIALIZER(controllers);
+static struct nvme_policy chosen_policy;
+static const struct nvme_policy *policy = &nvme_default_policy;
+
+void bdev_nvme_get_policy(struct nvme_policy *copy)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+
+	*copy = *policy;
+}
+
+int bdev_nvme_set_policy(const struct nvme_policy *wanted)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	int rc = nvme_policy_check(wanted);
+
+	if (rc < 0)
+		return rc;
+	if (!TAILQ_EMPTY(&controllers))
+		return core_fail(-EPERM, "nvme: options cannot change while a controller is "
+					 "attached; set them first");
+	chosen_policy = *wanted;
+	policy = &chosen_policy;
+	return 0;
+}
+
+/* ---- Paths ---- */
+
+static void hear(void *path, enum nvme_event event)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	struct bdev_nvme_ctrlr *controller;
+
+	TAILQ_FOREACH(controller, &controllers, link) {
+		BDEV_NVME_FOREACH_PATH(i, controller) {
+			if (controller->paths[i] == path) {
+				controller->stale = true;
+				pthread_cond_signal(&controller->wake);
+			}
+		}
+	}
+}
+
+static bool field_matches(const char *wanted, const char *actual)
+{
+	return !*wanted || strcasecmp(wanted, actual) == 0;
+}
+
+static bool path_matches(const struct bdev_nvme_path *path, const struct nvme_transport_id *match)
+{
+	const struct nvme_transport_id *trid = &path->trid;
+
+	return field_matches(match->trtype, trid->trtype) &&
+	       field_matches(match->adrfam, trid->adrfam) &&
+	       field_matches(match->traddr, trid->traddr) &&
+	       field_matches(match->trsvcid, trid->trsvcid) &&
+	       field_matches(match->subnqn, trid->subnqn) &&
+	       field_matches(match->hostaddr, trid->hostaddr) &&
+	       field_matches(match->hostsvcid, trid->hostsvcid);
+}
+
+static void path_put(struct bdev_nvme_path *path)
+{
+	bool last;
+
+	pthread_mutex_lock(&bdev_nvme_lock);
+	last = --path->references == 0;
+	pthread_mutex_unlock(&bdev_nvme_lock);
+	if (last) {
+		nvme_ctrlr_detach(path->ctrlr);
+		free(path);
+	}
+}
+
+static void path_stop_using(struct bdev_nvme_path *path)
+{
+	bool last;
+
+	pthread_mutex_lock(&bdev_nvme_lock);
+	last = --path->users == 0;
+	pthread_mutex_unlock(&bdev_nvme_lock);
+	if (last)
+		nvme_ctrlr_stop(path->ctrlr);
+}
+
+/* A local drive can be opened only once, so the disks that each take a namespace share it. */
+static struct bdev_nvme_path *path_share(const struct nvme_transport_id *trid)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	struct bdev_nvme_ctrlr *controller;
+
+	TAILQ_FOREACH(controller, &controllers, link) {
+		BDEV_NVME_FOREACH_PATH(i, controller) {
+			struct bdev_nvme_path *path = controller->paths[i];
+
+			if (controller->single && path->users && !*trid->subnqn &&
+			    path_matches(path, trid)) {
+				path->users++;
+				path->references++;
+				return path;
+			}
+		}
+	}
+	return NULL;
+}
+
+static int path_open(const struct bdev_nvme_options *options, struct bdev_nvme_path **opened)
+{
+	struct bdev_nvme_path *path = options->single ? path_share(&options->path.trid) : NULL;
+	bool patient = options->path.keep_trying;
+	int rc;
+
+	if (!path) {
+		if (!(path = malloc(sizeof(*path))))
+			return core_fail(-ENOMEM, "nvme %s: out of memory", options->name);
+		*path = (struct bdev_nvme_path){ .trid = options->path.trid,
+						 .users = 1,
+						 .references = 1 };
+		if ((rc = nvme_ctrlr_attach(&options->path, hear, path, &path->ctrlr)) < 0) {
+			free(path);
+			return rc;
+		}
+	}
+	rc = nvme_ctrlr_wait(path->ctrlr, patient ? options->wait_ns : NVME_FOREVER);
+	if (rc < 0 && !patient) {
+		path_stop_using(path);
+		path_put(path);
+		return rc;
+	}
+	*opened = path;
+	return 0;
+}
+
+/* ---- Controllers ---- */
+
+static struct bdev_nvme_ctrlr *find_locked(const char *name)
+{
+	struct bdev_nvme_ctrlr *controller;
+
+	TAILQ_FOREACH(controller, &controllers, link)
+		if (strcmp(controller->name, name) == 0)
+			return controller;
+	core_error_set("nvme controller %s does not exist; bdev_nvme_get_controllers lists those "
+		       "that do",
+		       name);
+	return NULL;
+}
+
+static struct bdev_nvme_ctrlr *controller_find(const char *name)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	struct bdev_nvme_ctrlr *controller = find_locked(name);
+
+	if (controller)
+		controller->references++;
+	return controller;
+}
+
+static int controller_find_or_create(const struct bdev_nvme_options *options,
+				     struct bdev_nvme_ctrlr **found)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	struct bdev_nvme_ctrlr *controller = find_locked(options->name);
+	int rc;
+
+	if (!controller) {
+		if (!(controller = calloc(1, sizeof(*controller))))
+			return core_fail(-ENOMEM, "nvme %s: out of memory", options->name);
+		snprintf(controller->name, sizeof(controller->name), "%s", options->name);
+		controller->single = options->single;
+		controller->nsid = options->nsid;
+		pthread_cond_init(&controller->wake, NULL);
+		pthread_mutex_init(&controller->change_lock, NULL);
+		TAILQ_INIT(&controller->disks);
+		if ((rc = core_thread_start(&controller->thread, "nvme-bdevs", bdev_nvme_follow,
+					    controller)) < 0) {
+			free(controller);
+			return rc;
+		}
+		TAILQ_INSERT_TAIL(&controllers, controller, link);
+	}
+	controller->references++;
+	*found = controller;
+	return 0;
+}
+
+/* A controller lasts while it has a path, or a call is at work on it. */
+static void controller_put_at(struct bdev_nvme_ctrlr **reference)
+{
+	struct bdev_nvme_ctrlr *controller = *reference;
+	bool gone;
+
+	if (!controller)
+		return;
+	pthread_mutex_lock(&bdev_nvme_lock);
+	gone = --controller->references == 0;
+	BDEV_NVME_FOREACH_PATH(i, controller)
+		gone = false;
+	if (gone) {
+		controller->gone = true;
+		TAILQ_REMOVE(&controllers, controller, link);
+		pthread_cond_signal(&controller->wake);
+	}
+	pthread_mutex_unlock(&bdev_nvme_lock);
+	if (gone) {
+		pthread_join(controller->thread, NULL);
+		free(controller);
+	}
+}
+
+/* Returns the index that the new path can have. */
+static int check_new_path(struct bdev_nvme_ctrlr *controller,
+			  const struct bdev_nvme_options *options)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	const struct nvme_transport_id *trid = &options->path.trid;
+
+	if (controller->single != options->single ||
+	    (options->nsid && options->nsid != controller->nsid))
+		return core_fail(-EEXIST, "nvme controller %s exists; choose another name",
+				 controller->name);
+	BDEV_NVME_FOREACH_PATH(i, controller) {
+		const struct bdev_nvme_path *path = controller->paths[i];
+
+		if (strcmp(path->trid.subnqn, trid->subnqn) != 0 ||
+		    strcmp(path->trid.hostnqn, trid->hostnqn) != 0)
+			return core_fail(-EINVAL,
+					 "nvme controller %s has another subnqn or hostnqn; "
+					 "choose another name",
+					 controller->name);
+		if (path_matches(path, trid) && strcmp(path->trid.hostaddr, trid->hostaddr) == 0)
+			return core_fail(-EALREADY, "nvme controller %s already has this path",
+					 controller->name);
+	}
+	for (int i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
+		if (!controller->paths[i])
+			return i;
+	}
+	return core_fail(-ENOSPC, "nvme controller %s has %d paths, which is the limit",
+			 controller->name, BDEV_NVME_MAX_PATHS);
+}
+
+static void admit_path(struct bdev_nvme_ctrlr *controller, unsigned index)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+
+	controller->claimed &= ~(1U << index);
+}
+
+/* A new path stays claimed, by the call that adds it, until it is admitted. */
+static void set_path(struct bdev_nvme_ctrlr *controller, unsigned index,
+		     struct bdev_nvme_path *path)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+
+	controller->paths[index] = path;
+	controller->claimed |= 1U << index;
+}
+
+/* Under the change lock, once the path is no longer used. */
+static void remove_path(struct bdev_nvme_ctrlr *controller, unsigned index)
+{
+	struct bdev_nvme_path *path = controller->paths[index];
+
+	bdev_nvme_drop_routes(controller, index, true);
+	set_path(controller, index, NULL);
+	path_put(path);
+}
+
+static int add_path(struct bdev_nvme_ctrlr *controller, const struct bdev_nvme_options *options,
+		    struct bdev_nvme_path *path)
+{
+	CORE_LOCK_SCOPE(&controller->change_lock);
+	int index = check_new_path(controller, options), rc = index;
+
+	if (index >= 0) {
+		set_path(controller, index, path);
+		if ((rc = bdev_nvme_follow_path(controller, index)) == 0) {
+			admit_path(controller, index);
+			return 0;
+		}
+	}
+	path_stop_using(path);
+	if (index >= 0)
+		remove_path(controller, index);
+	else
+		path_put(path);
+	return rc;
+}
+
+int bdev_nvme_attach(const struct bdev_nvme_options *given)
+{
+	CORE_CLEANUP(controller_put_at) struct bdev_nvme_ctrlr *controller = NULL;
+	struct bdev_nvme_options options = *given;
+	struct bdev_nvme_path *path;
+	int rc;
+
+	if (!*options.name || strlen(options.name) > NAME_ROOM)
+		return core_fail(-EINVAL, "nvme controller '%.40s': give a name of 1 to %d bytes",
+				 options.name, NAME_ROOM);
+	/* Checked before connecting, and again after, as nothing is locked meanwhile. */
+	if ((rc = nvme_options_normalize(&options.path)) < 0 ||
+	    (rc = controller_find_or_create(&options, &controller)) < 0 ||
+	    (rc = check_new_path(controller, &options)) < 0 ||
+	    (rc = path_open(&options, &path)) < 0)
+		return rc;
+	return add_path(controller, &options, path);
+}
+
+/* Returns a mask of the paths that this call is now the one to remove. */
+static unsigned claim_paths(struct bdev_nvme_ctrlr *controller,
+			    const struct nvme_transport_id *match)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	unsigned claimed = 0;
+
+	BDEV_NVME_FOREACH_PATH(i, controller) {
+		if (!match || path_matches(controller->paths[i], match))
+			claimed |= 1U << i & ~controller->claimed;
+	}
+	controller->claimed |= claimed;
+	return claimed;
+}
+
+int bdev_nvme_detach(const char *name, const struct nvme_transport_id *match)
+{
+	CORE_CLEANUP(controller_put_at) struct bdev_nvme_ctrlr *controller = controller_find(name);
+	unsigned claimed = controller ? claim_paths(controller, match) : 0;
+
+	if (!controller)
+		return -ENODEV;
+	if (!claimed)
+		return core_fail(-ENXIO, "nvme controller %s has no such path", name);
+	/* First, and unlocked: it ends the requests that a holder of the lock may be waiting for.
+	 */
+	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
+		if (claimed & 1U << i)
+			path_stop_using(controller->paths[i]);
+	}
+
+	CORE_LOCK_SCOPE(&controller->change_lock);
+	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
+		if (claimed & 1U << i)
+			remove_path(controller, i);
+	}
+	return 0;
+}
+
+void bdev_nvme_detach_all(void)
+{
+	struct bdev_nvme_ctrlr_info *list = NULL;
+
+	bdev_nvme_list(NULL, &list);
+	for (const struct bdev_nvme_ctrlr_info *info = list; info; info = info->next)
+		bdev_nvme_detach(info->name, NULL);
+	bdev_nvme_list_free(list);
+}
+
+/* ---- Asking the paths ---- */
+
+struct path_set {
+	unsigned count;
+	struct bdev_nvme_path *paths[BDEV_NVME_MAX_PATHS];
+};
+
+static int path_set_get(struct path_set *set, const char *name)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	struct bdev_nvme_ctrlr *controller = find_locked(name);
+
+	if (!controller)
+		return -ENODEV;
+	BDEV_NVME_FOREACH_PATH(i, controller)
+		(set->paths[set->count++] = controller->paths[i])->references++;
+	return 0;
+}
+
+static void path_set_put(struct path_set *set)
+{
+	for (unsigned i = 0; i < set->count; i++)
+		path_put(set->paths[i]);
+}
+
+int bdev_nvme_reset(const char *name, uint16_t cntlid)
+{
+	CORE_CLEANUP(path_set_put) struct path_set set = { 0 };
+	int rc = path_set_get(&set, name);
+	bool found = rc < 0;
+
+	for (unsigned i = 0; i < set.count; i++) {
+		struct nvme_ctrlr_info info;
+
+		nvme_ctrlr_get_info(set.paths[i]->ctrlr, &info);
+		if (cntlid && info.id.cntlid != cntlid)
+			continue;
+		found = true;
+		rc = nvme_ctrlr_reset(set.paths[i]->ctrlr) ?: rc;
+	}
+	return found ? rc : core_fail(-ENODEV, "nvme controller %s has no cntlid %u", name, cntlid);
+}
+
+int bdev_nvme_get_health(const char *name, struct nvme_ctrlr_info *info,
+			 struct nvme_smart_log *health)
+{
+	CORE_CLEANUP(path_set_put) struct path_set set = { 0 };
+	int rc = path_set_get(&set, name)
+			 ?: core_fail(-ENOLINK, "nvme controller %s is still connecting", name);
+
+	for (unsigned i = 0; i < set.count && rc == -ENOLINK; i++) {
+		nvme_ctrlr_get_info(set.paths[i]->ctrlr, info);
+		rc = nvme_ctrlr_get_health(set.paths[i]->ctrlr, health);
+	}
+	return rc;
+}
+
+/* One allocation holds the arrays too. */
+static struct bdev_nvme_ctrlr_info *snapshot(const struct bdev_nvme_ctrlr *controller)
+{
+	const struct bdev_nvme_disk *disk;
+	struct bdev_nvme_ctrlr_info *info;
+	size_t paths = 0, disks = 0;
+
+	BDEV_NVME_FOREACH_PATH(i, controller)
+		paths++;
+	TAILQ_FOREACH(disk, &controller->disks, link)
+		disks++;
+	info = calloc(1,
+		      sizeof(*info) + paths * sizeof(*info->paths) + disks * sizeof(*info->disks));
+	if (!info)
+		return NULL;
+	memcpy(info->name, controller->name, sizeof(info->name));
+	info->single = controller->single;
+	info->nsid = controller->nsid;
+	info->paths = (struct nvme_ctrlr_info *)(info + 1);
+	info->disks = (struct bdev_nvme_disk_info *)(info->paths + paths);
+	BDEV_NVME_FOREACH_PATH(i, controller)
+		nvme_ctrlr_get_info(controller->paths[i]->ctrlr, &info->paths[info->path_count++]);
+	TAILQ_FOREACH(disk, &controller->disks, link) {
+		memcpy(info->disks[info->disk_count].name, disk->name, sizeof(disk->name));
+		info->disks[info->disk_count++].ns = disk->info;
+	}
+	return info;
+}
+
+int bdev_nvme_list(const char *name, struct bdev_nvme_ctrlr_info **list)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	struct bdev_nvme_ctrlr_info **end = list;
+	struct bdev_nvme_ctrlr *controller;
+
+	*list = NULL;
+	if (name && !find_locked(name))
+		return -ENODEV;
+	TAILQ_FOREACH(controller, &controllers, link) {
+		if (name && strcmp(controller->name, name) != 0)
+			continue;
+		if (!(*end = snapshot(controller))) {
+			bdev_nvme_list_free(*list);
+			*list = NULL;
+			return core_fail(-ENOMEM, "nvme: out of memory");
+		}
+		end = &(*end)->next;
+	}
+	return 0;
+}
+
+void bdev_nvme_list_free(struct bdev_nvme_ctrlr_info *list)
+{
+	for (struct bdev_nvme_ctrlr_info *next; list; list = next) {
+		next = list->next;
+		free(list);
+	}
+}

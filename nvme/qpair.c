@@ -1,0 +1,385 @@
+/* The path of a request: from the caller to a transport's queue, and back. */
+#include <assert.h>
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "nvme/qpair.h"
+
+static inline void qpair_defer(struct nvme_qpair *qpair)
+{
+	if (CORE_UNLIKELY(!qpair->task.queued))
+		core_task_defer(&qpair->task);
+}
+
+/* ---- Between reactors, when a controller has fewer queues than there are reactors ---- */
+
+static void qpair_read_inbox(void *arg)
+{
+	struct nvme_qpair *qpair = arg;
+	struct nvme_request *oldest = NULL, *request, *next;
+
+	/* Cleared first, so that whoever posts after the exchange knocks again. */
+	__atomic_store_n(&qpair->knocked, false, __ATOMIC_SEQ_CST);
+	request = __atomic_exchange_n(&qpair->inbox, NULL, __ATOMIC_SEQ_CST);
+	for (; request; request = next) {
+		next = request->next;
+		request->next = oldest;
+		oldest = request;
+	}
+	for (request = oldest; request; request = next) {
+		next = request->next;
+		if (request->status == -EINPROGRESS)
+			nvme_qpair_route(qpair, request);
+		else
+			request->done(request);
+	}
+}
+
+static void qpair_knock(struct nvme_qpair *from, struct nvme_qpair *to)
+{
+	if (__atomic_exchange_n(&to->knocked, true, __ATOMIC_SEQ_CST) ||
+	    core_reactor_send(to->reactor, qpair_read_inbox, to) == 0)
+		return;
+	__atomic_store_n(&to->knocked, false, __ATOMIC_SEQ_CST);
+	core_timer_start(&from->knock_timer, core_now() + 100 * CORE_USEC);
+}
+
+/* A reactor's ring of messages was full. */
+static void qpair_knock_again(struct core_timer *timer)
+{
+	struct nvme_qpair *qpair = CORE_CONTAINER_OF(timer, struct nvme_qpair, knock_timer);
+
+	for (unsigned i = 0; i < core_reactor_count(); i++) {
+		struct nvme_qpair *to = qpair->ctrlr->qpairs[i];
+
+		if (__atomic_load_n(&to->inbox, __ATOMIC_SEQ_CST))
+			qpair_knock(qpair, to);
+	}
+}
+
+/* Passes on a request to send (-EINPROGRESS), or one that has ended. */
+static void qpair_post(struct nvme_qpair *from, struct nvme_qpair *to, struct nvme_request *request)
+{
+	request->next = __atomic_load_n(&to->inbox, __ATOMIC_RELAXED);
+	/* Publishes the request, and its data, before `knocked` is read. */
+	while (!__atomic_compare_exchange_n(&to->inbox, &request->next, request, true,
+					    __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)) {
+	}
+	qpair_knock(from, to);
+}
+
+static inline void qpair_finish(struct nvme_qpair *qpair, struct nvme_request *request)
+{
+	if (CORE_LIKELY(request->origin == qpair->index))
+		request->done(request);
+	else
+		qpair_post(qpair, qpair->ctrlr->qpairs[request->origin], request);
+}
+
+void nvme_qpair_end(struct nvme_qpair *qpair, struct nvme_request *request, int status)
+{
+	request->status = status;
+	nvme_request_push(&qpair->ended, request);
+	qpair_defer(qpair);
+}
+
+/* ---- Sending ---- */
+
+static void qpair_encode_dataless(struct nvme_qpair *qpair, const struct nvme_request *request,
+				  unsigned slot, struct nvme_command *command)
+{
+	struct nvme_sqe *sqe = &command->sqe;
+
+	command->iov_count = command->length = 0;
+	switch (request->op) {
+	case NVME_OP_WRITE_ZEROES:
+		sqe->opcode = nvme_cmd_write_zeroes;
+		if (request->flags & NVME_REQUEST_UNMAP && request->ns->zeroes_deallocate)
+			sqe->cdw12 |= NVME_IO_DEAC << 16;
+		break;
+	case NVME_OP_DISCARD:
+		qpair->ranges[slot] =
+			(struct nvme_dsm_range){ .nlb = request->length >> request->ns->block_shift,
+						 .slba = sqe->lba };
+		command->iov = &qpair->range_iovs[slot];
+		command->iov_count = 1;
+		command->length = sizeof(struct nvme_dsm_range);
+		sqe->opcode = nvme_cmd_dsm;
+		sqe->cdw10 = sqe->cdw12 = 0;
+		sqe->cdw11 = NVME_DSMGMT_AD;
+		break;
+	default:
+		sqe->opcode = nvme_cmd_flush;
+		sqe->lba = sqe->cdw12 = 0;
+	}
+}
+
+static inline void qpair_free_slot(struct nvme_qpair *qpair, unsigned index)
+{
+	qpair->slots[index].request = NULL;
+	qpair->slots[index].next_free = qpair->free_slot;
+	qpair->free_slot = index;
+	qpair->in_flight--;
+}
+
+static inline __attribute__((always_inline)) void qpair_send(struct nvme_qpair *qpair,
+							     struct nvme_request *request)
+{
+	const struct nvme_ns *ns = request->ns;
+	unsigned index = qpair->free_slot;
+	struct nvme_slot *slot = &qpair->slots[index];
+	uint16_t cid = slot->cid + (1U << NVME_SLOT_BITS);
+	struct nvme_command command = {
+		.sqe = {
+			.opcode = request->op == NVME_OP_READ ? nvme_cmd_read : nvme_cmd_write,
+			.cid = cid,
+			.nsid = ns->nsid,
+			.lba = request->offset >> ns->block_shift,
+			.cdw12 = ((request->length >> ns->block_shift) - 1) |
+				 (request->flags & NVME_REQUEST_FUA ? NVME_IO_FUA << 16 : 0),
+		},
+		.iov = request->iov,
+		.iov_count = request->iov_count,
+		.length = request->length,
+	};
+	int rc;
+
+	if (CORE_UNLIKELY(request->op > NVME_OP_WRITE))
+		qpair_encode_dataless(qpair, request, index, &command);
+	qpair->free_slot = slot->next_free;
+	qpair->in_flight++;
+	*slot = (struct nvme_slot){ .request = request, .cid = cid };
+	qpair->uncommitted = true;
+	qpair_defer(qpair);
+	rc = qpair->submit(qpair->queue, &command);
+	if (CORE_UNLIKELY(rc < 0)) {
+		qpair_free_slot(qpair, index);
+		nvme_qpair_end(qpair, request, rc);
+	}
+}
+
+static inline bool qpair_ns_removed(const struct nvme_request *request)
+{
+	return __atomic_load_n(&request->ns->removed, __ATOMIC_RELAXED);
+}
+
+static inline bool qpair_has_room(const struct nvme_qpair *qpair)
+{
+	return qpair->live && qpair->free_slot != NVME_NO_SLOT;
+}
+
+void nvme_qpair_route(struct nvme_qpair *qpair, struct nvme_request *request)
+{
+	if (qpair_ns_removed(request)) {
+		nvme_qpair_end(qpair, request, -ENODEV);
+	} else if (request->flags & NVME_REQUEST_REPLAY && nvme_request_changes_data(request) &&
+		   core_now() < qpair->replay_until_ns) {
+		nvme_qpair_hold(qpair, request, qpair->replay_until_ns);
+	} else if (request->flags & NVME_REQUEST_FAILFAST ? !qpair->live
+							  : nvme_qpair_has_given_up(qpair)) {
+		nvme_qpair_end(qpair, request, -ENOLINK);
+	} else if (qpair->live && qpair->home != qpair) {
+		request->status = -EINPROGRESS;
+		qpair_post(qpair, qpair->home, request);
+	} else {
+		nvme_request_push(&qpair->waiting, request);
+		qpair_defer(qpair);
+	}
+}
+
+void nvme_qpair_submit(struct nvme_qpair *qpair, struct nvme_request *request)
+{
+	assert(qpair->reactor == core_reactor_self());
+	request->origin = qpair->index;
+	request->retries = 0;
+	if (CORE_LIKELY(qpair_has_room(qpair) && !qpair->waiting.head &&
+			!(request->flags & NVME_REQUEST_REPLAY) && !qpair_ns_removed(request)))
+		qpair_send(qpair, request);
+	else
+		nvme_qpair_route(qpair, request);
+}
+
+bool nvme_qpair_is_live(const struct nvme_qpair *qpair)
+{
+	return qpair->live;
+}
+
+bool nvme_qpair_has_given_up(const struct nvme_qpair *qpair)
+{
+	return !qpair->live && core_now() >= qpair->give_up_ns;
+}
+
+/* Ends a batch. */
+static void qpair_run_task(struct core_task *task)
+{
+	struct nvme_qpair *qpair = CORE_CONTAINER_OF(task, struct nvme_qpair, task);
+	struct nvme_request_list ended = nvme_request_take_all(&qpair->ended);
+	struct nvme_request *request;
+
+	while ((request = nvme_request_pop(&ended)))
+		qpair_finish(qpair, request);
+	while (qpair_has_room(qpair) && (request = nvme_request_pop(&qpair->waiting))) {
+		if (qpair_ns_removed(request))
+			nvme_qpair_end(qpair, request, -ENODEV);
+		else
+			qpair_send(qpair, request);
+	}
+	if (!qpair->uncommitted)
+		return;
+	qpair->uncommitted = false;
+	if (!qpair->queue || qpair->queue->failed)
+		return;
+	qpair->transport->commit(qpair->queue);
+	core_poller_wake(&qpair->poller);
+	if (!qpair->watchdog.running && qpair->tick_ns)
+		core_timer_start(&qpair->watchdog, core_now() + qpair->tick_ns);
+}
+
+/* ---- Completing ---- */
+
+void nvme_queue_fail(struct nvme_queue *queue, const char *format, ...)
+{
+	char cause[NVME_MESSAGE_MAX];
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(cause, sizeof(cause), format, args);
+	va_end(args);
+	queue->failed = true;
+	if (queue->qpair && queue->qpair->live) {
+		/* The controller's thread will say how long requests may wait. */
+		queue->qpair->live = false;
+		queue->qpair->give_up_ns = NVME_FOREVER;
+	}
+	nvme_ctrlr_fault(nvme_link_ctrlr(queue->link), "queue %u: %s", queue->id, cause);
+}
+
+void nvme_queue_complete(struct nvme_queue *queue, const struct nvme_cqe *cqe)
+{
+	struct nvme_qpair *qpair = queue->qpair;
+	unsigned index = nvme_cid_slot(cqe->cid);
+	struct nvme_request *request;
+
+	if (CORE_UNLIKELY(!qpair)) {
+		nvme_admin_complete(queue, cqe);
+		return;
+	}
+	if (CORE_UNLIKELY(index >= qpair->depth || qpair->slots[index].cid != cqe->cid ||
+			  !qpair->slots[index].request)) {
+		nvme_queue_fail(queue, "an answer to command %#x, which is not in flight",
+				cqe->cid);
+		return;
+	}
+	request = qpair->slots[index].request;
+	qpair_free_slot(qpair, index);
+	if (CORE_UNLIKELY(nvme_cqe_code(cqe) != NVME_SC_SUCCESS)) {
+		nvme_qpair_answer_error(qpair, request, cqe,
+					qpair->slots[index].fate != NVME_SLOT_ON_TIME);
+		return;
+	}
+	request->status = 0;
+	qpair_finish(qpair, request);
+}
+
+static bool qpair_poll(struct core_poller *poller)
+{
+	struct nvme_qpair *qpair = CORE_CONTAINER_OF(poller, struct nvme_qpair, poller);
+
+	if (CORE_UNLIKELY(qpair->queue->failed))
+		return false;
+	if (!qpair->transport->poll(qpair->queue))
+		return poller->fd < 0 && qpair->in_flight > 0;
+	if (qpair->waiting.head)
+		qpair_defer(qpair);
+	return true;
+}
+
+static void qpair_arm(struct core_poller *poller)
+{
+	struct nvme_qpair *qpair = CORE_CONTAINER_OF(poller, struct nvme_qpair, poller);
+
+	if (qpair->transport->arm && !qpair->queue->failed)
+		qpair->transport->arm(qpair->queue);
+}
+
+static void qpair_disarm(struct core_poller *poller)
+{
+	struct nvme_qpair *qpair = CORE_CONTAINER_OF(poller, struct nvme_qpair, poller);
+
+	if (qpair->transport->disarm && !qpair->queue->failed)
+		qpair->transport->disarm(qpair->queue);
+}
+
+/* ---- Creating and destroying ---- */
+
+struct nvme_qpair *nvme_ctrlr_qpair(struct nvme_ctrlr *ctrlr, const struct core_reactor *reactor)
+{
+	return ctrlr->qpairs[core_reactor_index(reactor)];
+}
+
+static struct nvme_qpair *qpair_create(struct nvme_ctrlr *ctrlr, unsigned index)
+{
+	size_t depth = ctrlr->options.queue_depth;
+	struct nvme_qpair *qpair = core_alloc_lines(
+		sizeof(*qpair) + depth * (sizeof(struct nvme_slot) + sizeof(struct iovec)));
+
+	if (!qpair)
+		return NULL;
+	*qpair = (struct nvme_qpair){
+		.submit = ctrlr->link->transport->submit,
+		.slots = (struct nvme_slot *)(qpair + 1),
+		.free_slot = NVME_NO_SLOT,
+		.index = index,
+		.task.run = qpair_run_task,
+		.transport = ctrlr->link->transport,
+		.watchdog.expire = nvme_qpair_watch,
+		.poller = { .poll = qpair_poll, .arm = qpair_arm, .disarm = qpair_disarm },
+		.hold_timer.expire = nvme_qpair_release,
+		.knock_timer.expire = qpair_knock_again,
+		.give_up_ns = NVME_FOREVER,
+		.ranges = (struct nvme_dsm_range *)ctrlr->ranges->addr + index * depth,
+		.ctrlr = ctrlr,
+		.reactor = core_reactor_at(index),
+	};
+	qpair->range_iovs = (struct iovec *)(qpair->slots + depth);
+	for (size_t i = 0; i < depth; i++)
+		qpair->range_iovs[i] = (struct iovec){ &qpair->ranges[i], sizeof(*qpair->ranges) };
+	return qpair;
+}
+
+int nvme_qpairs_create(struct nvme_ctrlr *ctrlr)
+{
+	ctrlr->qpairs = calloc(core_reactor_count(), sizeof(struct nvme_qpair *));
+	for (unsigned i = 0; i < core_reactor_count(); i++) {
+		if (!ctrlr->qpairs || !(ctrlr->qpairs[i] = qpair_create(ctrlr, i)))
+			return core_fail(-ENOMEM, "%s: out of memory", ctrlr->name);
+	}
+	return 0;
+}
+
+static void qpair_quiesce(void *arg)
+{
+	struct nvme_qpair *qpair = arg;
+
+	assert(!qpair->in_flight && !qpair->waiting.head && !qpair->held.head);
+	core_task_cancel(&qpair->task);
+	core_timer_stop(&qpair->hold_timer);
+	core_timer_stop(&qpair->knock_timer);
+}
+
+void nvme_qpairs_destroy(struct nvme_ctrlr *ctrlr)
+{
+	unsigned count = 0;
+
+	while (ctrlr->qpairs && count < core_reactor_count() && ctrlr->qpairs[count])
+		count++;
+	/* After the first round nobody knocks; the second comes behind any knock on its way. */
+	for (unsigned i = 0; i < 2 * count; i++)
+		core_reactor_call(core_reactor_at(i % count), qpair_quiesce,
+				  ctrlr->qpairs[i % count]);
+	for (unsigned i = 0; i < count; i++)
+		free(ctrlr->qpairs[i]);
+	free(ctrlr->qpairs);
+}
