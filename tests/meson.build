@@ -10,6 +10,7 @@ suites = {
   'vhost': [[vhost], ['vhost_ring', 'vhost_transport']],
   'bdev': [[bdev], ['bdev_layer', 'bdev_support']],
   'backends': [[bdev], ['bdev_file', 'bdev_stack', 'bdev_support']],
+  'nvme': [[bdev], ['nvme_io', 'nvme_faults', 'nvme_rig', 'nvme_sim', 'bdev_support']],
   'tcp': [[nvmf_initiator], ['nvmf_tcp']],
   'secret': [[nvmf_initiator], ['nvmf_secret']],
 }

@@ -1,0 +1,84 @@
+/*
+ * An NVMe controller in memory, under the real PCIe transport: registers, rings, MSI-X and an
+ * IOMMU. It is as strict as the specification allows, and aborts the test program at a breach.
+ */
+#pragma once
+
+#include "nvme/iommu.h"
+#include "nvme/pcie.h"
+
+#define SIM_NAMESPACES 4
+#define SIM_QUEUES 4 /* with the admin queue */
+#define SIM_MAX_PENDING 1024
+
+struct sim_namespace {
+	uint64_t blocks; /* 0: not active */
+	uint8_t block_shift;
+	uint8_t metadata;
+	uint8_t command_set;
+	uint8_t identity; /* fills its UUID */
+	uint16_t boundary;
+	uint8_t *media; /* the test's, so that two controllers can share it */
+};
+
+/* What a test may set and read, between sim_lock() and sim_unlock(). */
+struct sim_state {
+	/* Read at each bring-up. */
+	struct sim_namespace namespaces[SIM_NAMESPACES];
+	uint8_t mdts;
+	uint8_t doorbell_stride;
+	uint16_t max_entries; /* 0: 1024 */
+	unsigned io_queues;   /* 0: as many as there is room for */
+	bool sgl;
+	bool plain; /* neither deallocate nor write-zeroes */
+	bool no_interrupts;
+
+	/* Faults. */
+	unsigned hold;	    /* so many I/O commands are taken and then left alone */
+	bool release;	    /* until this is set */
+	bool ignore_aborts; /* or they are aborted */
+	bool reorder;
+	unsigned fail; /* so many I/O commands end with `fail_status` */
+	uint16_t fail_status;
+	unsigned repeat;  /* so many I/O commands are answered twice */
+	bool fatal;	  /* until a reset */
+	bool stuck;	  /* it ignores CC.EN until its function is reset */
+	bool unplugged;	  /* it reads as all ones */
+	bool silent;	  /* it takes no command */
+	bool unreachable; /* as a fabric: connections are refused */
+	bool unsent;	  /* as a fabric: no command has left the host */
+	bool namespaces_changed;
+
+	/* What it has seen. */
+	unsigned commands[16]; /* I/O, by opcode */
+	unsigned fua, sgls, aborts, keep_alives, enables, shutdowns, function_resets;
+	unsigned pending, most_pending;
+	uint64_t last_write_ns;
+	bool released;
+};
+
+struct sim;
+
+/* The caller frees `media`. The controller is at trtype "sim" or "simfabric", and this address. */
+struct sim *sim_create(const char *address, const struct sim_state *state);
+void sim_destroy(struct sim *sim);
+struct sim_state *sim_lock(struct sim *sim);
+void sim_unlock(struct sim *sim);
+
+#define SIM_SET(sim, field, value) (sim_lock(sim)->field = (value), sim_unlock(sim))
+#define SIM_GET(sim, field)                             \
+	({                                              \
+		uint64_t value_ = sim_lock(sim)->field; \
+		sim_unlock(sim);                        \
+		value_;                                 \
+	})
+
+/* Asks for the device back, as the kernel does to unbind it. */
+void sim_request_removal(struct sim *sim);
+
+/*
+ * For benchmarks. After sim_hand_over(), the caller serves the I/O queues with sim_answer_all(),
+ * which completes the first one's commands and moves no data.
+ */
+void sim_hand_over(struct sim *sim);
+unsigned sim_answer_all(struct sim *sim);
