@@ -1,0 +1,210 @@
+/* Methods that attach, reset and detach NVMe controllers, and their end at shutdown. */
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "app/control/await.h"
+#include "app/control/nvme.h"
+
+/* At shutdown, how long requests get to end: on a controller that is down, and on any. */
+#define DOWN_GRACE_NS (2 * CORE_SEC)
+#define LIVE_GRACE_NS (60 * CORE_SEC)
+#define WATCH_STEP_US 10000
+
+static int attach(struct control_call *call)
+{
+	const char *multipath = control_get_string(call->params, "multipath");
+	CONTROL_AUTO_NVME_LIST struct bdev_nvme_ctrlr_info *before = NULL;
+	CONTROL_AUTO_NVME_LIST struct bdev_nvme_ctrlr_info *after = NULL;
+	struct bdev_nvme_options options = {
+		.name = control_get_string(call->params, "name"),
+		.single = json_object_object_get(call->params, "nsid") != NULL,
+		.nsid = control_get_int(call->params, "nsid", 0),
+	};
+	int rc;
+
+	if (multipath && strcmp(multipath, "disable") == 0 &&
+	    bdev_nvme_list(options.name, &before) == 0)
+		return core_fail(-EALREADY,
+				 "nvme controller %s exists, and multipath is disabled; choose "
+				 "another name",
+				 options.name);
+	if ((rc = control_nvme_read_options(call->params, &options.path)) < 0 ||
+	    (rc = control_await_start()) < 0)
+		return rc;
+	options.path.keep_trying = control_is_starting();
+	if ((rc = bdev_nvme_attach(&options)) < 0 ||
+	    (rc = bdev_nvme_list(options.name, &after)) < 0)
+		return rc;
+	control_await_catch_up();
+	call->result = json_object_new_array();
+	for (unsigned i = 0; i < after->disk_count; i++)
+		control_append_string(call->result, after->disks[i].name);
+	return 0;
+}
+
+static int detach(struct control_call *call)
+{
+	struct nvme_options match = { .policy = nvme_default_policy };
+	struct nvme_transport_id *trid = &match.trid;
+	int rc = control_nvme_read_trid(call->params, trid);
+
+	if (rc < 0)
+		return rc;
+
+	/* An address matches however it is spelt, but the fields left out must stay empty. */
+	struct nvme_options respelt = match;
+
+	if (!trid->subnqn[0])
+		strcpy(respelt.trid.subnqn, NVME_DISC_SUBSYS_NAME);
+	if (trid->traddr[0] && nvme_options_normalize(&respelt) == 0)
+		memcpy(trid->traddr, respelt.trid.traddr, sizeof(trid->traddr));
+	return bdev_nvme_detach(control_get_string(call->params, "name"), trid);
+}
+
+static int reset(struct control_call *call)
+{
+	const char *name = control_get_string(call->params, "name");
+	int64_t cntlid = control_get_int(call->params, "cntlid", 0);
+
+	if (cntlid > UINT16_MAX)
+		return core_fail(-ENODEV, "nvme controller %s: a cntlid is at most 65535", name);
+	return bdev_nvme_reset(name, cntlid);
+}
+
+/* ---- Bdevs that are yet to come ---- */
+
+static bool could_name(const struct bdev_nvme_ctrlr_info *controller, const char *name)
+{
+	size_t length = strlen(controller->name);
+	uuid_t uuid;
+	char *end;
+
+	if (uuid_parse(name, uuid) == 0)
+		return true;
+	if (controller->single)
+		return strcmp(name, controller->name) == 0;
+	if (strncmp(name, controller->name, length) != 0 || name[length] != 'n')
+		return false;
+	name += length + 1;
+	return *name != '0' && isdigit((unsigned char)*name) &&
+	       strtoull(name, &end, 10) < NVME_NSID_ALL && !*end;
+}
+
+bool control_nvme_expects(const char *name)
+{
+	CONTROL_AUTO_NVME_LIST struct bdev_nvme_ctrlr_info *list = NULL;
+
+	bdev_nvme_list(NULL, &list);
+	/* During the start, the answer must not depend on how quick the target is. */
+	for (const struct bdev_nvme_ctrlr_info *item = list; item; item = item->next)
+		for (unsigned i = 0; i < item->path_count; i++)
+			if (item->paths[i].options.keep_trying &&
+			    (control_is_starting() || !item->disk_count) && could_name(item, name))
+				return true;
+	return false;
+}
+
+/* ---- Shutdown ---- */
+
+/* Owned by the main thread. */
+static struct {
+	pthread_t thread;
+	bool running;
+	bool done; /* the thread reads it */
+} watch;
+
+static void detach_stuck(bool live_too)
+{
+	CONTROL_AUTO_NVME_LIST struct bdev_nvme_ctrlr_info *list = NULL;
+
+	bdev_nvme_list(NULL, &list);
+	for (const struct bdev_nvme_ctrlr_info *item = list; item; item = item->next) {
+		bool live = false;
+
+		for (unsigned i = 0; i < item->path_count; i++)
+			live |= item->paths[i].state == NVME_CTRLR_LIVE;
+		if ((!live || live_too) && bdev_nvme_detach(item->name, NULL) == 0)
+			core_log(CORE_LOG_WARNING,
+				 "nvme controller %s does not answer; stopping without it",
+				 item->name);
+	}
+}
+
+static void *watch_shutdown(void *unused)
+{
+	uint64_t start = core_clock();
+
+	while (!__atomic_load_n(&watch.done, __ATOMIC_RELAXED)) {
+		if (core_clock() - start >= DOWN_GRACE_NS)
+			detach_stuck(core_clock() - start >= LIVE_GRACE_NS);
+		usleep(WATCH_STEP_US);
+	}
+	return NULL;
+}
+
+void control_nvme_end_waits(void)
+{
+	if (!watch.running)
+		watch.running =
+			core_thread_start(&watch.thread, "nvme-stop", watch_shutdown, NULL) == 0;
+}
+
+void control_nvme_stop(void)
+{
+	__atomic_store_n(&watch.done, true, __ATOMIC_RELAXED);
+	if (watch.running)
+		pthread_join(watch.thread, NULL);
+	bdev_nvme_detach_all();
+	control_keys_forget();
+}
+
+/* clang-format off */
+const struct control_method control_nvme_methods[] = {
+	{
+		.name = "bdev_nvme_attach_controller",
+		.help = "Attaches a drive or a remote subsystem, whose namespace N is the bdev <name>nN.",
+		.run = attach,
+		.module = "nvme",
+		.params = CONTROL_PARAMS(
+			CONTROL_NVME_NAME_PARAM,
+			CONTROL_NVME_ADDRESS_PARAMS(REQUIRED),
+			CONTROL_PARAM("nsid", U32, OPTIONAL, "serve only this namespace, as the bdev <name>; 0: the only one"),
+			CONTROL_PARAM("hostnqn", STRING, OPTIONAL, "our NQN; from /etc/nvme/hostnqn by default"),
+			CONTROL_PARAM("hdgst", BOOL, OPTIONAL, "TCP header digests"),
+			CONTROL_PARAM("ddgst", BOOL, OPTIONAL, "TCP data digests"),
+			CONTROL_PARAM("dhchap_key", STRING, OPTIONAL, "the name of our key"),
+			CONTROL_PARAM("dhchap_ctrlr_key", STRING, OPTIONAL, "the name of the target's key"),
+			CONTROL_PARAM("multipath", CHOICE, OPTIONAL, "what a name in use means", CONTROL_CHOICES("disable", "failover", "multipath")),
+			CONTROL_PARAM("multipath_opts", OBJECT, IGNORED, "one path is used at a time"),
+			CONTROL_PARAM("num_io_queues", U32, OPTIONAL, "at most this many; one for each reactor by default"),
+			CONTROL_PARAM("fabrics_connect_timeout_us", U63, OPTIONAL, "lengthens the time-out of an attempt"),
+			CONTROL_NVME_RECONNECT_PARAMS,
+			CONTROL_PARAM("psk", STRING, REFUSED, "TLS"),
+			CONTROL_PARAM("prchk_reftag", BOOL, REFUSED, "protection information (DIF)"),
+			CONTROL_PARAM("prchk_guard", BOOL, REFUSED, "protection information (DIF)"),
+			CONTROL_PARAM("allow_unrecognized_csi", BOOL, IGNORED, "only block namespaces are served"),
+			CONTROL_PARAM("disable_sq_flow_control", BOOL, IGNORED, "it tunes SPDK"),
+			CONTROL_PARAM("max_bdevs", U32, IGNORED, "every namespace is listed"),
+			CONTROL_PARAM("priority", STRING, IGNORED, "it tunes SPDK")),
+	}, {
+		.name = "bdev_nvme_detach_controller",
+		.help = "Removes the paths that match, and with the last one the controller and its bdevs.",
+		.run = detach,
+		.module = "nvme",
+		.params = CONTROL_PARAMS(CONTROL_NVME_NAME_PARAM, CONTROL_NVME_ADDRESS_PARAMS(OPTIONAL)),
+	}, {
+		.name = "bdev_nvme_reset_controller",
+		.help = "Resets or reconnects a controller now. Its requests are retried.",
+		.run = reset,
+		.phase = CONTROL_PHASE_ADJUST,
+		.params_code = CONTROL_INVALID_PARAMS,
+		.params = CONTROL_PARAMS(
+			CONTROL_NVME_NAME_PARAM,
+			CONTROL_PARAM("cntlid", U32, OPTIONAL, "only the path with this controller id")),
+	},
+	{ 0 },
+};
+/* clang-format on */
