@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "vhost/notify.h"
+#include "vhost/vhost.h"
 
 struct vhost_queue {
 	/* Owned by `reactor` while the poller is added. */
@@ -85,13 +86,26 @@ static void publish(struct core_task *task)
 	}
 }
 
+static atomic_bool server_stops;
+
+void vhost_announce_stop(void)
+{
+	server_stops = true;
+}
+
+static bool is_left_to_next_server(const struct vhost_queue *queue, int status)
+{
+	return (status == -ENOLINK || status == -ENODEV) && queue->options.inflight && server_stops;
+}
+
 static void request_done(struct bdev_io *io)
 {
 	struct vhost_blk_request *request = CORE_CONTAINER_OF(io, struct vhost_blk_request, io);
 	struct vhost_queue *queue = request->owner;
 
-	vhost_blk_complete(request, &queue->ring,
-			   io->status ? VIRTIO_BLK_S_IOERR : VIRTIO_BLK_S_OK);
+	if (CORE_LIKELY(io->status == 0) || !is_left_to_next_server(queue, io->status))
+		vhost_blk_complete(request, &queue->ring,
+				   io->status ? VIRTIO_BLK_S_IOERR : VIRTIO_BLK_S_OK);
 	queue->in_flight--;
 	core_task_defer(&queue->publish);
 }

@@ -20,6 +20,11 @@
 
 /* Call it once, after core_start(). */
 int vhost_start(void);
+/*
+ * Says that the server is about to stop. A request whose storage is then taken away is not failed,
+ * but stays in the inflight area for the next server.
+ */
+void vhost_announce_stop(void);
 /* Stops taking requests, waits for those in flight, ends every session and removes the sockets. */
 void vhost_stop(void);
 
