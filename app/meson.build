@@ -1,17 +1,23 @@
 # Everything but vhost, so that benchmarks can make bdevs as the server does.
 control_sources = files(
+  'control/await.c',
   'control/bdev_methods.c',
   'control/config.c',
   'control/json.c',
+  'control/keyring.c',
   'control/layer_methods.c',
   'control/method.c',
+  'control/nvme_methods.c',
+  'control/nvme_options.c',
+  'control/nvme_report.c',
   'control/param.c',
   'control/record.c',
   'control/report_methods.c',
   'control/runtime_methods.c',
   'control/source.c',
+  'control/source_nvme.c',
 )
-control_dependencies = [bdev, dependency('json-c', version: '>= 0.15')]
+control_dependencies = [bdev, nvmf_initiator, dependency('json-c', version: '>= 0.15')]
 control = declare_dependency(
   link_with: static_library('control', control_sources, dependencies: control_dependencies),
   dependencies: control_dependencies,

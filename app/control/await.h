@@ -10,7 +10,8 @@
 void control_set_starting(bool starting);
 bool control_is_starting(void);
 
-/* Whether a bdev of this name may come with no further call: from a target, or as a layer on one. */
+/* Whether a bdev of this name may come with no further call: from a target, or as a layer on one.
+ */
 bool control_bdev_is_expected(const char *name);
 
 /* Like control_method_call(), but if the bdev that it adjusts is still to come, it runs then. */

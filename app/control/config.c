@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "app/control/await.h"
 #include "app/control/control.h"
 #include "app/control/record.h"
 
@@ -79,7 +80,10 @@ static int run_entry(json_object *entry, const char *subsystem, int pass)
 		params = control_set_object(entry, "params");
 	if (pass == PASS_CHECK)
 		return control_method_check(method, params);
-	return pass == method->phase ? control_method_call(name, params) : 0;
+	if (pass != method->phase)
+		return 0;
+	return pass == CONTROL_PHASE_ADJUST ? control_call_or_defer(name, params)
+					    : control_method_call(name, params);
 }
 
 /* A list stands for its items, and anything else for itself. */
@@ -115,7 +119,7 @@ static int run_subsystem(json_object *subsystem, size_t index, int pass)
 	return 0;
 }
 
-static int run_root(json_object *root)
+static int run_root(json_object *root, int first_pass, int last_pass)
 {
 	json_object *subsystems = root;
 	int rc;
@@ -128,20 +132,25 @@ static int run_root(json_object *root)
 				-EINVAL,
 				"it has no key \"subsystems\"; write "
 				"{\"subsystems\": [{\"subsystem\": \"bdev\", \"config\": [...]}]}");
-	for (int pass = PASS_CHECK; subsystems && pass <= CONTROL_PHASE_CONTROLLERS; pass++)
+	for (int pass = first_pass; subsystems && pass <= last_pass; pass++)
 		for (size_t i = 0; i < item_count(subsystems); i++)
 			if ((rc = run_subsystem(item_at(subsystems, i), i, pass)) < 0)
 				return rc;
-	control_records_warn_waiting();
 	return 0;
 }
 
-int control_config_load(const char *path)
+int control_config_load(const char *path, int (*add_bdevs)(void))
 {
 	CONTROL_AUTO_PUT json_object *root = NULL;
 	int rc;
 
-	if ((rc = read_json(path, &root)) < 0 || (rc = run_root(root)) < 0)
+	if ((rc = read_json(path, &root)) < 0 ||
+	    (rc = run_root(root, PASS_CHECK, CONTROL_PHASE_OPTIONS)) < 0)
 		return core_fail(rc, "config %s: %s", path, core_error());
+	if (add_bdevs && (rc = add_bdevs()) < 0)
+		return rc;
+	if ((rc = run_root(root, CONTROL_PHASE_BDEVS, CONTROL_PHASE_CONTROLLERS)) < 0)
+		return core_fail(rc, "config %s: %s", path, core_error());
+	control_records_warn_waiting();
 	return 0;
 }

@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "app/control/nvme.h"
 #include "app/control/record.h"
-#include "bdev/bdev.h"
 
 #define LATENCY_MAX_US (3600 * CORE_SEC / CORE_USEC)
 
@@ -15,6 +15,7 @@ void control_end_waits(void)
 	struct bdev **list = bdev_list();
 
 	__atomic_store_n(&waits_ended, true, __ATOMIC_RELAXED);
+	control_nvme_end_waits();
 	for (size_t i = 0; list && list[i]; i++) {
 		struct bdev_info info;
 

@@ -4,11 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const struct control_method *tables[16] = {
-	control_bdev_methods,
-	control_layer_methods,
-	control_report_methods,
-	control_runtime_methods,
+static const struct control_method *tables[32] = {
+	control_bdev_methods,	control_layer_methods,	     control_keyring_methods,
+	control_nvme_methods,	control_nvme_option_methods, control_nvme_report_methods,
+	control_report_methods, control_runtime_methods,
 };
 
 void control_methods_add(const struct control_method *table)

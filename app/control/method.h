@@ -41,6 +41,10 @@ struct control_method {
 /* Each table ends with an empty entry. These are always present. */
 extern const struct control_method control_bdev_methods[];
 extern const struct control_method control_layer_methods[];
+extern const struct control_method control_keyring_methods[];
+extern const struct control_method control_nvme_methods[];
+extern const struct control_method control_nvme_option_methods[];
+extern const struct control_method control_nvme_report_methods[];
 extern const struct control_method control_report_methods[];
 extern const struct control_method control_runtime_methods[];
 
@@ -54,8 +58,8 @@ int control_method_check(const struct control_method *method, json_object *param
 int control_method_call(const char *name, json_object *params);
 
 /*
- * For shutdown: ends every wait that would otherwise last for ever, of a call for a bdev to appear
- * and of a request that the error layer stalls.
+ * For shutdown: ends every wait that would otherwise last for ever, of a call for a bdev to appear,
+ * of a request that the error layer stalls, and soon of one whose NVMe controller is down.
  */
 void control_end_waits(void);
 bool control_waits_ended(void);

@@ -69,7 +69,10 @@ static void warn_once(bool no_timeouts, bool no_reconnection)
 
 int control_nvme_read_trid(json_object *params, struct nvme_transport_id *trid)
 {
-#define FIELD(name) { #name, trid->name, sizeof(trid->name) }
+#define FIELD(name)                                   \
+	{                                             \
+#name, trid->name, sizeof(trid->name) \
+	}
 	const struct {
 		const char *key;
 		char *text;
@@ -84,7 +87,8 @@ int control_nvme_read_trid(json_object *params, struct nvme_transport_id *trid)
 		const char *value = control_get_string(params, fields[i].key) ?: "";
 
 		if ((size_t)snprintf(fields[i].text, fields[i].size, "%s", value) >= fields[i].size)
-			return core_fail(-EINVAL, "nvme: %s \"%.40s...\" is over %zu bytes; check it",
+			return core_fail(-EINVAL,
+					 "nvme: %s \"%.40s...\" is over %zu bytes; check it",
 					 fields[i].key, value, fields[i].size - 1);
 	}
 	return 0;

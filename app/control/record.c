@@ -4,8 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "app/control/await.h"
 #include "app/control/control.h"
-#include "bdev/bdev.h"
+#include "app/control/nvme.h"
 
 struct record {
 	enum control_kind kind;
@@ -100,7 +101,7 @@ static struct record *take_ready_layer(json_object **params)
 	return NULL;
 }
 
-static void make_ready_layers(void)
+void control_records_make_layers(void)
 {
 	for (;;) {
 		CONTROL_AUTO_PUT json_object *params = NULL;
@@ -181,7 +182,7 @@ int control_record_create(enum control_kind kind, const char *name, const char *
 		rc = 0;
 	record_release(record, rc == 0);
 	if (rc == 0)
-		make_ready_layers();
+		control_records_make_layers();
 	return rc;
 }
 
@@ -255,19 +256,30 @@ bool control_record_is_base(const char *name)
 	return false;
 }
 
+char *control_record_base(const char *name)
+{
+	CORE_LOCK_SCOPE(&lock);
+	struct record *record = record_find(CONTROL_BDEV, name);
+
+	return record && record->base ? strdup(record->base) : NULL;
+}
+
 void control_records_warn_waiting(void)
 {
 	CORE_LOCK_SCOPE(&lock);
 	struct record *record;
 
 	TAILQ_FOREACH(record, &records, link)
-		if (record->base && !bdev_exists(record->base))
+		if (record->base && !bdev_exists(record->base) &&
+		    !record_find(CONTROL_BDEV, record->base) && !control_nvme_expects(record->base))
 			core_log(CORE_LOG_WARNING, "bdev %s waits for its base %s to be created",
 				 record->name, record->base);
 }
 
 void control_stop(void)
 {
+	control_nvme_stop();
+	control_await_stop();
 	bdev_delete_all();
 	for (struct record *record = TAILQ_FIRST(&records), *next; record; record = next) {
 		next = TAILQ_NEXT(record, link);

@@ -27,7 +27,11 @@ json_object *control_record_params(const char *name);
 /* Keeps a bdev's record true after a change. */
 void control_record_update(const char *name, const char *key, int64_t value);
 bool control_record_is_base(const char *name);
-/* Logs each layer that has no base. */
+/* Returns the name of a layer's base, to free(), or NULL. */
+char *control_record_base(const char *name);
+/* Makes each layer whose base is there. */
+void control_records_make_layers(void);
+/* Logs each layer whose base nothing will make. */
 void control_records_warn_waiting(void);
 
 /* Reads the checked parameter "uuid". */

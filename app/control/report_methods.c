@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "app/control/nvme.h"
 #include "app/control/record.h"
-#include "bdev/bdev.h"
 
 #define AWAIT_STEP_US 10000
 
@@ -47,6 +47,11 @@ static int report_bdevs(json_object *array, const char *name, report_fn *report)
 
 static void describe_driver(json_object *drivers, const struct bdev_info *info)
 {
+	if (strcmp(info->module, "nvme") == 0) {
+		control_nvme_describe_bdev(drivers, info->name);
+		return;
+	}
+
 	json_object *params = control_record_params(info->name);
 
 	if (!params)

@@ -8,10 +8,12 @@
 #include <unistd.h>
 
 #include "app/control/control.h"
-#include "app/control/method.h"
+#include "app/control/nvme.h"
+#include "app/control/source.h"
 
 #define DIGITS "0123456789"
 #define SECTOR_SIZE 512
+#define NVME_URIS "pcie://ADDRESS, nvme+tcp://HOST/NQN or nvme+rdma://HOST/NQN"
 
 int control_parse_size(const char *text, uint64_t *bytes)
 {
@@ -45,20 +47,6 @@ int control_parse_size(const char *text, uint64_t *bytes)
 				 text);
 	return 0;
 }
-
-struct source {
-	const struct scheme *scheme;
-	const char *address;  /* what follows the scheme's prefix */
-	json_object *options; /* checked against the scheme's */
-	json_object *params;  /* of the call; "name" and any "block_size" are set */
-};
-
-struct scheme {
-	const char *prefix;
-	const char *method;
-	int (*create)(const struct source *source);
-	const struct control_param *options;
-};
 
 static int create_memory(const struct source *source)
 {
@@ -116,9 +104,10 @@ static int create_file(const struct source *source)
 	int rc;
 
 	if (!path[0] || strstr(path, "://"))
-		return core_fail(-EINVAL,
-				 "\"%s\" is not a source; give a path, ram:SIZE or null:SIZE",
-				 path);
+		return core_fail(
+			-EINVAL,
+			"\"%s\" is not a source; give a path, ram:SIZE, null:SIZE, " NVME_URIS,
+			path);
 	if (!control_get_bool(source->options, "raw") && (rc = check_raw(path)) < 0)
 		return rc;
 	control_set_string(source->params, "filename", path);
@@ -131,25 +120,53 @@ static int create_file(const struct source *source)
 	return control_method_call(method, source->params);
 }
 
+static int create_nvme(const struct source *source)
+{
+	return control_source_nvme_params(source)
+		       ?: control_method_call(source->scheme->method, source->params);
+}
+
 /* clang-format off */
-#define COMMON_OPTIONS                                                       \
+#define EXPORT_OPTIONS                                                       \
 	CONTROL_PARAM("ro", BOOL, OPTIONAL, "read-only"),                    \
 	CONTROL_PARAM("serial", STRING, OPTIONAL, "the serial number"),      \
 	CONTROL_PARAM("socket-owner", STRING, OPTIONAL, "the socket's user"), \
 	CONTROL_PARAM("socket-group", STRING, OPTIONAL, "its group"),        \
 	CONTROL_PARAM("socket-mode", STRING, OPTIONAL, "its mode"),          \
+	CONTROL_PARAM("copy", BOOL, OPTIONAL, "never pin the guest's pages")
+#define COMMON_OPTIONS                                                       \
+	EXPORT_OPTIONS,                                                      \
 	CONTROL_PARAM("block-size", STRING, OPTIONAL, "the bytes in a block")
+#define NVME_OPTIONS                                                         \
+	EXPORT_OPTIONS,                                                      \
+	CONTROL_PARAM("nsid", STRING, OPTIONAL, "the namespace")
+#define FABRICS_OPTIONS                                                                    \
+	NVME_OPTIONS,                                                                      \
+	CONTROL_PARAM("hostnqn", STRING, OPTIONAL, "our NQN"),                             \
+	CONTROL_PARAM("hostaddr", STRING, OPTIONAL, "the address to connect from"),        \
+	CONTROL_PARAM("dhchap-key", STRING, OPTIONAL, "the file of our key"),              \
+	CONTROL_PARAM("dhchap-ctrlr-key", STRING, OPTIONAL, "the file of the target's"),   \
+	CONTROL_PARAM("ctrlr-loss-timeout-sec", STRING, OPTIONAL, "how long to reconnect"), \
+	CONTROL_PARAM("reconnect-delay-sec", STRING, OPTIONAL, "how often"),               \
+	CONTROL_PARAM("fast-io-fail-timeout-sec", STRING, OPTIONAL, "how long requests wait")
+#define NVME_SCHEME(prefix, trtype, ...) \
+	{ prefix, "bdev_nvme_attach_controller", create_nvme, CONTROL_PARAMS(__VA_ARGS__), trtype }
 
 /* The first prefix that matches wins. */
 static const struct scheme schemes[] = {
-	{ "ram:", "bdev_malloc_create", create_memory, CONTROL_PARAMS(COMMON_OPTIONS) },
-	{ "null:", "bdev_null_create", create_memory, CONTROL_PARAMS(COMMON_OPTIONS) },
+	{ "ram:", "bdev_malloc_create", create_memory, CONTROL_PARAMS(COMMON_OPTIONS), NULL },
+	{ "null:", "bdev_null_create", create_memory, CONTROL_PARAMS(COMMON_OPTIONS), NULL },
+	NVME_SCHEME("pcie://", "PCIe", NVME_OPTIONS),
+	NVME_SCHEME("nvme+rdma://", "RDMA", FABRICS_OPTIONS),
+	NVME_SCHEME("nvme+tcp://", "TCP", FABRICS_OPTIONS,
+		CONTROL_PARAM("hdgst", BOOL, OPTIONAL, "header digests"),
+		CONTROL_PARAM("ddgst", BOOL, OPTIONAL, "data digests")),
 	{ "", NULL, create_file, CONTROL_PARAMS(
 		COMMON_OPTIONS,
 		CONTROL_PARAM("engine", CHOICE, OPTIONAL, "the backend", CONTROL_CHOICES("aio", "uring")),
 		CONTROL_PARAM("raw", BOOL, OPTIONAL, "serve what looks like a qcow2 image"),
 		CONTROL_PARAM("mounted", BOOL, OPTIONAL, "serve a device that the host holds"),
-		CONTROL_PARAM("shared", BOOL, OPTIONAL, "write an image that another server writes")) },
+		CONTROL_PARAM("shared", BOOL, OPTIONAL, "write an image that another server writes")), NULL },
 };
 /* clang-format on */
 
@@ -217,6 +234,7 @@ static int apply_common_options(const struct source *source, struct control_expo
 	}
 	if (export) {
 		export->read_only = control_get_bool(source->options, "ro");
+		export->copy = control_get_bool(source->options, "copy");
 		snprintf(export->serial, sizeof(export->serial), "%s", serial ? serial : "");
 		for (size_t i = 0; i < CORE_ARRAY_SIZE(access); i++)
 			snprintf(export->socket_access[i], sizeof(export->socket_access[i]), "%s", control_get_string(source->options, access[i]) ?: "");
@@ -224,26 +242,62 @@ static int apply_common_options(const struct source *source, struct control_expo
 	return 0;
 }
 
-int control_source_create(const char *name, const char *text, struct control_export *export)
+static void source_release(struct source *source)
 {
-	CONTROL_AUTO_PUT json_object *options = json_object_new_object();
-	CONTROL_AUTO_PUT json_object *params = json_object_new_object();
-	CORE_AUTO_FREE char *copy = strdup(text);
-	struct source source = { .scheme = schemes, .options = options, .params = params };
-	char *rest = copy;
+	json_object_put(source->options);
+	json_object_put(source->params);
+	free(source->text);
+}
+
+static int source_parse(struct source *source, const char *name, const char *text)
+{
+	*source = (struct source){ .scheme = schemes,
+				   .options = json_object_new_object(),
+				   .params = json_object_new_object(),
+				   .text = strdup(text) };
+
+	char *rest = source->text;
 	int rc;
 
-	if (!options || !params || !copy)
-		return core_fail(-ENOMEM, "out of memory while reading %s", text);
-	while (strncasecmp(text, source.scheme->prefix, strlen(source.scheme->prefix)) != 0)
-		source.scheme++;
-	source.address = next_field(&rest) + strlen(source.scheme->prefix);
+	if (!source->options || !source->params || !rest)
+		return core_fail(-ENOMEM, "out of memory while reading the source of %s", name);
+	while (strncasecmp(text, source->scheme->prefix, strlen(source->scheme->prefix)) != 0)
+		source->scheme++;
+	source->address = next_field(&rest) + strlen(source->scheme->prefix);
 	while (rest && rest[0])
-		if ((rc = parse_option(&source, next_field(&rest))) < 0)
+		if ((rc = parse_option(source, next_field(&rest))) < 0)
 			return rc;
-	control_set_string(params, "name", name);
-	if ((rc = control_params_check(source.scheme->options, options)) < 0 ||
+	control_set_string(source->params, "name", name);
+	return control_params_check(source->scheme->options, source->options);
+}
+
+int control_source_create(const char *name, const char *text, struct control_export *export)
+{
+	CORE_CLEANUP(source_release) struct source source = { 0 };
+	int rc;
+
+	if ((rc = source_parse(&source, name, text)) < 0 ||
 	    (rc = apply_common_options(&source, export)) < 0)
 		return rc;
 	return source.scheme->create(&source);
+}
+
+int control_source_read_nvme(const char *name, const char *text, struct nvme_options *options,
+			     uint32_t *nsid)
+{
+	CORE_CLEANUP(source_release) struct source source = { 0 };
+	const struct control_method *method;
+	int rc = source_parse(&source, name, text);
+
+	if (rc < 0)
+		return rc;
+	if (!source.scheme->trtype)
+		return core_fail(-EINVAL, "\"%s\" is not an NVMe URI; give " NVME_URIS,
+				 source.address);
+	if ((rc = control_source_nvme_params(&source)) < 0 ||
+	    (rc = control_method_find(source.scheme->method, &method)) < 0 ||
+	    (rc = control_method_check(method, source.params)) < 0)
+		return rc;
+	*nsid = control_get_int(source.params, "nsid", 0);
+	return control_nvme_read_options(source.params, options);
 }

@@ -66,6 +66,8 @@ static int add_key(const struct source *source, const char *option, const char *
 		snprintf(path, sizeof(path), "%s/%s", directory, given);
 	snprintf(name, sizeof(name), "%s.%s", control_get_string(source->params, "name"), key);
 	control_set_string(params, "name", name);
+	/* An earlier disk of this name may have left its key. */
+	control_method_call("keyring_file_remove_key", params);
 	control_set_string(params, "path", path);
 	control_set_string(source->params, key, name);
 	return control_method_call("keyring_file_add_key", params);

@@ -30,7 +30,7 @@ static int create_disk(const char *text, unsigned number)
 
 static int create_bdevs(const struct perf_options *options)
 {
-	int rc = options->config ? control_config_load(options->config) : 0;
+	int rc = options->config ? control_config_load(options->config, NULL) : 0;
 
 	for (unsigned i = 0; i < options->disks.count && rc == 0; i++)
 		rc = create_disk(options->disks.items[i], i);

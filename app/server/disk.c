@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "app/control/nvme.h"
 #include "app/control/record.h"
 #include "app/server/server.h"
 #include "bdev/bdev.h"
@@ -38,6 +39,7 @@ static int create_controller(const struct server_disk *disk)
 	control_set_string(params, "ctrlr", disk->name);
 	control_set_string(params, "dev_name", disk->name);
 	control_set_bool(params, "readonly", disk->export.read_only);
+	control_set_bool(params, "copy", disk->export.copy);
 	if (disk->export.serial[0])
 		control_set_string(params, "serial", disk->export.serial);
 	for (size_t i = 0; i < CORE_ARRAY_SIZE(access); i++)
@@ -63,11 +65,13 @@ static int call_with(const char *method, const char *key, const char *value)
 static int delete_source(const char *name)
 {
 	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_find(name);
+	CONTROL_AUTO_NVME_LIST struct bdev_nvme_ctrlr_info *pending = NULL;
 	struct bdev_info info;
 	char method[64];
 
+	/* A disk whose target has yet to answer has a controller and no bdev. */
 	if (!bdev)
-		return -ENODEV;
+		return bdev_nvme_list(name, &pending) == 0 && pending->single ? call_with("bdev_nvme_detach_controller", "name", name) : -ENODEV;
 	bdev_get_info(bdev, &info);
 	snprintf(method, sizeof(method), "bdev_%s_delete", info.module);
 	return call_with(strcmp(info.module, "nvme") ? method : "bdev_nvme_detach_controller", "name", name);

@@ -30,7 +30,8 @@ static const char usage[] =
 	"The other flags of SPDK's vhost are accepted too.\n"
 	"\n"
 	"SOURCE is the path of a raw image or a block device (write a comma in it twice),\n"
-	"ram:SIZE or null:SIZE. Its options:\n"
+	"ram:SIZE, null:SIZE, pcie://ADDRESS, nvme+tcp://HOST[:PORT]/NQN or\n"
+	"nvme+rdma://HOST[:PORT]/NQN. Its options:\n"
 	"  ro                      read-only\n"
 	"  serial=TEXT             the serial number that the guest sees (default: NAME)\n"
 	"  block-size=SIZE         such as 4096 (default: the device's own, or 512)\n"
@@ -39,6 +40,13 @@ static const char usage[] =
 	"  raw                     serve a file although it looks like a qcow2 image\n"
 	"  mounted                 serve a block device although the host has mounted it\n"
 	"  shared                  write an image that another server writes, for a migration\n"
+	"  nsid=N                  the NVMe namespace (default: the only one)\n"
+	"  copy                    never pin the guest's pages, as a guest with a balloon needs\n"
+	"  hostnqn=NQN, hostaddr=IP                who we are to an NVMe-oF target\n"
+	"  dhchap-key=FILE, dhchap-ctrlr-key=FILE  our key, and the target's\n"
+	"  hdgst, ddgst                            NVMe/TCP header and data digests\n"
+	"  ctrlr-loss-timeout-sec=N, reconnect-delay-sec=N, fast-io-fail-timeout-sec=N\n"
+	"                          bounds on reconnection (default: each second, for ever)\n"
 	"\n"
 	"Example: ferrule --disk vm0=disk.img --disk scratch=ram:1G\n";
 

@@ -10,6 +10,7 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include "app/control/await.h"
 #include "app/server/server.h"
 #include "vhost/vhost.h"
 
@@ -79,6 +80,15 @@ static int listen_rpc(char **moved_to)
 	return rc;
 }
 
+static int open_disks(void)
+{
+	int rc = 0;
+
+	for (size_t i = 0; i < options->disk_count && rc == 0; i++)
+		rc = server_disk_open(&options->disks[i]);
+	return rc;
+}
+
 static int start_serving(void)
 {
 	CORE_AUTO_FREE char *moved_to = NULL;
@@ -86,13 +96,14 @@ static int start_serving(void)
 
 	if (options->pid_file && rc == 0)
 		rc = write_pid_file(options->pid_file);
+	control_set_starting(true);
 	/* The config comes between, so that it can stack layers on these bdevs. */
-	for (size_t i = 0; i < options->disk_count && rc == 0; i++)
-		rc = server_disk_open(&options->disks[i]);
-	if (options->config && rc == 0)
-		rc = control_config_load(options->config);
+	if (rc == 0)
+		rc = options->config ? control_config_load(options->config, open_disks)
+				    : open_disks();
 	for (size_t i = 0; i < options->disk_count && rc == 0; i++)
 		rc = server_disk_serve(&options->disks[i]);
+	control_set_starting(false);
 	if (rc < 0)
 		return rc;
 
@@ -132,6 +143,7 @@ static int run(void)
 	if ((rc = report(vhost_start())) == 0) {
 		if ((rc = report(start_serving())) == 0)
 			wait_for_stop();
+		vhost_announce_stop();
 		server_rpc_stop();
 		/* Again, since the last RPC calls may have injected new faults. */
 		control_end_waits();

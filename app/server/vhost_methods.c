@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "app/control/await.h"
 #include "app/control/record.h"
 #include "app/server/server.h"
 #include "vhost/vhost.h"
@@ -74,6 +75,8 @@ static int make_controller(const char *name, json_object *params)
 		.serial = control_get_string(params, "serial"),
 		.cpumask = cpumask ? &cores : NULL,
 		.read_only = control_get_bool(params, "readonly"),
+		.copy = control_get_bool(params, "copy"),
+		.await_bdev = control_bdev_is_expected(control_get_string(params, "dev_name")),
 	});
 }
 
@@ -128,6 +131,7 @@ static void describe_controller(json_object *item, const struct vhost_controller
 	control_set_string(block, "bdev", info->bdev_present ? info->bdev_name : NULL);
 	control_set_string(block, "transport", TRANSPORT);
 	control_set_string(block, "serial", info->serial);
+	control_set_bool(block, "copy", info->copy);
 }
 
 static int get_controllers(struct control_call *call)
@@ -168,6 +172,7 @@ const struct control_method server_vhost_methods[] = {
 			CONTROL_PARAM("socket_owner", STRING, OPTIONAL, "the socket's user, in place of --socket-owner"),
 			CONTROL_PARAM("socket_group", STRING, OPTIONAL, "its group, in place of --socket-group"),
 			CONTROL_PARAM("socket_mode", STRING, OPTIONAL, "its octal mode, in place of --socket-mode"),
+			CONTROL_PARAM("copy", BOOL, OPTIONAL, "never pin the guest's pages, as a balloon needs"),
 			CONTROL_PARAM("transport", CHOICE, OPTIONAL, "there is one", CONTROL_CHOICES(TRANSPORT)),
 			CONTROL_PARAM("packed_ring", BOOL, IGNORED, "guests use split rings"),
 			CONTROL_PARAM("packed_ring_recovery", BOOL, IGNORED, "guests use split rings")),
