@@ -37,11 +37,13 @@ executable('ferrule', server_sources, dependencies: server_dependencies, install
 
 perf_sources = files(
   'perf/job.c',
+  'perf/local.c',
   'perf/main.c',
   'perf/options.c',
   'perf/report.c',
   'perf/run.c',
   'perf/target_bdev.c',
+  'perf/target_nvme.c',
   'perf/target_vhost.c',
   'perf/verify.c',
   'perf/vhost_link.c',

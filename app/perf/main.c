@@ -12,6 +12,7 @@
 #include "bdev/bdev.h"
 
 enum { EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
+enum target_kind { TARGET_BDEV, TARGET_NVME, TARGET_SOCKET };
 
 /* Takes [NAME=]SOURCE. An equals sign after a slash, colon or comma belongs to the source. */
 static int create_disk(const char *text, unsigned number)
@@ -37,7 +38,7 @@ static int create_bdevs(const struct perf_options *options)
 	return rc;
 }
 
-static int add_target(struct perf_run *run, const char *name, bool socket)
+static int add_target(struct perf_run *run, const char *name, enum target_kind kind)
 {
 	const struct perf_options *options = run->options;
 	struct perf_target **targets =
@@ -51,8 +52,10 @@ static int add_target(struct perf_run *run, const char *name, bool socket)
 			return core_fail(-EINVAL, "%s is given twice; use --queues for more load",
 					 name);
 	struct perf_target **target = &targets[run->target_count];
-	int rc = socket ? perf_vhost_create(name, &options->shape, &options->vhost, target)
-			: perf_bdev_create(name, &options->shape, target);
+	int rc = kind == TARGET_SOCKET
+			 ? perf_vhost_create(name, &options->shape, &options->vhost, target)
+		 : kind == TARGET_NVME ? perf_nvme_create(name, &options->shape, target)
+				       : perf_bdev_create(name, &options->shape, target);
 
 	run->target_count += rc == 0;
 	return rc;
@@ -73,7 +76,7 @@ static int add_all_bdevs(struct perf_run *run)
 		struct bdev_info info;
 
 		bdev_get_info(*bdev, &info);
-		rc = add_target(run, info.name, false);
+		rc = add_target(run, info.name, TARGET_BDEV);
 	}
 	bdev_list_free(bdevs);
 	return rc;
@@ -87,9 +90,11 @@ static int open_targets(struct perf_run *run)
 	if (rc == 0 && !options->bdevs.count)
 		rc = add_all_bdevs(run);
 	for (unsigned i = 0; i < options->bdevs.count && rc == 0; i++)
-		rc = add_target(run, options->bdevs.items[i], false);
+		rc = add_target(run, options->bdevs.items[i], TARGET_BDEV);
+	for (unsigned i = 0; i < options->namespaces.count && rc == 0; i++)
+		rc = add_target(run, options->namespaces.items[i], TARGET_NVME);
 	for (unsigned i = 0; i < options->sockets.count && rc == 0; i++)
-		rc = add_target(run, options->sockets.items[i], true);
+		rc = add_target(run, options->sockets.items[i], TARGET_SOCKET);
 	return rc;
 }
 

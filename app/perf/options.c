@@ -14,11 +14,13 @@
 
 static const char usage[] =
 	"Usage: ferrule-perf [OPTION]... [SOCKET]...\n"
-	"Measures vhost-user-blk sockets as their client, or bdevs directly.\n"
+	"Measures vhost-user-blk sockets as their client, or bdevs and NVMe drives directly.\n"
 	"\n"
 	"Targets:\n"
 	"  SOCKET                  a disk of any vhost-user-blk server\n"
-	"      --disk SOURCE       a path, ram:SIZE or null:SIZE, as for ferrule; repeatable\n"
+	"      --disk SOURCE       a path, ram:SIZE, null:SIZE or URI, as for ferrule; repeatable\n"
+	"      --nvme URI          pcie://, nvme+tcp:// or nvme+rdma://, as for ferrule, on the\n"
+	"                          driver itself with no bdev between; repeatable\n"
 	"  -c, --config FILE       the bdevs of a JSON config\n"
 	"  -T, --bdev NAME         only this bdev; repeatable (default: all)\n"
 	"\n"
@@ -54,6 +56,7 @@ static const char usage[] =
 
 enum {
 	OPT_DISK = 256,
+	OPT_NVME,
 	OPT_WARMUP,
 	OPT_IOS,
 	OPT_RATE,
@@ -67,6 +70,7 @@ enum {
 
 static const struct option flags[] = {
 	{ "disk", required_argument, NULL, OPT_DISK },
+	{ "nvme", required_argument, NULL, OPT_NVME },
 	{ "config", required_argument, NULL, 'c' },
 	{ "bdev", required_argument, NULL, 'T' },
 	{ "pattern", required_argument, NULL, 'w' },
@@ -164,6 +168,9 @@ static void parse_flag(struct parser *parser, int flag)
 	case OPT_DISK:
 		options->disks.items[options->disks.count++] = optarg;
 		break;
+	case OPT_NVME:
+		options->namespaces.items[options->namespaces.count++] = optarg;
+		break;
 	case 'T':
 		options->bdevs.items[options->bdevs.count++] = optarg;
 		break;
@@ -247,8 +254,10 @@ static int settle(const struct parser *parser)
 	const struct perf_pattern *pattern = options->pattern;
 	bool counted = options->ios != UINT64_MAX;
 
-	if (!options->sockets.count && !options->disks.count && !options->config)
-		return core_fail(-EINVAL, "no target; give a socket, --disk or -c (see --help)");
+	if (!options->sockets.count && !options->disks.count && !options->namespaces.count &&
+	    !options->config)
+		return core_fail(-EINVAL,
+				 "no target; give a socket, --disk, --nvme or -c (see --help)");
 	if (parser->read_percent >= 0 && pattern->read_percent >= 0)
 		return core_fail(-EINVAL, "-M does not apply to %s; add -w rw, randrw or verify",
 				 pattern->name);
@@ -280,6 +289,7 @@ int perf_options_parse(int argc, char **argv, struct perf_options *options)
 	*options = (struct perf_options){
 		.disks.items = calloc(argc, sizeof(char *)),
 		.bdevs.items = calloc(argc, sizeof(char *)),
+		.namespaces.items = calloc(argc, sizeof(char *)),
 		.shape = { .depth = 32, .io_size = 4 * CORE_KIB },
 		.pattern = patterns,
 		.read_percent = 50,
@@ -288,7 +298,7 @@ int perf_options_parse(int argc, char **argv, struct perf_options *options)
 		.ios = UINT64_MAX,
 		.seed = 1,
 	};
-	if (!options->disks.items || !options->bdevs.items)
+	if (!options->disks.items || !options->bdevs.items || !options->namespaces.items)
 		return core_fail(-ENOMEM, "out of memory");
 	choose_last_core(&options->cores);
 	while ((flag = getopt_long(argc, argv, ":c:T:w:M:q:o:t:m:Ck:S:hv", flags, NULL)) != -1) {
@@ -312,4 +322,5 @@ void perf_options_free(struct perf_options *options)
 {
 	free(options->disks.items);
 	free(options->bdevs.items);
+	free(options->namespaces.items);
 }

@@ -21,7 +21,7 @@ struct perf_list {
 };
 
 struct perf_options {
-	struct perf_list sockets, disks, bdevs;
+	struct perf_list sockets, disks, bdevs, namespaces;
 	const char *config;
 	cpu_set_t cores;
 	struct perf_shape shape;

@@ -60,6 +60,8 @@ struct perf_target {
 };
 
 int perf_bdev_create(const char *name, const struct perf_shape *shape, struct perf_target **target);
+/* `uri` is as for --disk, and is kept. */
+int perf_nvme_create(const char *uri, const struct perf_shape *shape, struct perf_target **target);
 
 struct perf_vhost_options {
 	uint64_t timeout_ns; /* for each reply */
