@@ -11,7 +11,7 @@ suites = {
   'bdev': [[bdev], ['bdev_layer', 'bdev_support']],
   'backends': [[bdev], ['bdev_file', 'bdev_stack', 'bdev_support']],
   'nvme': [[bdev], ['nvme_io', 'nvme_faults', 'nvme_rig', 'nvme_sim', 'bdev_support']],
-  'tcp': [[nvmf_initiator], ['nvmf_tcp']],
+  'tcp': [[nvmf_initiator], ['nvmf_tcp', 'nvmf_identity']],
   'secret': [[nvmf_initiator], ['nvmf_secret']],
 }
 foreach suite, parts : suites
