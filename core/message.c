@@ -18,6 +18,7 @@ struct message {
 
 int core_messages_create(struct core_reactor *reactor)
 {
+	pthread_mutex_init(&reactor->control_senders, NULL);
 	reactor->messages = core_ring_create(RING_SIZE, sizeof(struct message));
 	return reactor->messages ? 0 : -ENOMEM;
 }
@@ -50,11 +51,24 @@ void core_messages_disarm(struct core_reactor *reactor)
 	atomic_store_explicit(&reactor->sleeping, false, memory_order_relaxed);
 }
 
+/*
+ * The ring's senders finish in the order that they began, and spin until then. Threads that share
+ * a core would spin away whole time slices behind each other, so they queue on a lock instead.
+ */
+static bool push(struct core_reactor *reactor, struct message *message)
+{
+	if (core_reactor_self())
+		return core_ring_push(reactor->messages, message, sizeof *message);
+
+	CORE_LOCK_SCOPE(&reactor->control_senders);
+	return core_ring_push(reactor->messages, message, sizeof *message);
+}
+
 int core_reactor_send(struct core_reactor *reactor, void (*function)(void *), void *arg)
 {
 	struct message message = { function, arg };
 
-	if (!core_ring_push(reactor->messages, &message, sizeof message))
+	if (!push(reactor, &message))
 		return -EAGAIN;
 	if (atomic_exchange(&reactor->sleeping, false))
 		eventfd_write(reactor->wake_fd, 1);
