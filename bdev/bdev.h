@@ -2,7 +2,7 @@
  * The block layer. A *bdev* is a named disk made by a module. A user finds it, opens a *channel*
  * for each reactor that will do I/O, and submits requests there. Offsets and lengths are bytes.
  *
- * Only bdev_submit() runs on a reactor. Everything else is for control threads, may block, and
+ * Only submitting runs on a reactor. Everything else is for control threads, may block, and
  * explains a failure in core_error().
  */
 #pragma once
@@ -67,6 +67,8 @@ struct bdev_io {
  * The layer commits what was submitted once the current batch ends.
  */
 void bdev_submit(struct bdev_channel *channel, struct bdev_io *io);
+/* The same, for less than it costs to submit each. */
+void bdev_submit_batch(struct bdev_channel *channel, struct bdev_io *const *ios, size_t count);
 
 /* ---- Finding bdevs ---- */
 

@@ -87,22 +87,42 @@ __attribute__((noinline)) static void submit_with_care(struct bdev_channel *chan
 		bdev_reshape(channel, io);
 }
 
+/* A good read or write with no flags. An empty one wraps around, and fails the test of length. */
+static inline bool is_plain(const struct bdev_channel *channel, const struct bdev_io *io)
+{
+	unsigned op = io->op | io->flags << 8;
+	uint64_t end;
+
+	return op <= BDEV_OP_WRITE && io->length - 1 < channel->direct_length[op] &&
+	       !__builtin_add_overflow(io->offset, io->length, &end) && end <= channel->size &&
+	       !((io->offset | io->length) & channel->block_mask) &&
+	       (channel->any_buffers || bdev_reshape_fits(channel->bdev, io));
+}
+
+void bdev_submit_batch(struct bdev_channel *channel, struct bdev_io *const *ios, size_t count)
+{
+	uint64_t now_ns = core_now();
+
+	assert(channel->reactor == core_reactor_self());
+	channel->in_flight += count;
+	channel->uncommitted |= !channel->deleted;
+	core_task_defer(&channel->settle);
+	for (size_t i = 0; i < count; i++) {
+		struct bdev_io *io = ios[i];
+
+		assert(io->op < BDEV_OP_COUNT);
+		io->channel = channel;
+		io->start_ns = now_ns;
+		if (CORE_LIKELY(is_plain(channel, io)))
+			channel->submit(channel->context, io);
+		else
+			submit_with_care(channel, io);
+	}
+}
+
 void bdev_submit(struct bdev_channel *channel, struct bdev_io *io)
 {
-	assert(channel->reactor == core_reactor_self() && io->op < BDEV_OP_COUNT);
-	io->channel = channel;
-	io->start_ns = core_now();
-	channel->in_flight++;
-
-	/* A good, plain read or write. An empty one wraps around, and fails the test of length. */
-	if (CORE_LIKELY(io->op <= BDEV_OP_WRITE && io->flags == 0 &&
-			io->length - 1 < channel->direct_length[io->op] &&
-			io->offset < channel->size && io->length <= channel->size - io->offset &&
-			!((io->offset | io->length) & channel->block_mask) &&
-			(channel->any_buffers || bdev_reshape_fits(channel->bdev, io))))
-		bdev_io_issue(channel, io);
-	else
-		submit_with_care(channel, io);
+	bdev_submit_batch(channel, &io, 1);
 }
 
 /*

@@ -67,16 +67,24 @@ void *core_alloc_lines(size_t size);
 
 /* ---- Failures ---- */
 
+/* The static analyser does not know that errno is positive after a failure. */
+#ifdef __clang_analyzer__
+#define CORE_ANALYZER_ASSUME(condition) ((condition) ? (void)0 : __builtin_unreachable())
+#else
+#define CORE_ANALYZER_ASSUME(condition)
+#endif
+
 /*
  * A control call fails with a negative errno and one message that names object, cause and remedy:
  * `return core_fail(-ENOENT, "...")`. Whoever faces the user prints or sends core_error(), which
  * is this thread's last message and may itself be an argument of core_fail().
  */
-#define core_fail(rc, ...)                   \
-	({                                   \
-		int failure_ = (rc);         \
-		core_error_set(__VA_ARGS__); \
-		failure_;                    \
+#define core_fail(rc, ...)                          \
+	({                                          \
+		int failure_ = (rc);                \
+		core_error_set(__VA_ARGS__);        \
+		CORE_ANALYZER_ASSUME(failure_ < 0); \
+		failure_;                           \
 	})
 void core_error_set(const char *format, ...) CORE_PRINTF(1, 2);
 const char *core_error(void);

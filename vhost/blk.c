@@ -47,40 +47,6 @@ void vhost_blk_describe(const struct bdev_info *info, struct virtio_blk_config *
 	};
 }
 
-__attribute__((noinline)) static void gather(struct vhost_chain *chain, char *to, size_t size)
-{
-	while (size > 0) {
-		struct iovec *iov = chain->iov;
-		size_t step = CORE_MIN(size, iov->iov_len);
-
-		memcpy(to, iov->iov_base, step);
-		to += step;
-		size -= step;
-		*iov = (struct iovec){ (char *)iov->iov_base + step, iov->iov_len - step };
-		if (iov->iov_len == 0) {
-			chain->iov++;
-			chain->count--;
-		}
-	}
-}
-
-/* Copies the chain's next readable bytes, however they are cut, and drops them from it. */
-static inline bool consume(struct vhost_chain *chain, void *to, size_t size)
-{
-	if (chain->readable_bytes < size)
-		return false;
-	chain->readable_bytes -= size;
-	if (CORE_LIKELY(chain->iov->iov_len == size)) {
-		memcpy(to, chain->iov++->iov_base, size);
-		chain->count--;
-	} else {
-		gather(chain, to, size);
-	}
-	/* The compiler may not go back to guest memory for what it has just copied. */
-	__asm__ volatile("" : : "r"(to) : "memory");
-	return true;
-}
-
 static bool set_range(struct bdev_io *io, uint64_t sector, uint64_t length)
 {
 	io->offset = sector << SECTOR_SHIFT;
@@ -89,39 +55,41 @@ static bool set_range(struct bdev_io *io, uint64_t sector, uint64_t length)
 }
 
 static int parse_transfer(struct vhost_blk_request *request, const struct vhost_blk_policy *policy,
-			  bool write, uint64_t sector)
+			  enum bdev_op op, uint64_t sector)
 {
-	const struct vhost_chain *chain = &request->chain;
-	uint64_t length = write ? chain->readable_bytes : chain->writable_bytes;
+	struct vhost_chain *chain = &request->chain;
 	struct bdev_io *io = &request->io;
 
-	if (!set_range(io, sector, length) || length >= UINT32_MAX ||
-	    (write ? chain->writable_bytes || policy->read_only : chain->readable_bytes))
+	if (op == BDEV_OP_WRITE ? chain->directions & VHOST_CHAIN_WRITABLE || policy->read_only
+				: chain->directions & VHOST_CHAIN_READABLE)
 		return VIRTIO_BLK_S_IOERR;
-	io->op = write ? BDEV_OP_WRITE : BDEV_OP_READ;
-	io->flags = policy->buffer_flags | (write ? policy->change_flags : 0);
+	chain->written = op == BDEV_OP_READ ? chain->length : 0;
+	io->op = op;
+	io->flags = policy->flags[op];
 	io->iov = chain->iov;
 	io->iov_count = chain->count;
-	request->written = write ? 0 : length;
-	return VHOST_BLK_SUBMIT;
+	return set_range(io, sector, chain->length) ? VHOST_BLK_SUBMIT : VIRTIO_BLK_S_IOERR;
 }
 
 static int parse_range(struct vhost_blk_request *request, const struct vhost_blk_policy *policy,
 		       enum bdev_op op)
 {
 	uint32_t known = op == BDEV_OP_WRITE_ZEROES ? VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP : 0;
+	struct vhost_chain *chain = &request->chain;
 	struct virtio_blk_discard_write_zeroes range;
 	struct bdev_io *io = &request->io;
 
-	if (policy->read_only || !consume(&request->chain, &range, sizeof range))
+	if (policy->read_only || chain->directions != VHOST_CHAIN_READABLE ||
+	    chain->length < sizeof range)
 		return VIRTIO_BLK_S_IOERR;
-	if (range.flags & ~known || request->chain.readable_bytes > 0)
+	vhost_chain_consume(chain, &range, sizeof range);
+	if (range.flags & ~known || chain->length > sizeof range)
 		return VIRTIO_BLK_S_UNSUPP;
 	if (range.num_sectors > MAX_RANGE_SECTORS ||
 	    !set_range(io, range.sector, (uint64_t)range.num_sectors << SECTOR_SHIFT))
 		return VIRTIO_BLK_S_IOERR;
 	io->op = op;
-	io->flags = policy->change_flags | (range.flags ? BDEV_IO_UNMAP : 0);
+	io->flags = policy->flags[op] | (range.flags ? BDEV_IO_UNMAP : 0);
 	io->iov_count = 0;
 	return VHOST_BLK_SUBMIT;
 }
@@ -134,40 +102,24 @@ static int parse_flush(struct bdev_io *io)
 	return VHOST_BLK_SUBMIT;
 }
 
-static int give_serial(struct vhost_blk_request *request, const struct vhost_blk_policy *policy)
+static int give_serial(struct vhost_chain *chain, const struct vhost_blk_policy *policy)
 {
-	struct vhost_chain *chain = &request->chain;
-
-	if (chain->readable_bytes > 0)
+	if (chain->directions & VHOST_CHAIN_READABLE)
 		return VIRTIO_BLK_S_IOERR;
 	for (unsigned i = 0; i < chain->count; i++) {
 		size_t step =
-			CORE_MIN(chain->iov[i].iov_len, sizeof policy->serial - request->written);
+			CORE_MIN(chain->iov[i].iov_len, sizeof policy->serial - chain->written);
 
-		memcpy(chain->iov[i].iov_base, policy->serial + request->written, step);
-		request->written += step;
+		memcpy(chain->iov[i].iov_base, policy->serial + chain->written, step);
+		chain->written += step;
 	}
 	return VIRTIO_BLK_S_OK;
 }
 
-int vhost_blk_parse(struct vhost_blk_request *request, const struct vhost_blk_policy *policy)
+__attribute__((noinline)) static int
+parse_other(struct vhost_blk_request *request, const struct vhost_blk_policy *policy, uint32_t type)
 {
-	struct vhost_chain *chain = &request->chain;
-	struct iovec *last = &chain->iov[chain->count - 1];
-	struct virtio_blk_outhdr header;
-
-	/* Once the status and header are cut off, the chain is the data. */
-	request->status = (uint8_t *)last->iov_base + --last->iov_len;
-	request->written = 0;
-	chain->writable_bytes--;
-	chain->count -= last->iov_len == 0;
-	if (chain->stray || !consume(chain, &header, sizeof header))
-		return VIRTIO_BLK_S_IOERR;
-	if (CORE_LIKELY(header.type <= VIRTIO_BLK_T_OUT))
-		return parse_transfer(request, policy, header.type == VIRTIO_BLK_T_OUT,
-				      header.sector);
-
-	switch (header.type) {
+	switch (type) {
 	case VIRTIO_BLK_T_FLUSH:
 		return parse_flush(&request->io);
 	case VIRTIO_BLK_T_DISCARD:
@@ -175,21 +127,47 @@ int vhost_blk_parse(struct vhost_blk_request *request, const struct vhost_blk_po
 	case VIRTIO_BLK_T_WRITE_ZEROES:
 		return parse_range(request, policy, BDEV_OP_WRITE_ZEROES);
 	case VIRTIO_BLK_T_GET_ID:
-		return give_serial(request, policy);
+		return give_serial(&request->chain, policy);
 	default:
 		return VIRTIO_BLK_S_UNSUPP;
 	}
 }
 
+int vhost_blk_parse(struct vhost_blk_request *request, const struct vhost_blk_policy *policy)
+{
+	/* Volatile, so that each field is read once; packed, since it may lie at any address. */
+	const volatile struct __attribute__((packed, may_alias)) {
+		struct virtio_blk_outhdr fields;
+	} *header = request->chain.header;
+
+	request->chain.written = 0;
+	if (CORE_UNLIKELY(!header))
+		return VIRTIO_BLK_S_IOERR;
+
+	uint32_t type = header->fields.type;
+
+	if (type == VIRTIO_BLK_T_IN)
+		return parse_transfer(request, policy, BDEV_OP_READ, header->fields.sector);
+	if (type == VIRTIO_BLK_T_OUT)
+		return parse_transfer(request, policy, BDEV_OP_WRITE, header->fields.sector);
+	return parse_other(request, policy, type);
+}
+
+/* Also after a failure, which may have written part of the data. */
+__attribute__((noinline, cold)) static void mark_written(const struct vhost_chain *chain,
+							 struct vhost_ring *ring)
+{
+	if (chain->written > 0)
+		vhost_ring_mark_written(ring, chain->iov, chain->count);
+	vhost_ring_mark_written(ring, &(struct iovec){ chain->status, 1 }, 1);
+}
+
 void vhost_blk_complete(struct vhost_blk_request *request, struct vhost_ring *ring, uint8_t status)
 {
-	*request->status = status;
-	if (CORE_UNLIKELY(ring->setup.log)) {
-		/* Also after a failure, which may have written part of the data. */
-		if (request->written > 0)
-			vhost_ring_mark_written(ring, request->chain.iov, request->chain.count);
-		vhost_ring_mark_written(ring, &(struct iovec){ request->status, 1 }, 1);
-	}
-	vhost_ring_complete(ring, &request->chain,
-			    status == VIRTIO_BLK_S_OK ? request->written + 1 : 1);
+	const struct vhost_chain *chain = &request->chain;
+
+	vhost_ring_complete(ring, chain, status == VIRTIO_BLK_S_OK ? chain->written + 1 : 1);
+	*chain->status = status;
+	if (CORE_UNLIKELY(ring->setup.log))
+		mark_written(chain, ring);
 }

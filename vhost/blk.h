@@ -9,17 +9,15 @@
 /* How a disk's requests are served. */
 struct vhost_blk_policy {
 	bool read_only;
-	uint8_t buffer_flags; /* for reads and writes */
-	uint8_t change_flags; /* for whatever changes the disk */
+	uint8_t flags[BDEV_OP_COUNT]; /* for each kind of request to the bdev */
 	char serial[VIRTIO_BLK_ID_BYTES];
 };
 
+/* What a plain read or write touches fills two cache lines. */
 struct vhost_blk_request {
 	struct vhost_chain chain;
-	uint8_t *status;
-	uint32_t written; /* how many bytes of data a success puts in guest memory */
-	struct bdev_io io;
 	void *owner;
+	struct bdev_io io;
 };
 
 /* What vhost_blk_parse() returns in place of a status, when `io` is ready to submit. */

@@ -68,6 +68,9 @@ static bool describe_ring(const struct vhost_device *device, const struct vhost_
 			  struct vhost_queue_setup *setup)
 {
 	const struct vhost_ring_addresses *at = &ring->addresses;
+	uint8_t copy = device->copy ? BDEV_IO_COPY : 0;
+	/* A guest that cannot flush relies on each write being durable. */
+	uint8_t durable = device->features & VHOST_BIT(VIRTIO_BLK_F_FLUSH) ? 0 : BDEV_IO_FUA;
 
 	*setup = (struct vhost_queue_setup){
 		.ring.desc = locate(device, at->desc, VHOST_DESC_BYTES(ring->size),
@@ -82,10 +85,10 @@ static bool describe_ring(const struct vhost_device *device, const struct vhost_
 		.ring.used_guest_address = at->used_for_log,
 		.ring.event_idx = device->features & VHOST_BIT(VIRTIO_RING_F_EVENT_IDX),
 		.policy.read_only = vhost_device_is_read_only(device),
-		.policy.buffer_flags = device->copy ? BDEV_IO_COPY : 0,
-		/* A guest that cannot flush relies on each write being durable. */
-		.policy.change_flags =
-			device->features & VHOST_BIT(VIRTIO_BLK_F_FLUSH) ? 0 : BDEV_IO_FUA,
+		.policy.flags = { [BDEV_OP_READ] = copy,
+				  [BDEV_OP_WRITE] = copy | durable,
+				  [BDEV_OP_DISCARD] = durable,
+				  [BDEV_OP_WRITE_ZEROES] = durable },
 		.call_fd = ring->call_fd,
 		.error_fd = ring->error_fd,
 	};

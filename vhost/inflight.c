@@ -80,3 +80,42 @@ int vhost_inflight_recover(struct vhost_inflight *inflight, struct vhost_infligh
 	qsort_r(heads, count, sizeof *heads, by_counter, counters);
 	return count;
 }
+
+void vhost_inflight_take(struct vhost_inflight *inflight, const uint16_t *heads, size_t count)
+{
+	volatile struct vhost_inflight_entry *entries = inflight->region->entries;
+	uint64_t counter = inflight->counter;
+
+	inflight->counter += count;
+	for (size_t i = 0; i < count; i++) {
+		volatile struct vhost_inflight_entry *entry = &entries[heads[i]];
+
+		entry->counter = counter + i;
+		entry->inflight = 1;
+	}
+}
+
+void vhost_inflight_begin_batch(struct vhost_inflight *inflight,
+				const struct vring_used_elem *batch, size_t count)
+{
+	volatile struct vhost_inflight_region *region = inflight->region;
+	uint16_t previous = 0; /* a repair stops short of the first entry's link */
+
+	for (size_t i = 0; i < count; i++) {
+		uint32_t head = batch[i].id;
+
+		region->entries[head].next = previous;
+		previous = head;
+	}
+	region->last_batch_head = previous;
+}
+
+void vhost_inflight_end_batch(struct vhost_inflight *inflight, const struct vring_used_elem *batch,
+			      size_t count, uint16_t used_index)
+{
+	volatile struct vhost_inflight_region *region = inflight->region;
+
+	for (size_t i = 0; i < count; i++)
+		region->entries[batch[i].id].inflight = 0;
+	region->used_index = used_index;
+}

@@ -8,6 +8,8 @@
  */
 #pragma once
 
+#include <linux/virtio_ring.h>
+
 #include "core/core.h"
 
 #define VHOST_INFLIGHT_VERSION 1
@@ -32,7 +34,6 @@ struct vhost_inflight_region {
 struct vhost_inflight {
 	volatile struct vhost_inflight_region *region;
 	uint64_t counter;
-	uint16_t last_batch_head;
 };
 
 /* The distance between two queues' regions in an area. */
@@ -51,28 +52,9 @@ int vhost_inflight_recover(struct vhost_inflight *inflight, struct vhost_infligh
 			   unsigned entry_count, unsigned size, uint16_t used_index,
 			   uint16_t *heads);
 
-static inline void vhost_inflight_take(struct vhost_inflight *inflight, uint16_t head)
-{
-	volatile struct vhost_inflight_entry *entry = &inflight->region->entries[head];
-
-	entry->counter = inflight->counter++;
-	entry->inflight = 1;
-}
-
-/* Before the used index moves. */
-static inline void vhost_inflight_add_to_batch(struct vhost_inflight *inflight, uint16_t head)
-{
-	inflight->region->entries[head].next = inflight->last_batch_head;
-	inflight->region->last_batch_head = inflight->last_batch_head = head;
-}
-
-/* After the used index has moved: first for each request of the batch, then for the batch. */
-static inline void vhost_inflight_clear(struct vhost_inflight *inflight, uint16_t head)
-{
-	inflight->region->entries[head].inflight = 0;
-}
-
-static inline void vhost_inflight_end_batch(struct vhost_inflight *inflight, uint16_t used_index)
-{
-	inflight->region->used_index = used_index;
-}
+void vhost_inflight_take(struct vhost_inflight *inflight, const uint16_t *heads, size_t count);
+/* Before the used index moves past a batch of completions, and after. */
+void vhost_inflight_begin_batch(struct vhost_inflight *inflight,
+				const struct vring_used_elem *batch, size_t count);
+void vhost_inflight_end_batch(struct vhost_inflight *inflight, const struct vring_used_elem *batch,
+			      size_t count, uint16_t used_index);

@@ -128,6 +128,15 @@ void *vhost_memory_seek(struct vhost_memory_view *view, uint64_t address, uint64
 	return view->host + offset;
 }
 
+__attribute__((noinline, cold)) void *vhost_memory_translate_anew(struct vhost_memory_view *view,
+								  uint64_t address, uint32_t size)
+{
+	uint64_t held = size;
+	void *host = vhost_memory_seek(view, address, &held);
+
+	return held == size ? host : NULL;
+}
+
 bool vhost_memory_read(struct vhost_memory_view *view, uint64_t address, void *to, uint64_t size)
 {
 	for (uint64_t done = 0, step; done < size; done += step) {

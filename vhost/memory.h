@@ -44,14 +44,21 @@ void *vhost_memory_seek(struct vhost_memory_view *view, uint64_t address, uint64
 /* Copies out of guest memory, across regions. False if a byte is in none. */
 bool vhost_memory_read(struct vhost_memory_view *view, uint64_t address, void *to, uint64_t size);
 
-/* Whether the last region used holds all of a range that is not empty, and if so where. */
-static inline bool vhost_memory_guess(const struct vhost_memory_view *view, uint64_t address,
-				      uint32_t size, char **host)
+/* vhost_memory_translate() when the last region will not do. */
+void *vhost_memory_translate_anew(struct vhost_memory_view *view, uint64_t address, uint32_t size);
+
+/* Translates a range. NULL unless one region holds it all. */
+static inline void *vhost_memory_translate(struct vhost_memory_view *view, uint64_t address,
+					   uint32_t size)
 {
 	uint64_t offset = address - view->guest_address;
 
-	if (offset >= view->size || size - 1ULL >= view->size - offset)
-		return false;
-	*host = view->host + offset;
-	return true;
+	if (CORE_UNLIKELY(offset >= view->size || offset + size > view->size))
+		return vhost_memory_translate_anew(view, address, size);
+
+	char *host = view->host + offset;
+
+	if (!host)
+		__builtin_unreachable(); /* spares callers their test for NULL on this path */
+	return host;
 }

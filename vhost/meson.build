@@ -1,5 +1,6 @@
 vhost_sources = files(
   'blk.c',
+  'chain.c',
   'controller.c',
   'device.c',
   'dirty_log.c',

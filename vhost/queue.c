@@ -14,7 +14,7 @@ struct vhost_queue {
 	struct core_task publish;
 	struct bdev_channel *channel;
 	struct vhost_blk_policy policy;
-	unsigned in_flight; /* in the bdev */
+	unsigned in_flight; /* taken, and not yet published */
 	int call_fd;
 	int error_fd;
 	bool paused;
@@ -36,6 +36,12 @@ static struct vhost_blk_request *request_of(struct vhost_chain *chain)
 static bool memory_is_lost(const struct vhost_queue *queue)
 {
 	return atomic_load_explicit(queue->options.memory_lost, memory_order_relaxed);
+}
+
+static void set_in_flight(struct vhost_queue *queue, unsigned count)
+{
+	queue->in_flight = count;
+	atomic_store_explicit(&queue->options.status->in_flight, count, memory_order_relaxed);
 }
 
 static void signal_front_end(struct vhost_queue *queue, int *fd)
@@ -66,12 +72,13 @@ static void publish(struct core_task *task)
 {
 	struct vhost_queue *queue = CORE_CONTAINER_OF(task, struct vhost_queue, publish);
 
-	if (CORE_UNLIKELY(memory_is_lost(queue)))
+	set_in_flight(queue, queue->in_flight - (queue->ring.batch_end - queue->ring.batch));
+	if (CORE_UNLIKELY(memory_is_lost(queue))) {
 		queue->ring.broken = "shared memory was truncated";
-	else if (vhost_ring_publish(&queue->ring))
+		queue->ring.batch_end = queue->ring.batch; /* their data may have been zeroes */
+	} else if (vhost_ring_publish(&queue->ring)) {
 		signal_front_end(queue, &queue->call_fd);
-	atomic_store_explicit(&queue->options.status->in_flight, queue->in_flight,
-			      memory_order_relaxed);
+	}
 	/* A guest that has had completions soon sends more. */
 	core_poller_wake(&queue->poller);
 	if (CORE_UNLIKELY(queue->ring.broken))
@@ -103,11 +110,43 @@ static void request_done(struct bdev_io *io)
 	struct vhost_blk_request *request = CORE_CONTAINER_OF(io, struct vhost_blk_request, io);
 	struct vhost_queue *queue = request->owner;
 
-	if (CORE_LIKELY(io->status == 0) || !is_left_to_next_server(queue, io->status))
-		vhost_blk_complete(request, &queue->ring,
-				   io->status ? VIRTIO_BLK_S_IOERR : VIRTIO_BLK_S_OK);
-	queue->in_flight--;
 	core_task_defer(&queue->publish);
+	if (CORE_LIKELY(io->status == 0))
+		vhost_blk_complete(request, &queue->ring, VIRTIO_BLK_S_OK);
+	else if (is_left_to_next_server(queue, io->status))
+		queue->in_flight--;
+	else
+		vhost_blk_complete(request, &queue->ring, VIRTIO_BLK_S_IOERR);
+}
+
+__attribute__((noinline)) static void serve(struct vhost_queue *queue, struct vhost_chain **chains,
+					    size_t count, uint8_t flags)
+{
+	struct bdev_io *ios[VHOST_RING_BATCH];
+	size_t io_count = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		struct vhost_blk_request *request = request_of(chains[i]);
+		int status = vhost_blk_parse(request, &queue->policy);
+
+		if (CORE_LIKELY(status == VHOST_BLK_SUBMIT)) {
+			ios[io_count++] = &request->io;
+		} else {
+			vhost_blk_complete(request, &queue->ring, status);
+			core_task_defer(&queue->publish);
+		}
+	}
+	for (size_t i = 0; CORE_UNLIKELY(flags) && i < io_count; i++)
+		ios[i]->flags |= flags;
+	/* Only now is it known that the descriptors and headers were the guest's, and not zeroes.
+	 */
+	if (CORE_UNLIKELY(memory_is_lost(queue))) {
+		count -= io_count;
+		io_count = 0;
+		core_task_defer(&queue->publish);
+	}
+	bdev_submit_batch(queue->channel, ios, io_count);
+	set_in_flight(queue, queue->in_flight + count);
 }
 
 static bool poll_queue(struct core_poller *poller)
@@ -115,31 +154,14 @@ static bool poll_queue(struct core_poller *poller)
 	struct vhost_queue *queue = CORE_CONTAINER_OF(poller, struct vhost_queue, poller);
 	struct vhost_chain *chains[VHOST_RING_BATCH];
 	/* A replay goes on through a pause: its requests have been taken already. */
-	uint8_t replay = vhost_ring_is_replaying(&queue->ring) ? BDEV_IO_REPLAY : 0;
+	bool replay = vhost_ring_is_replaying(&queue->ring);
 	unsigned count = queue->paused && !replay ? 0 : vhost_ring_take(&queue->ring, chains);
 
 	if (CORE_UNLIKELY(queue->ring.broken && !queue->break_reported))
 		core_task_defer(&queue->publish);
-	if (count == 0)
-		return false;
-	for (unsigned i = 0; i < count; i++) {
-		struct vhost_blk_request *request = request_of(chains[i]);
-		int status = vhost_blk_parse(request, &queue->policy);
-
-		if (CORE_LIKELY(status == VHOST_BLK_SUBMIT && !memory_is_lost(queue))) {
-			request->io.flags |= replay;
-			queue->in_flight++;
-			bdev_submit(queue->channel, &request->io);
-		} else {
-			vhost_blk_complete(request, &queue->ring,
-					   status == VHOST_BLK_SUBMIT ? VIRTIO_BLK_S_IOERR
-								      : status);
-			core_task_defer(&queue->publish);
-		}
-	}
-	atomic_store_explicit(&queue->options.status->in_flight, queue->in_flight,
-			      memory_order_relaxed);
-	return true;
+	if (count > 0)
+		serve(queue, chains, count, replay ? BDEV_IO_REPLAY : 0);
+	return count > 0;
 }
 
 static void arm(struct core_poller *poller)

@@ -4,27 +4,11 @@
  */
 #pragma once
 
-#include <linux/virtio_ring.h>
-#include <sys/uio.h>
-
+#include "vhost/chain.h"
 #include "vhost/inflight.h"
-#include "vhost/memory.h"
 
 /* Enough to share the cost of a cache miss, and few enough that the guest works on meanwhile. */
 #define VHOST_RING_BATCH 32
-#define VHOST_CHAIN_INLINE 4
-
-/* A request's buffers, in our addresses: those that we may read, then those that we may write. */
-struct vhost_chain {
-	struct iovec *iov; /* none is empty */
-	uint64_t readable_bytes;
-	uint64_t writable_bytes; /* never 0 */
-	uint16_t count;
-	uint16_t head;
-	bool stray; /* a buffer, though not the last, is outside guest memory and was left out */
-	bool taken; /* from the avail ring until the guest is shown its completion */
-	struct iovec inline_iov[VHOST_CHAIN_INLINE];
-};
 
 /* What may change while a ring runs. */
 struct vhost_ring_setup {
@@ -40,13 +24,12 @@ struct vhost_ring_setup {
 
 struct vhost_ring {
 	struct vhost_ring_setup setup;
-	struct vhost_memory_view view;
+	struct vhost_chain_reader reader;
 	struct vhost_inflight inflight;
 	uint16_t size;
 	/* Free-running, so that they wrap as the guest's do. */
 	uint16_t avail_next;
 	uint16_t avail_seen;
-	uint16_t used_next;
 	uint16_t used_shown;
 	uint16_t replay_next;
 	uint16_t replay_count;
@@ -54,9 +37,10 @@ struct vhost_ring {
 
 	char *chains; /* one for each head, `chain_stride` apart */
 	size_t chain_stride;
-	uint16_t *batch; /* the heads completed and not yet shown */
+	bool *taken; /* for each head: from the avail ring until its completion is shown */
+	struct vring_used_elem *batch; /* completed, and not yet shown */
+	struct vring_used_elem *batch_end;
 	uint16_t *replay;
-	struct core_dma_region *long_chains;
 	struct vhost_inflight_region *own_region; /* stands in when the front end gives none */
 };
 
@@ -92,8 +76,13 @@ static inline bool vhost_ring_is_replaying(const struct vhost_ring *ring)
 unsigned vhost_ring_take(struct vhost_ring *ring, struct vhost_chain *chains[VHOST_RING_BATCH]);
 /* Notes that guest memory was written, if a migration needs to know. */
 void vhost_ring_mark_written(struct vhost_ring *ring, const struct iovec *iov, unsigned count);
-void vhost_ring_complete(struct vhost_ring *ring, const struct vhost_chain *chain,
-			 uint32_t written);
+
+static inline void vhost_ring_complete(struct vhost_ring *ring, const struct vhost_chain *chain,
+				       uint32_t written)
+{
+	*ring->batch_end++ = (struct vring_used_elem){ chain->head, written };
+}
+
 /* Shows the guest what was completed. Returns true if it wants an interrupt. */
 bool vhost_ring_publish(struct vhost_ring *ring);
 /* Asks for kicks, or for none. Take once more after asking for them. */

@@ -133,7 +133,7 @@ UNIT_TEST(test_a_request_means_the_same_however_it_is_cut)
 			CU_ASSERT(request->io.iov[i].iov_base == next &&
 				  request->io.iov[i].iov_len > 0);
 		CU_ASSERT(next == guest->heap + at + sizeof header + length &&
-			  next == (char *)request->status);
+			  next == (char *)request->chain.status);
 		vhost_blk_complete(request, &ring, VIRTIO_BLK_S_OK);
 		vhost_ring_publish(&ring);
 		CU_ASSERT_EQUAL(USED(guest)->idx, AVAIL(guest)->idx);
@@ -152,7 +152,8 @@ UNIT_TEST(test_an_indirect_table_may_cross_regions)
 		(struct vring_desc){ BASE + SEAM - 20, sizeof table, VRING_DESC_F_INDIRECT, 0 };
 	offer(0);
 	CU_ASSERT_EQUAL_FATAL(vhost_ring_take(&ring, chains), 1);
-	CU_ASSERT(chains[0]->readable_bytes == 16 && chains[0]->writable_bytes == 1);
+	CU_ASSERT(chains[0]->header == guest->heap &&
+		  (char *)chains[0]->status == guest->heap + 16);
 }
 
 UNIT_TEST(test_a_malformed_chain_breaks_the_ring_after_the_good_ones_before_it)

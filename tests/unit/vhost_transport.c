@@ -61,7 +61,7 @@ UNIT_TEST(test_the_library_hands_over_messages_descriptors_and_the_socket)
 
 	sprintf(address.sun_path, "%s/socket", mkdtemp(directory));
 	CU_ASSERT_EQUAL_FATAL(vhost_transport_start(&ops), 0);
-	CU_ASSERT_EQUAL_FATAL(vhost_transport_listen(address.sun_path), 0);
+	CU_ASSERT_EQUAL_FATAL(vhost_transport_listen(address.sun_path, NULL), 0);
 	CU_ASSERT_EQUAL_FATAL(connect(client, &address, sizeof address), 0);
 	unit_random_fill(sent.payload, sizeof sent.payload);
 	send_with_fds(client, &sent, sizeof sent, fds);
