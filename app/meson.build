@@ -16,6 +16,7 @@ control_sources = files(
   'control/runtime_methods.c',
   'control/source.c',
   'control/source_nvme.c',
+  'control/split_methods.c',
 )
 control_dependencies = [bdev, nvmf_initiator, dependency('json-c', version: '>= 0.15')]
 control = declare_dependency(

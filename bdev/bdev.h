@@ -92,6 +92,7 @@ struct bdev_info {
 	const char *product; /* "Null disk", ... */
 	uuid_t uuid;
 	uint64_t size;
+	uint64_t base_offset; /* where a layer starts on its base */
 	uint32_t block_size; /* a power of two, at least 512 */
 	uint32_t physical_block_size;
 	uint32_t optimal_io_size;     /* 0: no preference */
@@ -195,6 +196,17 @@ int bdev_aio_create(const struct bdev_file_options *options);
 int bdev_uring_create(const struct bdev_file_options *options);
 /* Takes up the file's current size. `module` is "aio" or "uring". */
 int bdev_file_rescan(const char *name, const char *module);
+
+#define BDEV_SPLIT_MAX 1024
+
+/*
+ * Makes as many of the parts BASEp0, BASEp1... as fit, or none if it fails. `count` is not 0. A
+ * *part_size of 0 asks for equal parts, and is set to their size.
+ */
+int bdev_split_create(const char *base, unsigned count, uint64_t *part_size);
+/* Deletes those of the first `count` parts that exist. */
+void bdev_split_delete(const char *base, unsigned count);
+int bdev_split_name(const char *base, unsigned index, char name[BDEV_NAME_MAX + 1]);
 
 /* The error layer passes requests to its base, except those that a fault is injected for. */
 int bdev_error_create(const char *name, const char *base, const uuid_t uuid);

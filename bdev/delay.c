@@ -87,13 +87,8 @@ static void delay_forwarded(struct stack_channel *stack, struct bdev_io *io, int
 	complete_due(channel, now);
 }
 
-static void delay_submit(void *channel, struct bdev_io *io)
-{
-	stack_forward(channel, io);
-}
-
 static const struct stack_layer delay_layer = {
-	.module = STACK_MODULE("delay", "delay", delay_submit),
+	.module = STACK_MODULE("delay", "delay", stack_submit),
 	.channel_size = sizeof(struct delay_channel),
 	.forwarded = delay_forwarded,
 	.release = delay_release,

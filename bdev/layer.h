@@ -22,6 +22,7 @@ struct bdev {
 	void *device;
 	struct bdev_limits limits; /* with real numbers in place of "no limit" */
 	struct bdev *base;
+	bool keeps_size;
 	struct bdev_info info; /* but for the next two */
 	char name[BDEV_NAME_MAX + 1];
 

@@ -15,6 +15,7 @@ bdev_sources = files(
   'nvme_io.c',
   'registry.c',
   'reshape.c',
+  'split.c',
   'stack.c',
   'stats.c',
   'uring.c',

@@ -64,6 +64,7 @@ struct bdev_definition {
 	 * their sizes were equal, and has its regions mapped there.
 	 */
 	struct bdev *base;
+	bool keeps_size; /* a layer that is never resized with its base */
 };
 
 /*

@@ -144,6 +144,7 @@ static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
 	bdev->module = definition->module;
 	bdev->device = definition->device;
 	bdev->base = definition->base ? bdev_get(definition->base) : NULL;
+	bdev->keeps_size = definition->keeps_size;
 	bdev->size = definition->info.size;
 	bdev->references = 1;
 	pthread_mutex_init(&bdev->control_lock, NULL);
@@ -267,14 +268,15 @@ static int find_of_module(const char *name, const char *module, struct bdev **fo
 	return 0;
 }
 
-/* Returns a reference to the newest layer on `base`; with `size`, one that has this size. */
+/* Returns a reference to the newest layer on `base`; with `size`, one that follows from this size.
+ */
 static struct bdev *find_layer(const struct bdev *base, uint64_t size)
 {
 	CORE_LOCK_SCOPE(&lock);
 	struct bdev *bdev;
 
 	TAILQ_FOREACH_REVERSE(bdev, &bdevs, bdev_tailq, link)
-		if (bdev->base == base && (!size || bdev->size == size))
+		if (bdev->base == base && (!size || (bdev->size == size && !bdev->keeps_size)))
 			return bdev_get(bdev);
 	return NULL;
 }

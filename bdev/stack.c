@@ -36,9 +36,14 @@ void stack_forward(struct stack_channel *channel, struct bdev_io *io)
 		.length = io->length,
 		.iov_count = io->iov_count,
 		.op = io->op,
-		.flags = io->flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_COPY),
+		.flags = io->flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_COPY | BDEV_IO_REPLAY),
 	};
 	bdev_submit(channel->base, &child->io);
+}
+
+void stack_submit(void *channel, struct bdev_io *io)
+{
+	stack_forward(channel, io);
 }
 
 int stack_channel_open(void *device, struct core_reactor *reactor, void **opened)
@@ -79,6 +84,8 @@ void stack_release(struct stack_device *device)
 {
 	struct stack_channel *channel;
 
+	if (!device->layer->release)
+		return;
 	LIST_FOREACH(channel, &device->channels, link)
 		core_reactor_call(channel->reactor, device->layer->release, channel);
 }
@@ -113,6 +120,11 @@ int stack_create(const struct stack_layer *layer, struct stack_device *device, c
 		bdev_get_info(device->base, &definition.info);
 		definition.info.name = name;
 		uuid_copy(definition.info.uuid, uuid);
+		definition.info.base_offset = device->offset;
+		definition.info.size = device->size ?: definition.info.size;
+		definition.keeps_size = device->size != 0;
+		if (device->offset % definition.info.physical_block_size)
+			definition.info.physical_block_size = 0;
 		device->block_size = definition.info.block_size;
 		rc = bdev_register(&definition);
 	} else {

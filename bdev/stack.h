@@ -12,7 +12,7 @@ struct stack_layer {
 	size_t channel_size;
 	/* On the reactor: the base has done a forwarded request, which the layer now completes. */
 	void (*forwarded)(struct stack_channel *channel, struct bdev_io *io, int status);
-	/* On the reactor: let go of the requests that are held on purpose. */
+	/* Optional. On the reactor: let go of the requests that are held on purpose. */
 	void (*release)(void *channel);
 };
 
@@ -21,6 +21,7 @@ struct stack_device {
 	const struct stack_layer *layer;
 	struct bdev *base;
 	uint64_t offset; /* where the layer's first byte lies on the base */
+	uint64_t size;	 /* 0: that of the base, which it then follows */
 	uint32_t block_size;
 	bool deleting; /* atomic: hold nothing more */
 	LIST_HEAD(, stack_channel) channels;
@@ -53,7 +54,7 @@ struct stack_channel {
 		.begin_delete = stack_begin_delete, .destroy = stack_destroy,                  \
 	}
 
-/* Publishes a layer as large as its base. Takes over `device`, from calloc(), which may be NULL. */
+/* Publishes a layer. Takes over `device`, from calloc(), which may be NULL. */
 int stack_create(const struct stack_layer *layer, struct stack_device *device, const char *name,
 		 const char *base, const uuid_t uuid);
 /* Runs the layer's `release` on every channel. For control calls. */
@@ -65,6 +66,8 @@ int stack_channel_open(void *device, struct core_reactor *reactor, void **opened
 void stack_channel_close(void *device, void *opened);
 /* Passes the request to the base. It uses `next`, and leaves `scratch` to the layer. */
 void stack_forward(struct stack_channel *channel, struct bdev_io *io);
+/* The `submit` of a layer that forwards everything. */
+void stack_submit(void *channel, struct bdev_io *io);
 
 static inline bool stack_is_deleting(const struct stack_channel *channel)
 {

@@ -41,6 +41,7 @@ struct control_method {
 /* Each table ends with an empty entry. These are always present. */
 extern const struct control_method control_bdev_methods[];
 extern const struct control_method control_layer_methods[];
+extern const struct control_method control_split_methods[];
 extern const struct control_method control_keyring_methods[];
 extern const struct control_method control_nvme_methods[];
 extern const struct control_method control_nvme_option_methods[];

@@ -41,6 +41,21 @@ static void record_free(struct record *record)
 	free(record);
 }
 
+/* The record of a split stands for all its parts. */
+static bool record_has_part(const struct record *record, const char *name)
+{
+	int64_t count = control_get_int(record->params, "split_count", 0);
+	char part[BDEV_NAME_MAX + 1];
+
+	if (count == 0 || !strrchr(name, 'p'))
+		return false;
+
+	long index = strtol(strrchr(name, 'p') + 1, NULL, 10);
+
+	return index >= 0 && index < count && bdev_split_name(record->base, index, part) == 0 &&
+	       strcmp(part, name) == 0;
+}
+
 /* Under `lock`. A bdev also goes by its UUID. */
 static struct record *record_find(enum control_kind kind, const char *name)
 {
@@ -50,7 +65,8 @@ static struct record *record_find(enum control_kind kind, const char *name)
 		const char *uuid = control_get_string(record->params, "uuid");
 
 		if (record->kind == kind &&
-		    (strcmp(record->name, name) == 0 || (uuid && strcasecmp(uuid, name) == 0)))
+		    (strcmp(record->name, name) == 0 || (uuid && strcasecmp(uuid, name) == 0) ||
+		     record_has_part(record, name)))
 			return record;
 	}
 	return NULL;
@@ -158,7 +174,8 @@ int control_record_create(enum control_kind kind, const char *name, const char *
 
 	if (!record)
 		return core_fail(-ENOMEM, "%s %s: out of memory", nouns[kind], name);
-	if (kind == CONTROL_BDEV)
+	/* The parts of a split derive their UUIDs from the base's. */
+	if (kind == CONTROL_BDEV && !control_get_int(call->params, "split_count", 0))
 		choose_uuid(call->params);
 	*record = (struct record){
 		.kind = kind,

@@ -56,6 +56,9 @@ static void describe_driver(json_object *drivers, const struct bdev_info *info)
 
 	if (!params)
 		return;
+	if (strcmp(info->module, "split") == 0)
+		control_set_int(params, "offset_blocks",
+				(int64_t)(info->base_offset / info->block_size));
 	if (control_get_string(params, "filename")) {
 		control_set_bool(params, "block_size_override",
 				 control_get_int(params, "block_size", 0) != 0);
