@@ -80,14 +80,14 @@ def test_most_disks_are_all_connected_and_one_more_is_refused(own_rig):
     count = LIMITS["MAX_CONTROLLERS"]
     assert count >= 256
     exports = [own_rig.export(size=64 * KIB) for _ in range(count)]
-    disks = [export.attach(2, memory=GuestMemory(Region(0, MIB))) for export in exports]
+    disks = [export.attach(memory=GuestMemory(Region(0, MIB))) for export in exports]
     with pytest.raises(RpcError, match=str(count)):
         own_rig.export()
     contents = [os.urandom(PAGE) for _ in disks]
     writes = [disk.submit(Op.WRITE, 0, data) for disk, data in zip(disks, contents, strict=True)]
     for disk, write, data in zip(disks, writes, contents, strict=True):
         disk.finish(write)
-        assert disk.read(0, PAGE, queue=1) == data
+        assert disk.read(0, PAGE) == data
     own_rig.server.stop()
 
 

@@ -7,6 +7,14 @@
 #include "vhost/notify.h"
 #include "vhost/vhost.h"
 
+/* A guest reuses one queue's buffers on another, in an order that ThreadSanitizer cannot see. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define THROUGH_GUEST(order, queue) __tsan_##order((void *)(queue)->options.memory_lost)
+#else
+#define THROUGH_GUEST(order, queue) (void)0
+#endif
+
 struct vhost_queue {
 	/* Owned by `reactor` while the poller is added. */
 	struct vhost_ring ring;
@@ -72,6 +80,7 @@ static void publish(struct core_task *task)
 {
 	struct vhost_queue *queue = CORE_CONTAINER_OF(task, struct vhost_queue, publish);
 
+	THROUGH_GUEST(release, queue);
 	set_in_flight(queue, queue->in_flight - (queue->ring.batch_end - queue->ring.batch));
 	if (CORE_UNLIKELY(memory_is_lost(queue))) {
 		queue->ring.broken = "shared memory was truncated";
@@ -159,9 +168,11 @@ static bool poll_queue(struct core_poller *poller)
 
 	if (CORE_UNLIKELY(queue->ring.broken && !queue->break_reported))
 		core_task_defer(&queue->publish);
-	if (count > 0)
-		serve(queue, chains, count, replay ? BDEV_IO_REPLAY : 0);
-	return count > 0;
+	if (count == 0)
+		return false;
+	THROUGH_GUEST(acquire, queue);
+	serve(queue, chains, count, replay ? BDEV_IO_REPLAY : 0);
+	return true;
 }
 
 static void arm(struct core_poller *poller)

@@ -115,6 +115,16 @@ __attribute__((used)) ssize_t __wrap_recvmsg(int socket, struct msghdr *packet, 
 	}
 	return size;
 }
+
+#ifdef __SANITIZE_THREAD__
+const char *__tsan_default_suppressions(void);
+
+/* DPDK's heap passes blocks between threads under a spinlock that ThreadSanitizer cannot see. */
+const char *__tsan_default_suppressions(void)
+{
+	return "race:malloc_elem_free\nrace:vhost_set_ifname\n";
+}
+#endif
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 /* Claims every message, so that the library neither acts on one nor replies. */
