@@ -3,6 +3,7 @@ control_sources = files(
   'control/await.c',
   'control/bdev_methods.c',
   'control/config.c',
+  'control/framework_methods.c',
   'control/json.c',
   'control/keyring.c',
   'control/layer_methods.c',
@@ -14,11 +15,19 @@ control_sources = files(
   'control/record.c',
   'control/report_methods.c',
   'control/runtime_methods.c',
+  'control/saved.c',
+  'control/saved_rules.c',
   'control/source.c',
   'control/source_nvme.c',
   'control/split_methods.c',
+  'control/stats_methods.c',
 )
-control_dependencies = [bdev, nvmf_initiator, dependency('json-c', version: '>= 0.15')]
+control_dependencies = [
+  bdev,
+  nvmf_initiator,
+  dependency('libcrypto'),
+  dependency('json-c', version: '>= 0.15'),
+]
 control = declare_dependency(
   link_with: static_library('control', control_sources, dependencies: control_dependencies),
   dependencies: control_dependencies,
@@ -28,12 +37,16 @@ server_sources = files(
   'server/access.c',
   'server/disk.c',
   'server/flags.c',
+  'server/identity.c',
   'server/main.c',
+  'server/metrics.c',
+  'server/metrics_page.c',
   'server/rpc.c',
   'server/rpc_socket.c',
+  'server/state.c',
   'server/vhost_methods.c',
 )
-server_dependencies = [control, vhost, dependency('libsystemd')]
+server_dependencies = [control, vhost, dependency('libevent'), dependency('libsystemd')]
 executable('ferrule', server_sources, dependencies: server_dependencies, install: true)
 
 perf_sources = files(

@@ -93,7 +93,7 @@ struct bdev_info {
 	uuid_t uuid;
 	uint64_t size;
 	uint64_t base_offset; /* where a layer starts on its base */
-	uint32_t block_size; /* a power of two, at least 512 */
+	uint32_t block_size;  /* a power of two, at least 512 */
 	uint32_t physical_block_size;
 	uint32_t optimal_io_size;     /* 0: no preference */
 	uint32_t discard_granularity; /* 0: the block size */
@@ -148,10 +148,27 @@ struct bdev_stats {
 	uint64_t in_flight;
 };
 
-/* Totals over all channels, closed ones included. */
+/* Totals over all channels, closed ones included, since the last reset. */
 void bdev_get_stats(struct bdev *bdev, struct bdev_stats *stats);
+
+enum bdev_reset { BDEV_RESET_NONE, BDEV_RESET_ALL, BDEV_RESET_EXTREMES, BDEV_RESET_ERRORS };
+
+/*
+ * Reads and resets in one step, so that no request goes uncounted. With `reactor` it covers that
+ * one's channel alone, and returns false if there is none.
+ */
+bool bdev_take_stats(struct bdev *bdev, struct core_reactor *reactor, enum bdev_reset reset,
+		     struct bdev_stats *stats);
+/* Totals that no reset touches. The latencies of the same requests are added to the histograms. */
+void bdev_get_totals(struct bdev *bdev, struct bdev_stats *stats,
+		     struct core_histogram *const latencies[BDEV_OP_COUNT]);
 /* Adds the latencies of one operation to a histogram of BDEV_HISTOGRAM_PRECISION. */
 void bdev_get_latencies(struct bdev *bdev, enum bdev_op op, struct core_histogram *into);
+
+/* Has bdev_histogram_get() count a mask of operations from now, or with 0 all since creation. */
+int bdev_histogram_restart(struct bdev *bdev, unsigned ops);
+/* Adds those latencies to `into`; or, given a mask of `ops`, all of theirs since creation. */
+void bdev_histogram_get(struct bdev *bdev, unsigned ops, struct core_histogram *into);
 
 /* ---- Creating and deleting ---- */
 
@@ -215,6 +232,7 @@ enum bdev_fault_kind {
 	BDEV_FAULT_FAIL,  /* complete with -EIO, without reaching the base */
 	BDEV_FAULT_STALL, /* hold until the faults are cleared or the bdev deleted, then pass on */
 	BDEV_FAULT_CORRUPT, /* flip bits in the data that is read or written */
+	BDEV_FAULT_RETRIED, /* a shortage, which the caller never sees: pass the request on */
 };
 
 struct bdev_fault {
@@ -279,6 +297,12 @@ int bdev_nvme_reset(const char *name, uint16_t cntlid);
 /* Asks the first live path. */
 int bdev_nvme_get_health(const char *name, struct nvme_ctrlr_info *info,
 			 struct nvme_smart_log *health);
+
+/* May refuse a namespace its bdev. `path` is the one that it was found on. */
+typedef int bdev_nvme_guard_fn(const char *name, const struct nvme_ns_info *ns,
+			       const struct nvme_ctrlr_info *path);
+/* Call it before the first attach. */
+void bdev_nvme_set_guard(bdev_nvme_guard_fn *guard);
 
 /* A snapshot of one controller. */
 struct bdev_nvme_ctrlr_info {

@@ -7,8 +7,9 @@
 
 /* Counters of one channel, or of all the channels that a bdev has closed. */
 struct bdev_counters {
-	struct bdev_op_stats ops[BDEV_OP_COUNT];
+	struct bdev_op_stats ops[BDEV_OP_COUNT]; /* the minimum of nothing is UINT64_MAX */
 	struct core_histogram *latencies[BDEV_OP_COUNT];
+	struct bdev_op_stats cleared[BDEV_OP_COUNT]; /* what resets took from `ops` */
 };
 
 struct bdev_mapping {
@@ -40,6 +41,8 @@ struct bdev {
 	pthread_mutex_t channels_lock;
 	LIST_HEAD(, bdev_channel) channels;
 	struct bdev_counters closed;
+	struct core_histogram *histogram_start; /* as of bdev_histogram_restart(), or NULL */
+	unsigned histogram_ops;
 };
 
 struct bdev_channel {

@@ -242,6 +242,13 @@ static int disk_register(struct bdev_nvme_disk *disk, int numa_node)
 	return bdev_register(&definition);
 }
 
+static bdev_nvme_guard_fn *guard;
+
+void bdev_nvme_set_guard(bdev_nvme_guard_fn *function)
+{
+	guard = function;
+}
+
 int bdev_nvme_disk_create(const char *name, unsigned index, struct nvme_ctrlr *ctrlr,
 			  const struct nvme_ns *ns, struct bdev_nvme_disk **created)
 {
@@ -256,7 +263,8 @@ int bdev_nvme_disk_create(const char *name, unsigned index, struct nvme_ctrlr *c
 	nvme_ns_get_info(ns, &disk->info);
 	disk->paths[index] = (struct bdev_nvme_disk_path){ ctrlr, ns, disk->info.size };
 	nvme_ctrlr_get_info(ctrlr, &path);
-	if ((rc = disk_register(disk, path.numa_node)) < 0)
+	if ((guard && (rc = guard(name, &disk->info, &path)) < 0) ||
+	    (rc = disk_register(disk, path.numa_node)) < 0)
 		free(disk);
 	else
 		*created = disk;

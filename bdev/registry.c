@@ -45,6 +45,7 @@ void bdev_put(struct bdev *bdev)
 		struct bdev *base = bdev->base;
 
 		bdev_counters_release(&bdev->closed);
+		free(bdev->histogram_start);
 		free(bdev);
 		bdev = base;
 	}

@@ -6,6 +6,7 @@
 
 #include "app/control/nvme.h"
 #include "app/control/record.h"
+#include "app/control/saved.h"
 
 #define LAYERS_MAX 64 /* deeper than any stack: layers may name each other in a circle */
 
@@ -35,7 +36,7 @@ bool control_bdev_is_expected(const char *name)
 	CORE_AUTO_FREE char *base = NULL;
 
 	for (int depth = 0; name && depth < LAYERS_MAX; depth++) {
-		if (control_nvme_expects(name))
+		if (control_nvme_expects(name) || control_saved_makes(name, CONTROL_SAVED_OWED))
 			return true;
 
 		char *lower = control_record_base(name);
@@ -61,6 +62,8 @@ int control_call_or_defer(const char *method, json_object *params)
 		return core_fail(-ENOMEM, "%s: out of memory", method);
 	control_append_string(call, method);
 	json_object_array_add(call, copy);
+	/* If it is a call that is saved, a state file written meanwhile must have it. */
+	control_saved_owe(method, params);
 	pthread_mutex_lock(&await.lock);
 	json_object_array_add(await.calls, call);
 	pthread_mutex_unlock(&await.lock);

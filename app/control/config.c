@@ -1,4 +1,6 @@
 /* Config files: lists of calls, grouped by subsystem as SPDK saves them. */
+#include "app/control/config.h"
+
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,8 +10,7 @@
 #include "app/control/control.h"
 #include "app/control/record.h"
 
-#define CONFIG_MAX_MIB 4
-#define CONFIG_MAX (CONFIG_MAX_MIB * CORE_MIB)
+#define CONFIG_MAX (CONTROL_CONFIG_MAX_MIB * CORE_MIB)
 #define UTF8_BOM "\xef\xbb\xbf"
 /* The pass before the first phase only checks, so that a slip anywhere changes nothing. */
 #define PASS_CHECK (CONTROL_PHASE_OPTIONS - 1)
@@ -23,7 +24,14 @@ static const struct control_param *const entry_params =
 /* A call that we lack under any other subsystem configures something other than our disks. */
 static const char *const own_subsystems[] = { "bdev", "vhost_blk", "vhost", NULL };
 
-static int read_json(const char *path, json_object **root)
+static bool ignore_errors;
+
+void control_config_ignore_errors(void)
+{
+	ignore_errors = true;
+}
+
+int control_config_read(const char *path, json_object **root)
 {
 	/* Pages that the file does not reach are never touched. */
 	CORE_AUTO_FREE char *text = malloc(CONFIG_MAX + 2);
@@ -42,7 +50,7 @@ static int read_json(const char *path, json_object **root)
 		return core_fail(-EFBIG,
 				 "it is over %d MiB; give a JSON config, and disk images "
 				 "with --disk",
-				 CONFIG_MAX_MIB);
+				 CONTROL_CONFIG_MAX_MIB);
 	if (memchr(text, 0, length))
 		return core_fail(-EILSEQ, "it is UTF-16 or not text; save it as UTF-8");
 	text[length++] = '\n';
@@ -69,9 +77,9 @@ static int run_entry(json_object *entry, const char *subsystem, int pass)
 	    control_method_find("vhost_create_blk_controller", &method) < 0)
 		return 0;
 	if ((rc = control_method_find(name, &method)) < 0) {
-		if (control_choice_index(own_subsystems, subsystem) >= 0)
+		if (rc == -ENOTSUP || control_choice_index(own_subsystems, subsystem) >= 0)
 			return rc;
-		if (pass == CONTROL_PHASE_CONTROLLERS)
+		if (pass == CONTROL_PHASE_LAST)
 			core_log(CORE_LOG_WARNING, "skipped a call of the subsystem %s: %s",
 				 subsystem, core_error());
 		return 0;
@@ -98,6 +106,17 @@ static json_object *item_at(json_object *value, size_t index)
 							   : value;
 }
 
+/* Returns a new batch of all the calls but one. */
+static json_object *without(json_object *batch, size_t index)
+{
+	json_object *rest = json_object_new_array();
+
+	for (size_t i = 0; i < item_count(batch); i++)
+		if (i != index)
+			json_object_array_add(rest, json_object_get(item_at(batch, i)));
+	return rest;
+}
+
 static int run_subsystem(json_object *subsystem, size_t index, int pass)
 {
 	int rc = control_params_check(subsystem_params, subsystem);
@@ -111,10 +130,18 @@ static int run_subsystem(json_object *subsystem, size_t index, int pass)
 	for (size_t i = 0; entries && i < item_count(entries); i++) {
 		json_object *batch = item_at(entries, i);
 
-		for (size_t j = 0; j < item_count(batch); j++)
-			if ((rc = run_entry(item_at(batch, j), name, pass)) < 0)
-				return core_fail(rc, "%.64s entry %zu: %s", name, i + 1,
-						 core_error());
+		for (size_t j = 0; j < item_count(batch); j++) {
+			if ((rc = run_entry(item_at(batch, j), name, pass)) == 0)
+				continue;
+			core_error_set("%.64s entry %zu: %s", name, i + 1, core_error());
+			if (!ignore_errors)
+				return rc;
+			core_log(CORE_LOG_WARNING, "config: passed over %s", core_error());
+			/* Or each later pass would complain of it again. */
+			json_object_array_put_idx(entries, i, without(batch, j));
+			batch = item_at(entries, i);
+			j--;
+		}
 	}
 	return 0;
 }
@@ -144,12 +171,12 @@ int control_config_load(const char *path, int (*add_bdevs)(void))
 	CONTROL_AUTO_PUT json_object *root = NULL;
 	int rc;
 
-	if ((rc = read_json(path, &root)) < 0 ||
+	if ((rc = control_config_read(path, &root)) < 0 ||
 	    (rc = run_root(root, PASS_CHECK, CONTROL_PHASE_OPTIONS)) < 0)
 		return core_fail(rc, "config %s: %s", path, core_error());
 	if (add_bdevs && (rc = add_bdevs()) < 0)
 		return rc;
-	if ((rc = run_root(root, CONTROL_PHASE_BDEVS, CONTROL_PHASE_CONTROLLERS)) < 0)
+	if ((rc = run_root(root, CONTROL_PHASE_BDEVS, CONTROL_PHASE_LAST)) < 0)
 		return core_fail(rc, "config %s: %s", path, core_error());
 	control_records_warn_waiting();
 	return 0;

@@ -58,10 +58,11 @@ static const unsigned io_type_ops[] = {
 	1 << BDEV_OP_READ,  1 << BDEV_OP_WRITE,	      1 << BDEV_OP_DISCARD,
 	1 << BDEV_OP_FLUSH, (1 << BDEV_OP_COUNT) - 1, 0,
 };
-static const char *const error_types[] = { "failure", "pending", "corrupt_data", "nvme_failure",
-					   NULL };
+static const char *const error_types[] = { "failure",	   "pending", "corrupt_data",
+					   "nvme_failure", "nomem",   NULL };
 static const enum bdev_fault_kind error_kinds[] = { BDEV_FAULT_FAIL, BDEV_FAULT_STALL,
-						    BDEV_FAULT_CORRUPT, BDEV_FAULT_FAIL };
+						    BDEV_FAULT_CORRUPT, BDEV_FAULT_FAIL,
+						    BDEV_FAULT_RETRIED };
 
 static int error_inject(struct control_call *call)
 {
@@ -129,6 +130,11 @@ static int delay_create(struct control_call *call)
 	if (strcmp(name, base) == 0)
 		return core_fail(-EEXIST, "bdev %s: a layer needs a name other than its base's",
 				 name);
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(latency_keys); i += 2)
+		if (control_get_int(call->params, latency_keys[i + 1], 0) <
+		    control_get_int(call->params, latency_keys[i], 0))
+			return core_fail(-EINVAL, "bdev %s: %s is below %s; raise it", name,
+					 latency_keys[i + 1], latency_keys[i]);
 	call->result = json_object_new_string(name);
 	return control_record_create(CONTROL_BDEV, name, base, call, make_delay);
 }

@@ -25,6 +25,8 @@
 
 /* nvme_options.c: from checked parameters to the driver's options. */
 
+/* -A and -B: allows only the drives that it is called for, or all but those. */
+int control_nvme_list_drive(const char *address, bool allowed);
 int control_nvme_read_trid(json_object *params, struct nvme_transport_id *trid);
 /* Reads whichever of bdev_nvme_attach_controller's parameters are there. It does not normalize. */
 int control_nvme_read_options(json_object *params, struct nvme_options *options);

@@ -94,6 +94,52 @@ int control_nvme_read_trid(json_object *params, struct nvme_transport_id *trid)
 	return 0;
 }
 
+static struct {
+	bool allowed;
+	size_t count;
+	char addresses[256][16];
+} drives;
+
+static int respell_drive(const char *address, char respelt[16])
+{
+	struct nvme_options path = { .trid.trtype = "PCIe", .policy = nvme_default_policy };
+
+	snprintf(path.trid.traddr, sizeof(path.trid.traddr), "%s", address);
+
+	int rc = nvme_options_normalize(&path);
+
+	snprintf(respelt, 16, "%.15s", path.trid.traddr);
+	return rc;
+}
+
+int control_nvme_list_drive(const char *address, bool allowed)
+{
+	if (drives.count > 0 && drives.allowed != allowed)
+		return core_fail(-EINVAL, "-A and -B exclude each other; remove one");
+	if (drives.count == CORE_ARRAY_SIZE(drives.addresses))
+		return core_fail(-E2BIG, "-A and -B take at most %zu drives", drives.count);
+	drives.allowed = allowed;
+	return respell_drive(address, drives.addresses[drives.count++]);
+}
+
+static int check_drive(const struct nvme_transport_id *trid)
+{
+	bool listed = false;
+	char address[16];
+
+	if (!drives.count || strcasecmp(trid->trtype, "PCIe") != 0 ||
+	    respell_drive(trid->traddr, address) < 0)
+		return 0;
+	for (size_t i = 0; i < drives.count; i++)
+		listed |= strcmp(drives.addresses[i], address) == 0;
+	return listed == drives.allowed
+		       ? 0
+		       : core_fail(
+				 -EPERM,
+				 "nvme %s: the server's -%c flags rule this drive out; change them",
+				 address, drives.allowed ? 'A' : 'B');
+}
+
 static int read_key(json_object *params, const char *key, struct nvme_key *found)
 {
 	const char *name = control_get_string(params, key);
@@ -124,6 +170,7 @@ int control_nvme_read_options(json_object *params, struct nvme_options *options)
 	options->policy.connect_timeout_ns =
 		CORE_MAX(options->policy.connect_timeout_ns, connect_ns);
 	if ((rc = control_nvme_read_trid(params, &options->trid)) < 0 ||
+	    (rc = check_drive(&options->trid)) < 0 ||
 	    (rc = read_reconnection(params, &options->policy)) < 0 ||
 	    (rc = read_key(params, "dhchap_key", &options->dhchap_key)) < 0 ||
 	    (rc = read_key(params, "dhchap_ctrlr_key", &options->dhchap_ctrlr_key)) < 0)

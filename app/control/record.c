@@ -7,6 +7,7 @@
 #include "app/control/await.h"
 #include "app/control/control.h"
 #include "app/control/nvme.h"
+#include "app/control/saved.h"
 
 struct record {
 	enum control_kind kind;
@@ -297,6 +298,7 @@ void control_stop(void)
 {
 	control_nvme_stop();
 	control_await_stop();
+	control_saved_forget();
 	bdev_delete_all();
 	for (struct record *record = TAILQ_FIRST(&records), *next; record; record = next) {
 		next = TAILQ_NEXT(record, link);

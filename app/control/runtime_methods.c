@@ -1,17 +1,28 @@
 /* Methods about the process itself. */
+#include <errno.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
-#include "app/control/method.h"
+#include "app/control/saved.h"
 
 static int get_methods(struct control_call *call)
 {
+	bool current = control_get_bool(call->params, "current");
 	const struct control_method *method;
 
 	call->result = json_object_new_array();
-	for (size_t i = 0; (method = control_method_at(i)); i++)
+	for (size_t i = 0; (method = control_method_at(i)); i++) {
+		if (!control_method_is_exposed(method) ||
+		    (current && !control_method_is_current(method)))
+			continue;
 		control_append_string(call->result, method->name);
+		if (control_get_bool(call->params, "include_aliases") &&
+		    control_method_alias(method))
+			control_append_string(call->result, control_method_alias(method));
+	}
 	return 0;
 }
 
@@ -25,6 +36,8 @@ static int describe_methods(struct control_call *call)
 
 		control_set_string(item, "name", method->name);
 		control_set_string(item, "help", method->help);
+		control_set_string(item, "alias", control_method_alias(method));
+		control_set_bool(item, "saved", control_method_is_saved(method));
 		json_object_object_add(item, "params", control_params_describe(method->params));
 	}
 	return 0;
@@ -44,6 +57,65 @@ static int get_version(struct control_call *call)
 		control_set_int(fields, parts[i], strtol(rest + (*rest == '.'), &rest, 10));
 	control_set_string(fields, "suffix", rest);
 	return 0;
+}
+
+/* SPDK's threads move between reactors. Here a reactor is one thread, numbered from 1. */
+static void describe_thread(json_object *item, unsigned index, const struct core_reactor_info *info)
+{
+	char text[CORE_CPUSET_TEXT_MAX];
+	cpu_set_t core;
+
+	snprintf(text, sizeof(text), "reactor_%d", info->cpu);
+	control_set_string(item, "name", text);
+	control_set_int(item, "id", index + 1);
+	CPU_ZERO(&core);
+	CPU_SET(info->cpu, &core);
+	control_set_string(item, "cpumask", core_cpuset_format(&core, text));
+	control_set_int(item, "elapsed", (int64_t)(info->busy_ns + info->spin_ns + info->sleep_ns));
+}
+
+static int get_thread_stats(struct control_call *call)
+{
+	call->result = json_object_new_object();
+	control_set_int(call->result, "tick_rate", CORE_SEC);
+
+	json_object *threads = control_set_array(call->result, "threads");
+
+	for (unsigned i = 0; i < core_reactor_count(); i++) {
+		json_object *item = control_append_object(threads);
+		struct core_reactor_info info;
+
+		core_reactor_get_info(core_reactor_at(i), &info);
+		describe_thread(item, i, &info);
+		control_set_int(item, "busy", (int64_t)info.busy_ns);
+		control_set_int(item, "idle", (int64_t)(info.spin_ns + info.sleep_ns));
+		control_set_int(item, "active_pollers_count", info.pollers);
+		control_set_int(item, "timed_pollers_count", 0);
+		control_set_int(item, "paused_pollers_count", 0);
+	}
+	return 0;
+}
+
+/* The core's time as the kernel counts it, whoever used it. */
+static void describe_core(json_object *item, int cpu)
+{
+	FILE *file = fopen("/proc/stat", "re");
+	int64_t times[7] = { 0 }; /* user, nice, system, idle, iowait, irq, softirq */
+	char line[512], label[32];
+	int length = snprintf(label, sizeof(label), "cpu%d ", cpu);
+
+	while (file && fgets(line, sizeof(line), file)) {
+		char *rest = line + length;
+
+		for (size_t i = 0; strncmp(line, label, length) == 0 && i < CORE_ARRAY_SIZE(times);
+		     i++)
+			times[i] = strtoll(rest, &rest, 10);
+	}
+	if (file)
+		fclose(file);
+	control_set_int(item, "usr", times[0]);
+	control_set_int(item, "sys", times[2]);
+	control_set_int(item, "irq", times[5] + times[6]);
 }
 
 static int get_reactors(struct control_call *call)
@@ -67,7 +139,9 @@ static int get_reactors(struct control_call *call)
 		control_set_int(item, "asleep", (int64_t)info.sleep_ns);
 		control_set_int(item, "queues", info.claims);
 		control_set_bool(item, "in_interrupt", false);
-		control_set_array(item, "lw_threads");
+		describe_core(item, info.cpu);
+		describe_thread(control_append_object(control_set_array(item, "lw_threads")), i,
+				&info);
 	}
 	return 0;
 }
@@ -79,9 +153,15 @@ static const int signal_numbers[] = { SIGINT, SIGTERM, SIGQUIT, SIGHUP, SIGKILL,
 static int kill_instance(struct control_call *call)
 {
 	const char *name = control_get_string(call->params, "sig_name");
+	char number[16];
 
-	kill(getpid(), signal_numbers[control_choice_index(signal_names, name)]);
-	return 0;
+	for (size_t i = 0; signal_names[i]; i++) {
+		snprintf(number, sizeof(number), "%d", signal_numbers[i]);
+		if (strcasecmp(name, signal_names[i]) == 0 || strcmp(name, number) == 0)
+			return kill(getpid(), signal_numbers[i]);
+	}
+	return core_fail(-EINVAL,
+			 "\"%.64s\" is not a signal that it sends; give one such as SIGTERM", name);
 }
 
 static const char *const log_levels[] = {
@@ -96,6 +176,13 @@ static int set_log_level(struct control_call *call)
 	return 0;
 }
 
+#define LOG_LEVEL_METHOD(name_)                                                               \
+	{                                                                                     \
+		.name = (name_), .help = "Sets how much is logged.", .run = set_log_level,    \
+		.phase = CONTROL_PHASE_OPTIONS,                                               \
+		.params = CONTROL_PARAMS(CONTROL_PARAM("level", CHOICE, REQUIRED,             \
+						       "a level such as NOTICE", log_levels)) \
+	}
 #define IGNORED_METHOD(name_)                                                 \
 	{                                                                     \
 		.name = (name_), .help = "Tunes SPDK, and does nothing here." \
@@ -107,43 +194,51 @@ const struct control_method control_runtime_methods[] = {
 		.name = "rpc_get_methods",
 		.help = "Lists the names of the methods.",
 		.run = get_methods,
+		.early = true,
 		.params_code = CONTROL_INVALID_PARAMS,
 		.params = CONTROL_PARAMS(
-			CONTROL_PARAM("current", BOOL, IGNORED, "every method can always be called"),
-			CONTROL_PARAM("include_aliases", BOOL, IGNORED, "there are none")),
+			CONTROL_PARAM("current", BOOL, OPTIONAL, "only those that can be called now"),
+			CONTROL_PARAM("include_aliases", BOOL, OPTIONAL, "their old names too")),
 	}, {
 		.name = "rpc_describe_methods",
 		.help = "Lists the methods with their parameters.",
 		.run = describe_methods,
+		.early = true,
 		.params_code = CONTROL_INVALID_PARAMS,
 		.params = CONTROL_NO_PARAMS,
 	}, {
 		.name = "spdk_get_version",
 		.help = "Gives Ferrule's version.",
 		.run = get_version,
+		.early = true,
 		.params_code = CONTROL_INVALID_PARAMS,
 		.params = CONTROL_NO_PARAMS,
 	}, {
 		.name = "framework_get_reactors",
 		.help = "Lists the reactors and their load.",
 		.run = get_reactors,
+		.early = true,
+		.params_code = CONTROL_INVALID_PARAMS,
+		.params = CONTROL_NO_PARAMS,
+	}, {
+		.name = "thread_get_stats",
+		.help = "Lists each reactor as a thread, with its load.",
+		.run = get_thread_stats,
+		.early = true,
 		.params_code = CONTROL_INVALID_PARAMS,
 		.params = CONTROL_NO_PARAMS,
 	}, {
 		.name = "spdk_kill_instance",
 		.help = "Sends the server a signal.",
 		.run = kill_instance,
+		.early = true,
+		.failure_code = CONTROL_INVALID_PARAMS,
 		.params_code = CONTROL_INVALID_PARAMS,
 		.params = CONTROL_PARAMS(
-			CONTROL_PARAM("sig_name", CHOICE, REQUIRED, "a signal such as SIGTERM", signal_names)),
-	}, {
-		.name = "log_set_level",
-		.help = "Sets how much is logged.",
-		.run = set_log_level,
-		.phase = CONTROL_PHASE_OPTIONS,
-		.params = CONTROL_PARAMS(
-			CONTROL_PARAM("level", CHOICE, REQUIRED, "a level such as NOTICE", log_levels)),
+			CONTROL_PARAM("sig_name", STRING, REQUIRED, "SIGTERM or SIGINT to stop cleanly; SIGQUIT, SIGHUP, SIGKILL or SIGUSR1; or its number")),
 	},
+	LOG_LEVEL_METHOD("log_set_level"),
+	LOG_LEVEL_METHOD("log_set_print_level"),
 	IGNORED_METHOD("accel_set_options"),
 	IGNORED_METHOD("bdev_raid_set_options"),
 	IGNORED_METHOD("bdev_set_options"),

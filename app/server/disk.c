@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "app/control/nvme.h"
 #include "app/control/record.h"
+#include "app/control/saved.h"
 #include "app/server/server.h"
 #include "bdev/bdev.h"
 
@@ -26,9 +26,20 @@ static int explain(const struct server_disk *disk, int rc)
 	return rc < 0 ? core_fail(rc, "--disk %.64s: %s", disk->name, core_error()) : 0;
 }
 
+/* The name of a disk that is not restored is taken too. */
+static int create_source(struct server_disk *disk)
+{
+	if (control_saved_deleter(disk->name))
+		return core_fail(
+			-EEXIST, "disk %s: the name is taken%s; choose another", disk->name,
+			control_saved_makes(disk->name, CONTROL_SAVED_OWED) ? " in the state file"
+									    : "");
+	return control_source_create(disk->name, disk->source, &disk->export);
+}
+
 int server_disk_open(struct server_disk *disk)
 {
-	return explain(disk, control_source_create(disk->name, disk->source, &disk->export));
+	return explain(disk, create_source(disk));
 }
 
 static int create_controller(const struct server_disk *disk)
@@ -61,20 +72,19 @@ static int call_with(const char *method, const char *key, const char *value)
 	return control_method_call(method, params);
 }
 
-/* Returns -ENODEV if there is no such bdev. */
+/* Returns -ENODEV if there is no such bdev. The keys that its URI named go with it. */
 static int delete_source(const char *name)
 {
-	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_find(name);
-	CONTROL_AUTO_NVME_LIST struct bdev_nvme_ctrlr_info *pending = NULL;
-	struct bdev_info info;
-	char method[64];
+	static const char *const keys[] = { "dhchap_key", "dhchap_ctrlr_key" };
+	const char *method = control_saved_deleter(name);
+	int rc = method ? call_with(method, "name", name) : -ENODEV;
+	char key[2 * BDEV_NAME_MAX];
 
-	/* A disk whose target has yet to answer has a controller and no bdev. */
-	if (!bdev)
-		return bdev_nvme_list(name, &pending) == 0 && pending->single ? call_with("bdev_nvme_detach_controller", "name", name) : -ENODEV;
-	bdev_get_info(bdev, &info);
-	snprintf(method, sizeof(method), "bdev_%s_delete", info.module);
-	return call_with(strcmp(info.module, "nvme") ? method : "bdev_nvme_detach_controller", "name", name);
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(keys) && (rc == 0 || !method); i++) {
+		snprintf(key, sizeof(key), "%s.%s", name, keys[i]);
+		call_with("keyring_file_remove_key", "name", key);
+	}
+	return rc;
 }
 
 static int disk_add(struct control_call *call)
@@ -83,7 +93,7 @@ static int disk_add(struct control_call *call)
 	int rc = server_disk_parse(control_get_string(call->params, "disk"), &disk);
 	CORE_AUTO_FREE char *name = disk.name;
 
-	if (rc < 0 || (rc = control_source_create(name, disk.source, &disk.export)) < 0)
+	if (rc < 0 || (rc = create_source(&disk)) < 0)
 		return rc;
 	if ((rc = create_controller(&disk)) < 0) {
 		CORE_AUTO_FREE char *cause = strdup(core_error());
@@ -108,10 +118,15 @@ static int check_unshared(const char *name)
 	int count = vhost_controller_list(&list);
 
 	if (control_record_is_base(name))
-		return core_fail(-EBUSY, "disk %s: another bdev is stacked on it; delete that first", name);
+		return core_fail(-EBUSY,
+				 "disk %s: another bdev is stacked on it; delete that first", name);
 	for (int i = 0; i < count; i++)
-		if (list[i].bdev_present && strcmp(list[i].bdev_name, name) == 0 && strcmp(list[i].name, name) != 0)
-			return core_fail(-EBUSY, "disk %s: the controller %s serves it too; delete that first", name, list[i].name);
+		if (list[i].bdev_present && strcmp(list[i].bdev_name, name) == 0 &&
+		    strcmp(list[i].name, name) != 0)
+			return core_fail(
+				-EBUSY,
+				"disk %s: the controller %s serves it too; delete that first", name,
+				list[i].name);
 	return CORE_MIN(count, 0);
 }
 
@@ -129,7 +144,11 @@ static int disk_remove(struct control_call *call)
 		return served;
 	if ((rc = delete_source(name)) != -ENODEV)
 		return rc;
-	return served == 0 ? 0 : core_fail(rc, "there is no disk named %s; vhost_get_controllers lists them", name);
+	return served == 0
+		       ? 0
+		       : core_fail(rc,
+				   "there is no disk named %s; vhost_get_controllers lists them",
+				   name);
 }
 
 /* clang-format off */

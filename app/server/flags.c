@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "app/control/nvme.h"
 #include "app/server/server.h"
 
 struct server_options server_options;
@@ -15,6 +16,8 @@ static const char usage[] =
 	"      --disk NAME=SOURCE  serve SOURCE on the socket DIR/NAME, and print QEMU's "
 	"arguments\n"
 	"  -c, --config FILE       run the calls of a JSON config (also --json)\n"
+	"      --state-file PATH   keep changes there, and restore them at start in place of -c\n"
+	"      --metrics IP:PORT   serve Prometheus metrics at /metrics\n"
 	"  -m, --cpumask MASK      the cores that poll: hex, or a list such as [0,2-3]\n"
 	"                          (default: the first core that the process may use)\n"
 	"  -S, --socket-dir DIR    the directory of vhost sockets (default: the working one)\n"
@@ -23,6 +26,8 @@ static const char usage[] =
 	"  -r, --rpc-socket PATH   the JSON-RPC socket\n"
 	"                          (default: $FERRULE_RPC_SOCKET, or " SERVER_RPC_PATH ")\n"
 	"      --no-rpc-server     have no RPC socket\n"
+	"      --rpcs-allowed A,B  answer only these methods\n"
+	"      --wait-for-rpc      make no disk before framework_start_init is called\n"
 	"  -f, --pid-file FILE     write the process id there\n"
 	"  -L, --logflag NAME      log everything; --silence-noticelog logs only trouble\n"
 	"  -h, --help              print this text\n"
@@ -92,6 +97,16 @@ static int log_less(const char *value)
 	return 0;
 }
 
+static int allow_drive(const char *address)
+{
+	return control_nvme_list_drive(address, true);
+}
+
+static int block_drive(const char *address)
+{
+	return control_nvme_list_drive(address, false);
+}
+
 #define TEXT(field) required_argument, .text = &server_options.field
 #define SWITCH(field) no_argument, .set = &server_options.field
 #define TAKE(argument, function) argument##_argument, .take = (function)
@@ -109,6 +124,15 @@ static const struct flag flags[] = {
 	{ "socket-mode", 0, TEXT(socket_mode) },
 	{ "rpc-socket", 'r', TEXT(rpc_path) },
 	{ "no-rpc-server", 0, SWITCH(no_rpc) },
+	{ "rpcs-allowed", 0, TEXT(rpcs_allowed) },
+	{ "wait-for-rpc", 0, SWITCH(wait_for_rpc) },
+	{ "json-ignore-init-errors", 0, SWITCH(ignore_errors) },
+	{ "state-file", 0, TEXT(state_file) },
+	{ "metrics", 0, TEXT(metrics) },
+	{ "pci-allowed", 'A', TAKE(required, allow_drive) },
+	{ "pci-whitelist", 'W', TAKE(required, allow_drive) },
+	{ "pci-blocked", 'B', TAKE(required, block_drive) },
+	{ "pci-blacklist", 0, TAKE(required, block_drive) },
 	{ "pid-file", 'f', TEXT(pid_file) },
 	{ "logflag", 'L', TAKE(required, log_more) },
 	{ "silence-noticelog", 0, TAKE(no, log_less) },
@@ -133,10 +157,6 @@ static const struct flag flags[] = {
 	{ "no-huge", 0, IGNORED(no) },
 	{ "no-pci", 'u', IGNORED(no) },
 	{ "num-trace-entries", 0, IGNORED(required) },
-	{ "pci-allowed", 'A', IGNORED(required) },
-	{ "pci-blacklist", 0, IGNORED(required) },
-	{ "pci-blocked", 'B', IGNORED(required) },
-	{ "pci-whitelist", 'W', IGNORED(required) },
 	{ "shm-id", 'i', IGNORED(required) },
 	{ "single-file-segments", 'g', IGNORED(no) },
 	{ "tpoint-group", 'e', IGNORED(required) },
@@ -190,6 +210,10 @@ static int check_together(const struct server_options *options)
 {
 	if (options->cpumask && options->lcores)
 		return core_fail(-EINVAL, "-m and --lcores both name the cores; remove one");
+	if (options->wait_for_rpc && options->no_rpc)
+		return core_fail(
+			-EINVAL,
+			"--wait-for-rpc would wait for ever with --no-rpc-server; remove one");
 	return server_access_set_default(options->socket_owner, options->socket_group,
 					 options->socket_mode);
 }

@@ -4,6 +4,7 @@
 #include <locale.h>
 #include <semaphore.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -11,17 +12,21 @@
 #include <unistd.h>
 
 #include "app/control/await.h"
+#include "app/control/config.h"
+#include "app/control/saved.h"
 #include "app/server/server.h"
 #include "vhost/vhost.h"
 
 #define EXIT_USAGE 2
 
 static struct server_options *const options = &server_options;
-static sem_t stop_requested;
+static sem_t woken; /* by a signal, or by framework_start_init */
+static atomic_bool stop_requested;
 
 static void request_stop(int signal_number)
 {
-	sem_post(&stop_requested);
+	stop_requested = true;
+	sem_post(&woken);
 }
 
 static void prepare_process(void)
@@ -30,7 +35,7 @@ static void prepare_process(void)
 	struct sigaction stop = { .sa_handler = request_stop };
 	struct rlimit files;
 
-	sem_init(&stop_requested, 0, 0);
+	sem_init(&woken, 0, 0);
 	sigaction(SIGINT, &stop, NULL);
 	sigaction(SIGTERM, &stop, NULL);
 	signal(SIGPIPE, SIG_IGN);
@@ -46,8 +51,8 @@ static void prepare_process(void)
 
 static void wait_for_stop(void)
 {
-	while (sem_wait(&stop_requested) < 0)
-		continue;
+	while (!stop_requested)
+		sem_wait(&woken);
 	sd_notify(0, "STOPPING=1");
 	/* A second signal must not interrupt the drain. */
 	signal(SIGINT, SIG_IGN);
@@ -57,10 +62,12 @@ static void wait_for_stop(void)
 /* As SPDK's, it is never removed. */
 static int write_pid_file(const char *path)
 {
-	CORE_AUTO_CLOSE int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0644);
+	CORE_AUTO_CLOSE int fd =
+		open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0644);
 
 	if (fd < 0 || dprintf(fd, "%d\n", getpid()) < 0)
-		return core_fail(-errno, "pid file %s: %m; give -f a file that this user may write", path);
+		return core_fail(-errno, "pid file %s: %m; give -f a file that this user may write",
+				 path);
 	return 0;
 }
 
@@ -80,32 +87,89 @@ static int listen_rpc(char **moved_to)
 	return rc;
 }
 
-static int open_disks(void)
+/* The flags make their disks again at each start, so the state file leaves those out. */
+static int run_disk_flags(bool serve)
 {
 	int rc = 0;
 
+	control_saved_set_from_flags(true);
 	for (size_t i = 0; i < options->disk_count && rc == 0; i++)
-		rc = server_disk_open(&options->disks[i]);
+		rc = serve ? server_disk_serve(&options->disks[i])
+			   : server_disk_open(&options->disks[i]);
+	control_saved_set_from_flags(false);
 	return rc;
+}
+
+static void request_init(void)
+{
+	sem_post(&woken);
+}
+
+static int wait_for_init(void)
+{
+	control_init_hold(request_init);
+
+	int rc = server_rpc_start();
+
+	if (rc < 0)
+		return rc;
+	core_log(CORE_LOG_NOTICE, "waiting for a call of framework_start_init");
+	/* Or systemd would never run what is to make that call. */
+	sd_notify(0, "READY=1");
+	while (sem_wait(&woken) < 0)
+		continue;
+	return stop_requested ? -ECANCELED : 0;
+}
+
+/* Runs between the options and the bdevs of a config, which can then stack layers on these. */
+static int open_disks(void)
+{
+	int rc = options->wait_for_rpc ? wait_for_init() : 0;
+
+	return rc ?: run_disk_flags(false);
+}
+
+static int restore(void)
+{
+	int rc;
+
+	core_log(CORE_LOG_NOTICE, "restoring the state file %s%s%s", options->state_file,
+		 options->config ? ", which replaces the config " : "", options->config ?: "");
+	control_saved_pay(CONTROL_PHASE_OPTIONS, CONTROL_PHASE_OPTIONS);
+	if ((rc = open_disks()) < 0)
+		return rc;
+	control_saved_pay(CONTROL_PHASE_BDEVS, CONTROL_PHASE_ADJUST);
+	if ((rc = run_disk_flags(true)) == 0)
+		control_saved_pay(CONTROL_PHASE_CONTROLLERS, CONTROL_PHASE_LAST);
+	return rc;
+}
+
+static int make_disks(void)
+{
+	int rc = options->state_file ? server_state_open(options->state_file) : 0;
+
+	if (rc != 0)
+		return rc < 0 ? rc : restore();
+	if (options->ignore_errors)
+		control_config_ignore_errors();
+	rc = options->config ? control_config_load(options->config, open_disks) : open_disks();
+	return rc ?: run_disk_flags(true);
 }
 
 static int start_serving(void)
 {
 	CORE_AUTO_FREE char *moved_to = NULL;
-	int rc = options->no_rpc ? 0 : listen_rpc(&moved_to);
+	int rc;
 
-	if (options->pid_file && rc == 0)
-		rc = write_pid_file(options->pid_file);
+	control_methods_expose(options->rpcs_allowed);
 	control_set_starting(true);
-	/* The config comes between, so that it can stack layers on these bdevs. */
-	if (rc == 0)
-		rc = options->config ? control_config_load(options->config, open_disks)
-				    : open_disks();
-	for (size_t i = 0; i < options->disk_count && rc == 0; i++)
-		rc = server_disk_serve(&options->disks[i]);
-	control_set_starting(false);
-	if (rc < 0)
+	if ((!options->no_rpc && (rc = listen_rpc(&moved_to)) < 0) ||
+	    (options->metrics && (rc = server_metrics_listen(options->metrics)) < 0) ||
+	    (options->pid_file && (rc = write_pid_file(options->pid_file)) < 0) ||
+	    (rc = make_disks()) < 0 || (options->state_file && (rc = server_state_start()) < 0) ||
+	    (options->metrics && (rc = server_metrics_start()) < 0))
 		return rc;
+	control_set_starting(false);
 
 	if (moved_to)
 		core_log(CORE_LOG_NOTICE, "%s is taken, so this server's RPC socket is %s",
@@ -118,7 +182,7 @@ static int start_serving(void)
 	core_log_flush();
 	if (options->disk_count)
 		server_disks_print_qemu_args(options->disks, options->disk_count, stdout);
-	if (!options->no_rpc && (rc = server_rpc_start()) < 0)
+	if (!options->no_rpc && !options->wait_for_rpc && (rc = server_rpc_start()) < 0)
 		return rc;
 	sd_notify(0, "READY=1");
 	return 0;
@@ -141,10 +205,16 @@ static int run(void)
 	    (rc = server_flags_choose_cores(&cores)) < 0 || (rc = core_start(&cores)) < 0)
 		return report(rc);
 	if ((rc = report(vhost_start())) == 0) {
-		if ((rc = report(start_serving())) == 0)
+		rc = start_serving();
+		control_init_end(rc == 0);
+		if (rc == -ECANCELED && stop_requested)
+			rc = 0;
+		if (report(rc) == 0)
 			wait_for_stop();
 		vhost_announce_stop();
+		server_metrics_stop();
 		server_rpc_stop();
+		server_state_stop();
 		/* Again, since the last RPC calls may have injected new faults. */
 		control_end_waits();
 		vhost_stop();
@@ -163,5 +233,6 @@ int main(int argc, char **argv)
 	prepare_process();
 	control_methods_add(server_vhost_methods);
 	control_methods_add(server_disk_methods);
+	control_methods_add(server_state_methods);
 	return run() < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <wchar.h>
 
+#include "app/control/saved.h"
 #include "app/server/server.h"
 
 #define REQUEST_MAX_KIB 256
@@ -138,13 +139,25 @@ static json_object *answer(json_object *request)
 		return error_new(id, CONTROL_INVALID_REQUEST, NULL);
 	if (control_method_find(control_get_string(request, "method"), &method) < 0)
 		return error_new(id, CONTROL_METHOD_NOT_FOUND, "Method not found");
+	if (!control_method_is_exposed(method)) {
+		core_error_set("%s is not among the server's --rpcs-allowed", method->name);
+		return error_new(id, CONTROL_METHOD_NOT_FOUND, "Method not found");
+	}
+	if (!control_method_is_early(method) && control_init_is_held()) {
+		core_error_set("%s has to wait, as the server has --wait-for-rpc; call "
+			       "framework_start_init first",
+			       method->name);
+		return error_new(id, CONTROL_INVALID_STATE, NULL);
+	}
 	if (control_method_check(method, params) < 0)
 		return error_new(id, method->params_code ?: CONTROL_INTERNAL_ERROR, NULL);
 
 	struct control_call call = { .method = method, .params = params };
-	int rc = method->run ? method->run(&call) : 0;
+	int rc = control_saved_run(&call);
 	CONTROL_AUTO_PUT json_object *result = call.result ?: json_object_new_boolean(true);
 
+	if (call.unsaved)
+		return error_new(id, rc, NULL);
 	if (rc < 0)
 		return error_new(id, method->failure_code ?: rc, strerror(-rc));
 	if (!id)

@@ -53,7 +53,12 @@ extern struct server_options {
 	const char *socket_mode;
 	const char *rpc_path;
 	const char *pid_file;
+	const char *rpcs_allowed;
+	const char *state_file;
+	const char *metrics;
 	bool no_rpc;
+	bool wait_for_rpc;
+	bool ignore_errors;
 	struct server_disk disks[VHOST_MAX_CONTROLLERS];
 	size_t disk_count;
 } server_options;
@@ -61,6 +66,33 @@ extern struct server_options {
 /* Returns 1 if there is nothing left to do. */
 int server_flags_parse(int argc, char **argv);
 int server_flags_choose_cores(cpu_set_t *cores);
+
+/* ---- The state file ---- */
+
+extern const struct control_method server_state_methods[];
+
+/* Takes the file for this server. Returns 1 if it exists, and its calls are then owed. */
+int server_state_open(const char *path);
+/* Writes the file, now and after each change. */
+int server_state_start(void);
+/* Safe at any stage. */
+void server_state_stop(void);
+
+/* From now on, an NVMe bdev whose identity is saved is made of that namespace alone. */
+void server_identities_enforce(void);
+int server_identities_load(json_object *saved);
+/* Learns those of new bdevs and forgets those of deleted ones. Returns a copy of them all. */
+json_object *server_identities_update(void);
+
+/* ---- Metrics ---- */
+
+struct evbuffer;
+
+int server_metrics_listen(const char *address);
+int server_metrics_start(void);
+/* Safe at any stage. */
+void server_metrics_stop(void);
+int server_metrics_write(struct evbuffer *out);
 
 /* ---- RPC ---- */
 
