@@ -2,10 +2,10 @@
 
 import json
 import random
-import re
 
 import pytest
 
+from harness import reference
 from harness.cli import refusal
 from harness.server import ROOT
 
@@ -109,9 +109,6 @@ def test_config_stacks_a_layer_on_a_disk_flag(serve, workdir):
     assert [bdev["name"] for bdev in server.rpc("bdev_get_bdevs")] == ["a", "EE_a"]
 
 
-def test_manual_names_every_method_and_parameter(serve):
-    manual = (ROOT / "docs" / "configuration.md").read_text()
-    rows = [re.findall(r"`(\w+)`", row) for row in manual.splitlines()]
-    for method in serve().rpc("rpc_describe_methods"):
-        names = {method["name"], *(param["name"] for param in method["params"])}
-        assert any(names <= set(row) for row in rows), method["name"]
+def test_manual_matches_the_table_of_methods(serve):
+    remedy = "run `python3 -m harness.reference` in tests/"
+    assert reference.PAGE.read_text() == reference.render(serve()), remedy

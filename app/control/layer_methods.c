@@ -176,7 +176,7 @@ const struct control_method control_layer_methods[] = {
 		.params = CONTROL_PARAMS(
 			CONTROL_NAME_PARAM,
 			CONTROL_PARAM("io_type", CHOICE, REQUIRED, "the requests to hit, or clear", io_types),
-			CONTROL_PARAM("error_type", CHOICE, OPTIONAL, "what happens to them", error_types),
+			CONTROL_PARAM("error_type", CHOICE, OPTIONAL, "what happens to them; needed except with clear", error_types),
 			CONTROL_PARAM("num", U32, OPTIONAL, "how many requests; 1 by default"),
 			CONTROL_PARAM("queue_depth", U32, OPTIONAL, "only while this many are in flight"),
 			CONTROL_PARAM("corrupt_offset", U63, OPTIONAL, "the byte of a request to change"),

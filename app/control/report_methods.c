@@ -141,7 +141,7 @@ static int get_bdevs(struct control_call *call)
 const struct control_method control_report_methods[] = {
 	{
 		.name = "bdev_get_bdevs",
-		.help = "Lists bdevs.",
+		.help = "Lists bdevs. `driver_specific` has the parameters of each, or for NVMe its paths.",
 		.run = get_bdevs,
 		.phase = CONTROL_PHASE_ADJUST,
 		.params = CONTROL_PARAMS(

@@ -215,7 +215,7 @@ const struct control_method control_runtime_methods[] = {
 		.params = CONTROL_NO_PARAMS,
 	}, {
 		.name = "framework_get_reactors",
-		.help = "Lists the reactors and their load.",
+		.help = "Lists the reactors. `busy`, `idle` and `asleep` (a part of `idle`) are nanoseconds.",
 		.run = get_reactors,
 		.early = true,
 		.params_code = CONTROL_INVALID_PARAMS,
