@@ -369,6 +369,8 @@ json_object *control_saved_list(const char *subsystem, unsigned sets)
 
 			json_object *item = control_append_object(list), *params = NULL;
 
+			if (entry->set != CONTROL_SAVED_OWED)
+				control_rule_refresh(entry->subject.rule, entry->params);
 			json_object_deep_copy(entry->params, &params, NULL);
 			control_set_string(item, "method", entry->method->name);
 			json_object_object_add(item, "params", params);

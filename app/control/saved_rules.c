@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "app/control/nvme.h"
+#include "app/control/record.h"
 
 static const struct control_rule_kind key = { "keyring", NULL }, options = { "bdev", NULL },
 				      bdev = { "bdev", "" }, split = { "bdev", "p#" },
@@ -129,6 +130,25 @@ bool control_rule_reaches(const struct control_rule *rule, json_object *params, 
 			return false;
 	}
 	return true;
+}
+
+/* A split that waited for its base has chosen the size of its parts since. */
+void control_rule_refresh(const struct control_rule *rule, json_object *params)
+{
+	char part[BDEV_NAME_MAX + 1];
+
+	if (rule->kind != &split ||
+	    bdev_split_name(control_get_string(params, rule->key), 0, part) < 0)
+		return;
+
+	CONTROL_AUTO_PUT json_object *made = control_record_params(part);
+
+	if (control_get_int(made, "split_size_mb", 0) ||
+	    control_get_int(made, "split_size_bytes", 0)) {
+		json_object_object_del(params, "split_size_bytes");
+		json_object_object_foreach(made, name, value)
+			json_object_object_add(params, name, json_object_get(value));
+	}
 }
 
 bool control_rule_is_needed(const struct control_rule *rule, const char *name, json_object *user)

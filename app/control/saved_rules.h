@@ -32,5 +32,7 @@ bool control_rule_makes(const struct control_rule *rule, const char *name, const
  */
 bool control_rule_reaches(const struct control_rule *rule, json_object *params, json_object *made,
 			  bool ran);
+/* Adds to a saved call what has been settled since it returned. */
+void control_rule_refresh(const struct control_rule *rule, json_object *params);
 /* Whether the call `user` cannot be run again without the object that this rule deletes. */
 bool control_rule_is_needed(const struct control_rule *rule, const char *name, json_object *user);
