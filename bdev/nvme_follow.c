@@ -117,10 +117,10 @@ static int pick_only_ns(struct bdev_nvme_ctrlr *controller, struct nvme_ctrlr *c
 	if (!controller->single || controller->nsid || !ns)
 		return 0;
 	if (nvme_ctrlr_next_ns(ctrlr, ns))
-		return core_fail(-EINVAL,
-				 "bdev %s: the controller has several namespaces; say "
-				 "which one to serve",
-				 controller->name);
+		return core_fail(
+			-EINVAL,
+			"bdev %s: the controller has several namespaces; choose one with nsid=N",
+			controller->name);
 	nvme_ns_get_info(ns, &info);
 
 	CORE_LOCK_SCOPE(&bdev_nvme_lock);

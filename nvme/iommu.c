@@ -158,8 +158,10 @@ static int open_node(const char *path)
 		return core_fail(
 			-EBUSY, "another process has %s open; stop it, or use another drive", path);
 	if (errno == EACCES || errno == EPERM)
-		return core_fail(-errno, "no permission to open %s; run `chown %u %s` as root",
-				 path, geteuid(), path);
+		return core_fail(
+			-errno,
+			"no permission to open %s; run `ferrule-nvme bind --user %u` on the drive",
+			path, geteuid());
 	return core_fail(-errno, "cannot open %s: %m; is /dev/vfio visible to this process?", path);
 }
 

@@ -69,7 +69,9 @@ static int find_group(const char *address)
 	const char *group = sysfs_link(address, "iommu_group", group_path);
 
 	if (class < 0)
-		return core_fail(-ENODEV, "there is no such PCI device; `lspci -D` lists them");
+		return core_fail(
+			-ENODEV,
+			"there is no such PCI device; `ferrule-nvme list` shows the drives");
 	if (class != CLASS_NVME)
 		return core_fail(-ENODEV, "this is not an NVMe drive, but of PCI class %06lx",
 				 class);
@@ -79,10 +81,11 @@ static int find_group(const char *address)
 			"it has no IOMMU; turn on VT-d or AMD-Vi in the firmware and boot "
 			"with intel_iommu=on, or serve the kernel's device with a uring bdev");
 	if (!driver)
-		return core_fail(-EBUSY, "it has no driver; bind it to vfio-pci");
+		return core_fail(-EBUSY, "it has no driver; run `ferrule-nvme bind %s`", address);
 	if (strcmp(driver, "vfio-pci") != 0)
-		return core_fail(-EBUSY, "held by the kernel's %s driver; bind it to vfio-pci",
-				 driver);
+		return core_fail(-EBUSY,
+				 "held by the kernel's %s driver; run `ferrule-nvme bind %s`",
+				 driver, address);
 	return (int)strtol(group, NULL, 10);
 }
 
