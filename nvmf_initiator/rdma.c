@@ -9,6 +9,8 @@
 #define SGLS_KEYED (1U << 2) /* in Identify */
 #define MAX_SEGMENTS 1024    /* staging takes any number */
 #define RETRIES_MOST 7
+/* Short, because the kernel can miss a quick ARP reply, and then looks again only at this time. */
+#define NEIGHBOUR_TIMEOUT_MS 2000
 
 /* Reasons for a rejection, from InfiniBand's connection manager. iWARP gives an errno. */
 #define REJECT_NO_SERVICE 8
@@ -63,6 +65,10 @@ static int explain_rejection(const char *name, const struct rdma_cm_event *event
 
 static int fail_address(const char *name, int cause)
 {
+	if (cause == ETIMEDOUT)
+		return core_fail(
+			-EHOSTUNREACH,
+			"%s: no answer from that address; check the network and the target", name);
 	return core_fail(-cause,
 			 "%s: no RDMA device reaches that address: %s; check `rdma link` and "
 			 "`ip route get`, and hostaddr if it is given",
@@ -168,7 +174,8 @@ static int find_route(struct nvmf_rdma_queue *queue, struct nvmf_route route, ui
 	if (rdma_create_id(link->events, &queue->id, NULL, RDMA_PS_TCP) < 0)
 		return nvmf_rdma_fail(link, "make a connection");
 	if (rdma_resolve_addr(queue->id, route.source.any.sa_family ? &route.source.any : NULL,
-			      &route.target.any, timeout_ms) < 0)
+			      &route.target.any,
+			      CORE_MIN(timeout_ms / 2 + 1, NEIGHBOUR_TIMEOUT_MS)) < 0)
 		return fail_address(base->name, errno);
 	if ((rc = await_event(queue, RDMA_CM_EVENT_ADDR_RESOLVED, deadline_ns)) < 0)
 		return rc;
@@ -252,20 +259,13 @@ static int configure(struct nvme_link *base)
 	return 0;
 }
 
-static int create(struct nvme_link *link)
-{
-	pthread_mutex_init(&nvmf_rdma_link(link)->lock, NULL);
-	return 0;
-}
-
 static void destroy(struct nvme_link *base)
 {
 	struct nvmf_rdma_link *link = nvmf_rdma_link(base);
 
-	nvmf_rdma_leave_device(link);
+	nvmf_rdma_memory_destroy(link);
 	if (link->events)
 		rdma_destroy_event_channel(link->events);
-	pthread_mutex_destroy(&link->lock);
 }
 
 static int normalize(struct nvme_options *options)
@@ -286,7 +286,7 @@ const struct nvme_transport nvmf_rdma_transport = {
 	.poll = nvmf_rdma_poll,
 	.arm = nvmf_rdma_arm,
 	.normalize = normalize,
-	.create = create,
+	.create = nvmf_rdma_memory_create,
 	.destroy = destroy,
 	.map = nvmf_rdma_map,
 	.unmap = nvmf_rdma_unmap,

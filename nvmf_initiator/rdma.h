@@ -26,19 +26,9 @@
 
 /* ---- Memory ---- */
 
-/* The registered regions, by address. A table never changes: it is replaced. */
-struct nvmf_rdma_table {
-	unsigned count;
-	struct nvmf_rdma_range {
-		uintptr_t start, end;
-		struct ibv_mr *mr;
-	} ranges[];
-};
-
 struct nvmf_rdma_link {
 	struct nvmf_link fabric;
-	/* Atomic. Only reactors read it, and they keep no pointer into it between calls. */
-	struct nvmf_rdma_table *table;
+	struct core_dma_domain *registered; /* a region's key is its struct ibv_mr */
 
 	/* Owned by the controller's thread. */
 	struct rdma_event_channel *events;
@@ -106,7 +96,7 @@ struct nvmf_rdma_queue {
 	uint64_t queued, posted, signalled, done;
 	bool must_signal; /* a command waits for this batch to be done */
 
-	unsigned range_hint;
+	struct core_dma_cursor cursor;
 	unsigned max_pieces;
 	uint32_t max_inline;
 	uint32_t capsule_data;
@@ -133,9 +123,10 @@ extern const struct nvme_transport nvmf_rdma_transport;
 
 /* ---- rdma_memory.c: for control threads ---- */
 
+int nvmf_rdma_memory_create(struct nvme_link *link);
+void nvmf_rdma_memory_destroy(struct nvmf_rdma_link *link);
 /* With no queue open: makes `device` the link's, and registers with it whatever is not yet. */
 int nvmf_rdma_use_device(struct nvmf_rdma_link *link, struct ibv_context *device);
-void nvmf_rdma_leave_device(struct nvmf_rdma_link *link);
 /* Fails with a message that names the memlock limit, where that is the likely cause. */
 int nvmf_rdma_register(struct nvmf_rdma_link *link, void *address, size_t size, int access,
 		       struct ibv_mr **mr);

@@ -8,6 +8,11 @@
 #define SGL_KEYED 0x40
 #define SGL_KEYED_INVALIDATE 0x4f /* the answer is to close the window */
 #define POLL_BATCH 64
+/*
+ * Soft-RoCE passes on the kernel's flag for an invalidation, whose bit the library has given to
+ * checksums of datagrams. To miss it is fatal: closing a closed window crashes that driver.
+ */
+#define WINDOW_CLOSED (IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK)
 
 /* ---- Work requests ---- */
 
@@ -173,45 +178,29 @@ static void send_staged(struct nvmf_rdma_queue *queue)
 /* ---- Submitting ---- */
 
 /* Returns the registration that holds all of a buffer, or NULL. */
-static inline struct ibv_mr *find_mr(struct nvmf_rdma_queue *queue,
-				     const struct nvmf_rdma_table *table, uintptr_t start,
+static inline struct ibv_mr *find_mr(struct nvmf_rdma_queue *queue, const void *start,
 				     size_t length)
 {
-	unsigned at = queue->range_hint;
-
-	if (CORE_UNLIKELY(at >= table->count || start < table->ranges[at].start ||
-			  start >= table->ranges[at].end)) {
-		at = 0;
-		for (unsigned left = table->count; left > 1; left -= left / 2)
-			at += table->ranges[at + left / 2].start <= start ? left / 2 : 0;
-		queue->range_hint = at;
-		if (start < table->ranges[at].start)
-			return NULL;
-	}
-	return start + length <= table->ranges[at].end ? table->ranges[at].mr : NULL;
+	return core_dma_cursor_seek(&queue->cursor, start, length)
+		       ? (struct ibv_mr *)queue->cursor.key
+		       : NULL;
 }
 
 /* Sends the command with its data where it is, if one descriptor can name that. */
 static inline bool send_in_place(struct nvmf_rdma_queue *queue, struct nvmf_rdma_slot *slot,
 				 const struct nvme_command *command)
 {
-	/* Acquire: the table was filled before it was published. */
-	const struct nvmf_rdma_table *table =
-		__atomic_load_n(&nvmf_rdma_link(queue->base.link)->table, __ATOMIC_ACQUIRE);
 	const struct iovec *iov = command->iov;
-	uintptr_t start = (uintptr_t)iov->iov_base;
-	bool sends = command->sqe.opcode & 1;
+	bool sends = nvme_sqe_sends_data(&command->sqe);
 	struct ibv_mr *mr;
 
-	if (CORE_UNLIKELY(!table))
-		return false;
 	if (sends && command->length <= queue->capsule_data &&
 	    command->iov_count < queue->max_pieces) {
 		for (unsigned i = 0; i < command->iov_count; i++) {
-			start = (uintptr_t)iov[i].iov_base;
-			if (!(mr = find_mr(queue, table, start, iov[i].iov_len)))
+			if (!(mr = find_mr(queue, iov[i].iov_base, iov[i].iov_len)))
 				return false;
-			slot->pieces[1 + i] = (struct ibv_sge){ start, iov[i].iov_len, mr->lkey };
+			slot->pieces[1 + i] = (struct ibv_sge){ (uintptr_t)iov[i].iov_base,
+								iov[i].iov_len, mr->lkey };
 		}
 		slot_send_in_capsule(queue, slot, 1 + command->iov_count, command->length);
 		return true;
@@ -220,9 +209,9 @@ static inline bool send_in_place(struct nvmf_rdma_queue *queue, struct nvmf_rdma
 		if (iov[i].iov_base != (char *)iov[i - 1].iov_base + iov[i - 1].iov_len)
 			return false;
 	}
-	if (CORE_UNLIKELY(!(mr = find_mr(queue, table, start, command->length))))
+	if (CORE_UNLIKELY(!(mr = find_mr(queue, iov->iov_base, command->length))))
 		return false;
-	slot_send_keyed(queue, slot, mr, start, command->length, sends);
+	slot_send_keyed(queue, slot, mr, (uintptr_t)iov->iov_base, command->length, sends);
 	return true;
 }
 
@@ -238,8 +227,7 @@ int nvmf_rdma_submit(struct nvme_queue *base, const struct nvme_command *command
 		slot_send(queue, slot, 1, 0);
 		return 0;
 	}
-	/* The table is safe to read only on a reactor, so the controller's thread always stages. */
-	if (CORE_LIKELY(base->qpair && send_in_place(queue, slot, command)))
+	if (CORE_LIKELY(send_in_place(queue, slot, command)))
 		return 0;
 	slot->state = NVMF_RDMA_STAGING;
 	slot->iov = command->iov;
@@ -316,7 +304,7 @@ static inline void take_answer(struct nvmf_rdma_queue *queue, const struct ibv_w
 				answer.cid);
 		return;
 	}
-	if (completion->wc_flags & IBV_WC_WITH_INV) {
+	if (completion->wc_flags & WINDOW_CLOSED) {
 		if (CORE_UNLIKELY(!slot->window_open ||
 				  completion->invalidated_rkey != slot->key)) {
 			nvme_queue_fail(&queue->base,

@@ -15,7 +15,7 @@ struct nvmf_rdma_mapping {
 	struct core_dma_region *region;
 	unsigned count;
 	bool warned;
-	struct ibv_mr *mr; /* or NULL */
+	bool registered;
 };
 
 int nvmf_rdma_fail(const struct nvmf_rdma_link *link, const char *what)
@@ -45,57 +45,36 @@ int nvmf_rdma_register(struct nvmf_rdma_link *link, void *address, size_t size, 
 	return *mr ? 0 : nvmf_rdma_fail(link, what);
 }
 
+static int region_register(void *link, struct core_dma_region *region, uint64_t *key)
+{
+	struct ibv_mr *mr;
+	int rc = nvmf_rdma_register(link, region->addr, region->size, IBV_ACCESS_MW_BIND, &mr);
+
+	*key = (uintptr_t)mr;
+	return rc;
+}
+
+static void region_deregister(void *link, struct core_dma_region *region, uint64_t key)
+{
+	ibv_dereg_mr((struct ibv_mr *)key);
+}
+
 static void mapping_register(struct nvmf_rdma_link *link, struct nvmf_rdma_mapping *mapping)
 {
-	if (!link->windows || mapping->mr ||
-	    nvmf_rdma_register(link, mapping->region->addr, mapping->region->size,
-			       IBV_ACCESS_MW_BIND, &mapping->mr) == 0 ||
-	    mapping->warned)
+	if (!link->windows || mapping->registered)
+		return;
+	mapping->registered = core_dma_domain_map(link->registered, mapping->region) == 0;
+	if (mapping->registered || mapping->warned)
 		return;
 	mapping->warned = true;
 	core_log(CORE_LOG_WARNING, "%s. Until then, data in that memory is copied", core_error());
 }
 
-static int compare_ranges(const void *a, const void *b)
+static void mapping_deregister(struct nvmf_rdma_link *link, struct nvmf_rdma_mapping *mapping)
 {
-	const struct nvmf_rdma_range *first = a, *second = b;
-
-	return (first->start > second->start) - (first->start < second->start);
-}
-
-static void do_nothing(void *arg)
-{
-}
-
-/* Shows the reactors the present registrations. Short of memory, it shows them none. */
-static void publish(struct nvmf_rdma_link *link)
-{
-	struct nvmf_rdma_mapping *mapping;
-	size_t count = 0;
-
-	LIST_FOREACH(mapping, &link->mappings, link)
-		count += mapping->mr != NULL;
-
-	struct nvmf_rdma_table *table =
-		count ? core_alloc_lines(sizeof *table + count * sizeof *table->ranges) : NULL;
-
-	if (table) {
-		LIST_FOREACH(mapping, &link->mappings, link) {
-			uintptr_t start = (uintptr_t)mapping->region->addr;
-
-			if (mapping->mr)
-				table->ranges[table->count++] = (struct nvmf_rdma_range){
-					start, start + mapping->region->size, mapping->mr
-				};
-		}
-		qsort(table->ranges, count, sizeof *table->ranges, compare_ranges);
-	}
-	/* Release: a reactor that sees the table sees what is in it. */
-	table = __atomic_exchange_n(&link->table, table, __ATOMIC_RELEASE);
-	/* A reactor that has run a message has left the old table. */
-	for (unsigned i = 0; table && i < core_reactor_count(); i++)
-		core_reactor_call(core_reactor_at(i), do_nothing, NULL);
-	free(table);
+	if (mapping->registered)
+		core_dma_domain_unmap(link->registered, mapping->region);
+	mapping->registered = false;
 }
 
 static struct nvmf_rdma_mapping *mapping_find(struct nvmf_rdma_link *link,
@@ -122,7 +101,6 @@ int nvmf_rdma_map(struct nvme_link *base, struct core_dma_region *region)
 		mapping->region = core_dma_get(region);
 		LIST_INSERT_HEAD(&link->mappings, mapping, link);
 		mapping_register(link, mapping);
-		publish(link);
 	}
 	mapping->count++;
 	return 0;
@@ -137,24 +115,17 @@ void nvmf_rdma_unmap(struct nvme_link *base, struct core_dma_region *region)
 	if (!mapping || --mapping->count > 0)
 		return;
 	LIST_REMOVE(mapping, link);
-	publish(link);
-	if (mapping->mr)
-		ibv_dereg_mr(mapping->mr);
+	mapping_deregister(link, mapping);
 	core_dma_put(region);
 	free(mapping);
 }
 
-/* Under the lock, or once no other thread is left. */
-void nvmf_rdma_leave_device(struct nvmf_rdma_link *link)
+static void leave_device(struct nvmf_rdma_link *link)
 {
 	struct nvmf_rdma_mapping *mapping;
 
-	LIST_FOREACH(mapping, &link->mappings, link) {
-		if (mapping->mr)
-			ibv_dereg_mr(mapping->mr);
-		mapping->mr = NULL;
-	}
-	publish(link);
+	LIST_FOREACH(mapping, &link->mappings, link)
+		mapping_deregister(link, mapping);
 	if (link->pd)
 		ibv_dealloc_pd(link->pd);
 	if (link->devices)
@@ -195,7 +166,7 @@ int nvmf_rdma_use_device(struct nvmf_rdma_link *link, struct ibv_context *device
 	struct nvmf_rdma_mapping *mapping;
 
 	if (!link->pd || link->pd->context != device) {
-		nvmf_rdma_leave_device(link);
+		leave_device(link);
 		if ((errno = ibv_query_device(device, &link->device)) ||
 		    !(link->devices = rdma_get_devices(NULL)) || !(link->pd = ibv_alloc_pd(device)))
 			return nvmf_rdma_fail(link, "make a protection domain");
@@ -207,6 +178,22 @@ int nvmf_rdma_use_device(struct nvmf_rdma_link *link, struct ibv_context *device
 	}
 	LIST_FOREACH(mapping, &link->mappings, link)
 		mapping_register(link, mapping);
-	publish(link);
 	return 0;
+}
+
+int nvmf_rdma_memory_create(struct nvme_link *base)
+{
+	static const struct core_dma_domain_ops ops = { region_register, region_deregister };
+	struct nvmf_rdma_link *link = nvmf_rdma_link(base);
+
+	pthread_mutex_init(&link->lock, NULL);
+	link->registered = core_dma_domain_create(&ops, link);
+	return link->registered ? 0 : core_fail(-ENOMEM, "%s: out of memory", base->name);
+}
+
+void nvmf_rdma_memory_destroy(struct nvmf_rdma_link *link)
+{
+	leave_device(link);
+	core_dma_domain_destroy(link->registered);
+	pthread_mutex_destroy(&link->lock);
 }

@@ -119,6 +119,7 @@ int nvmf_rdma_queue_equip(struct nvmf_rdma_queue *queue)
 	queue->receive_count =
 		core_align_up(queue->base.depth + NVMF_RDMA_RECEIVE_GROUP, NVMF_RDMA_RECEIVE_GROUP);
 	queue->queued = queue->posted = queue->signalled = queue->done = NVMF_RDMA_SEND_LAG;
+	core_dma_cursor_init(&queue->cursor, nvmf_rdma_link(link)->registered);
 	STAILQ_INIT(&queue->settling);
 	STAILQ_INIT(&queue->starved);
 	if ((rc = create_queue_pair(queue)) < 0 || (rc = create_memory(queue)) < 0 ||
