@@ -8,6 +8,7 @@ import pytest
 from harness import reference
 from harness.cli import refusal
 from harness.server import ROOT
+from harness.views import served
 
 RAM_DISK = (ROOT / "configs" / "ram-disk.json").read_text()
 EXAMPLES = {
@@ -15,11 +16,6 @@ EXAMPLES = {
     "image-files.json": {"vm0-root": "root", "vm0-data": "data"},
     "slow-faulty-disk.json": {"vhost.0": "EE_slow"},
 }
-
-
-def served(server):
-    controllers = server.rpc("vhost_get_controllers")
-    return {c["ctrlr"]: c["backend_specific"]["block"]["bdev"] for c in controllers}
 
 
 def save(directory, content):

@@ -9,21 +9,15 @@ import pytest
 
 from harness.blk import Disk
 from harness.cli import refusal
-from harness.server import TIMEOUT, RpcError
+from harness.server import TIMEOUT
+from harness.views import failure, names, served
 
 NOBODY = 65534
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
 
 
 def contents(server):
-    bdevs = [bdev["name"] for bdev in server.rpc("bdev_get_bdevs")]
-    return bdevs, [c["ctrlr"] for c in server.rpc("vhost_get_controllers")]
-
-
-def failure(server, method, **params):
-    with pytest.raises(RpcError) as caught:
-        server.rpc(method, **params)
-    return caught.value
+    return names(server), list(served(server))
 
 
 def access(path):
