@@ -22,6 +22,8 @@ foreach suite, parts : suites
   test(suite, executable('unit-' + suite, sources, dependencies: [unit, parts[0]]), timeout: 300)
 endforeach
 
+executable('bench-nvme', 'unit/nvme_bench.c', 'unit/nvme_sim.c', dependencies: bdev)
+
 if get_option('fuzz')
   subdir('fuzz')
 endif

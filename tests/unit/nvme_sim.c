@@ -638,12 +638,12 @@ void sim_hand_over(struct sim *sim)
 	sim->handed_over = true;
 }
 
-unsigned sim_answer_all(struct sim *sim)
+unsigned sim_answer(struct sim *sim, unsigned most)
 {
 	struct queue *queue = &sim->queues[1];
 	unsigned tail = nvme_mmio_read(doorbell(sim, 2)), count = 0;
 
-	for (; queue->sq_head != tail; count++) {
+	for (; queue->sq_head != tail && count < most; count++) {
 		post(queue, queue->sq[queue->sq_head].cid, 0, 0);
 		if (++queue->sq_head == queue->entries)
 			queue->sq_head = 0;

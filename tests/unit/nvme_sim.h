@@ -77,8 +77,8 @@ void sim_unlock(struct sim *sim);
 void sim_request_removal(struct sim *sim);
 
 /*
- * For benchmarks. After sim_hand_over(), the caller serves the I/O queues with sim_answer_all(),
+ * For benchmarks. After sim_hand_over(), the caller serves the I/O queues with sim_answer(),
  * which completes the first one's commands and moves no data.
  */
 void sim_hand_over(struct sim *sim);
-unsigned sim_answer_all(struct sim *sim);
+unsigned sim_answer(struct sim *sim, unsigned most);
