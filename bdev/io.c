@@ -96,7 +96,9 @@ static inline bool is_plain(const struct bdev_channel *channel, const struct bde
 	return op <= BDEV_OP_WRITE && io->length - 1 < channel->direct_length[op] &&
 	       !__builtin_add_overflow(io->offset, io->length, &end) && end <= channel->size &&
 	       !((io->offset | io->length) & channel->block_mask) &&
-	       (channel->any_buffers || bdev_reshape_fits(channel->bdev, io));
+	       (channel->any_buffers ||
+		(io->iov_count == 1 &&
+		 !(((uintptr_t)io->iov->iov_base | io->length) & channel->alignment_mask)));
 }
 
 void bdev_submit_batch(struct bdev_channel *channel, struct bdev_io *const *ios, size_t count)
@@ -214,10 +216,12 @@ void bdev_io_init(struct bdev_channel *channel)
 	channel->deleted = bdev->deleted;
 	channel->size = channel->deleted ? 0 : bdev->size;
 	channel->block_mask = bdev->info.block_size - 1;
-	channel->direct_length[BDEV_OP_READ] = limits->max_transfer;
-	channel->direct_length[BDEV_OP_WRITE] = bdev->info.read_only ? 0 : limits->max_transfer;
-	channel->any_buffers = !limits->boundary && !limits->gap_size && limits->alignment == 1 &&
-			       limits->max_segments == UINT16_MAX;
+	channel->alignment_mask = limits->alignment - 1;
+	channel->direct_length[BDEV_OP_READ] = limits->boundary ? 0 : limits->max_transfer;
+	channel->direct_length[BDEV_OP_WRITE] =
+		bdev->info.read_only ? 0 : channel->direct_length[BDEV_OP_READ];
+	channel->any_buffers =
+		!limits->gap_size && limits->alignment == 1 && limits->max_segments == UINT16_MAX;
 	channel->completed_end = &channel->completed;
 	channel->settle.run = settle;
 }

@@ -51,9 +51,10 @@ struct bdev_channel {
 	void *context;
 	uint64_t size; /* 0 once the bdev is deleted */
 	uint64_t block_mask;
+	uint64_t alignment_mask;
 	/* A read or write up to this long needs no closer look, if the device takes its buffers. */
 	uint64_t direct_length[2];
-	bool any_buffers; /* the device takes any buffers, at any offset */
+	bool any_buffers; /* the device takes any buffers; otherwise, one that is aligned */
 	bool uncommitted;
 	bool deleted;
 	unsigned in_flight;
