@@ -19,6 +19,7 @@ struct bdev_nvme_route {
 
 /* Owned by `reactor`, but for `link`. */
 struct bdev_nvme_channel {
+	struct bdev_nvme_route *only; /* NULL unless there is just one */
 	struct bdev_nvme_route *current;
 	unsigned route_count;
 	bool deleting;

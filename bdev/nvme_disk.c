@@ -26,6 +26,7 @@ static void take_routes(void *arg)
 	struct bdev_nvme_channel *channel = call->channel;
 
 	channel->route_count = 0;
+	channel->only = NULL;
 	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
 		const struct bdev_nvme_disk_path *path = &call->disk->paths[i];
 		struct bdev_nvme_route *route = &channel->routes[i];
@@ -33,8 +34,10 @@ static void take_routes(void *arg)
 		route->qpair = path->ctrlr ? nvme_ctrlr_qpair(path->ctrlr, channel->reactor) : NULL;
 		route->ns = path->ns;
 		route->channel = channel;
-		channel->route_count += path->ctrlr != NULL;
-		call->in_flight += path->ctrlr ? 0 : route->in_flight;
+		if (path->ctrlr)
+			channel->only = channel->route_count++ ? NULL : route;
+		else
+			call->in_flight += route->in_flight;
 	}
 }
 

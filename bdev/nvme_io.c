@@ -81,11 +81,11 @@ void bdev_nvme_submit(void *arg, struct bdev_io *io)
 {
 	struct bdev_nvme_channel *channel = arg;
 
-	if (CORE_UNLIKELY(io->op >= BDEV_OP_DISCARD) &&
-	    !(io->op == BDEV_OP_DISCARD ? channel->can_discard : channel->can_zero))
+	if (CORE_LIKELY(channel->only && io->op <= BDEV_OP_FLUSH))
+		send_by(channel->only, io, 0);
+	else if ((io->op == BDEV_OP_DISCARD && !channel->can_discard) ||
+		 (io->op == BDEV_OP_WRITE_ZEROES && !channel->can_zero))
 		bdev_io_complete(io, -EOPNOTSUPP);
-	else if (CORE_LIKELY(channel->route_count == 1 && channel->current->qpair))
-		send_by(channel->current, io, 0);
 	else
 		choose_and_send(channel, io);
 }

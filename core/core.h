@@ -327,15 +327,21 @@ struct core_dma_cursor {
 void core_dma_cursor_init(struct core_dma_cursor *cursor, struct core_dma_domain *domain);
 bool core_dma_cursor_search(struct core_dma_cursor *cursor, const void *addr, size_t size);
 
+/* Whether the region that the cursor is at is still mapped, and holds all of a buffer. */
+static inline bool core_dma_cursor_holds(const struct core_dma_cursor *cursor, const void *addr,
+					 size_t size)
+{
+	size_t offset = (uintptr_t)addr - cursor->start;
+
+	return offset < cursor->size && size <= cursor->size - offset &&
+	       cursor->generation == __atomic_load_n(cursor->domain_generation, __ATOMIC_RELAXED);
+}
+
 /* Moves to the region that holds all of a buffer, if one does. On a reactor it takes no lock. */
 static inline bool core_dma_cursor_seek(struct core_dma_cursor *cursor, const void *addr,
 					size_t size)
 {
-	size_t offset = (uintptr_t)addr - cursor->start;
-
-	return CORE_LIKELY(offset < cursor->size && size <= cursor->size - offset &&
-			   cursor->generation ==
-				   __atomic_load_n(cursor->domain_generation, __ATOMIC_RELAXED)) ||
+	return CORE_LIKELY(core_dma_cursor_holds(cursor, addr, size)) ||
 	       core_dma_cursor_search(cursor, addr, size);
 }
 

@@ -34,6 +34,8 @@ static void admin_handle_event(struct nvme_ctrlr *ctrlr, uint32_t result)
 		nvme_ctrlr_notify(ctrlr, NVME_EVENT_ANA);
 	else if (type == NVME_AER_NOTICE && info == NVME_AER_NOTICE_DISC_CHANGED)
 		nvme_ctrlr_notify(ctrlr, NVME_EVENT_DISCOVERY);
+	else if (type == NVME_AER_ERROR && info == NVME_AER_ERROR_PERSISTENT_INTERNAL_ERROR)
+		nvme_ctrlr_fault(ctrlr, "the controller reports a persistent internal error");
 	else if (type == NVME_AER_SMART)
 		core_log(CORE_LOG_WARNING, "%s: the drive warns of its %s; read its health log",
 			 ctrlr->name,

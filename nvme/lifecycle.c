@@ -75,15 +75,20 @@ static bool record_error(struct nvme_ctrlr *ctrlr)
 static int abort_late_commands(struct nvme_ctrlr *ctrlr)
 {
 	uint16_t queue_id, cid;
+	int rc;
 
 	if (!__atomic_exchange_n(&ctrlr->abort_wanted, false, __ATOMIC_RELAXED))
 		return 0;
+	/* A controller that has died needs a reset, and would not answer an abort. */
+	if ((rc = ctrlr->link->transport->check ? ctrlr->link->transport->check(ctrlr->link) : 0) <
+	    0)
+		return rc;
 	/* One at a time, which is within any controller's limit. */
 	while (nvme_qpairs_next_abort(ctrlr, &queue_id, &cid)) {
 		struct nvme_sqe sqe = { .opcode = nvme_admin_abort_cmd,
 					.cdw10 = (uint32_t)cid << 16 | queue_id };
-		int rc = nvme_admin_execute(ctrlr, "Abort", &sqe, NULL, 0, NULL);
 
+		rc = nvme_admin_execute(ctrlr, "Abort", &sqe, NULL, 0, NULL);
 		if (rc < 0 && rc != -EREMOTEIO)
 			return rc;
 	}

@@ -233,7 +233,7 @@ static int pcie_configure(struct nvme_link *link)
 static uint64_t iova_of(struct nvme_pcie_queue *queue, const void *address)
 {
 	core_dma_cursor_seek(&queue->cursor, address, 1);
-	return queue->cursor.key + ((uintptr_t)address - queue->cursor.start);
+	return nvme_pcie_iova(queue, address);
 }
 
 static int lay_out(struct nvme_pcie_queue *queue)

@@ -72,6 +72,12 @@ static inline struct nvme_pcie_queue *nvme_pcie_queue(struct nvme_queue *queue)
 	return CORE_CONTAINER_OF(queue, struct nvme_pcie_queue, base);
 }
 
+/* The I/O address of a buffer in the region that the queue's cursor is at. */
+static inline uint64_t nvme_pcie_iova(const struct nvme_pcie_queue *queue, const void *address)
+{
+	return queue->cursor.key + ((uintptr_t)address - queue->cursor.start);
+}
+
 /*
  * One access of 32 bits, which is all that some drives take. Release: the device must see what
  * was written to its queues, and we must have done reading them, before it sees a doorbell.

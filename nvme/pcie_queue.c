@@ -14,7 +14,7 @@ static inline bool translate(struct nvme_pcie_queue *queue, const struct iovec *
 {
 	if (CORE_UNLIKELY(!core_dma_cursor_seek(&queue->cursor, iov->iov_base, iov->iov_len)))
 		return false;
-	*iova = queue->cursor.key + ((uintptr_t)iov->iov_base - queue->cursor.start);
+	*iova = nvme_pcie_iova(queue, iov->iov_base);
 	return true;
 }
 
@@ -78,9 +78,8 @@ static inline void advance_tail(struct nvme_pcie_queue *queue)
 	queue->sq_tail = queue->sq_tail == queue->base.depth ? 0 : queue->sq_tail + 1;
 }
 
-__attribute__((noinline)) static int submit_with_list(struct nvme_pcie_queue *queue,
-						      const struct nvme_command *command,
-						      struct nvme_sqe *sqe)
+__attribute__((noinline)) static int
+submit_any(struct nvme_pcie_queue *queue, const struct nvme_command *command, struct nvme_sqe *sqe)
 {
 	size_t offset = nvme_cid_slot(sqe->cid) * NVME_PCI_LIST_SIZE;
 	void *list = queue->lists + offset;
@@ -108,17 +107,17 @@ int nvme_pcie_submit(struct nvme_queue *base, const struct nvme_command *command
 
 	*sqe = command->sqe;
 	if (CORE_LIKELY(command->iov_count == 1)) {
-		size_t end = ((uintptr_t)command->iov->iov_base & PAGE_MASK) + command->length;
-		uint64_t iova;
+		const void *buffer = command->iov->iov_base;
+		size_t end = ((uintptr_t)buffer & PAGE_MASK) + command->length;
 
-		if (end > 2 * CORE_PAGE_SIZE)
-			return submit_with_list(queue, command, sqe);
-		if (!translate(queue, command->iov, &iova))
-			return -EFAULT;
-		sqe->prp[0] = iova;
-		sqe->prp[1] = end > CORE_PAGE_SIZE ? (iova | PAGE_MASK) + 1 : 0;
+		if (end > 2 * CORE_PAGE_SIZE ||
+		    !core_dma_cursor_holds(&queue->cursor, buffer, command->length))
+			return submit_any(queue, command, sqe);
+		sqe->prp[0] = nvme_pcie_iova(queue, buffer);
+		if (end > CORE_PAGE_SIZE)
+			sqe->prp[1] = (sqe->prp[0] | PAGE_MASK) + 1;
 	} else if (command->iov_count > 1) {
-		return submit_with_list(queue, command, sqe);
+		return submit_any(queue, command, sqe);
 	}
 	advance_tail(queue);
 	return 0;

@@ -7,12 +7,6 @@
 
 #include "nvme/qpair.h"
 
-static inline void qpair_defer(struct nvme_qpair *qpair)
-{
-	if (CORE_UNLIKELY(!qpair->task.queued))
-		core_task_defer(&qpair->task);
-}
-
 /* ---- Between reactors, when a controller has fewer queues than there are reactors ---- */
 
 static void qpair_read_inbox(void *arg)
@@ -82,82 +76,105 @@ void nvme_qpair_end(struct nvme_qpair *qpair, struct nvme_request *request, int 
 {
 	request->status = status;
 	nvme_request_push(&qpair->ended, request);
-	qpair_defer(qpair);
+	core_task_defer(&qpair->task);
 }
 
 /* ---- Sending ---- */
 
-static void qpair_encode_dataless(struct nvme_qpair *qpair, const struct nvme_request *request,
-				  unsigned slot, struct nvme_command *command)
-{
-	struct nvme_sqe *sqe = &command->sqe;
+/* The transport copies a command 16 bytes at a time, and would stall on narrower stores. */
+typedef uint64_t __attribute__((vector_size(16), may_alias, aligned(8))) sqe_quarter;
 
-	command->iov_count = command->length = 0;
-	switch (request->op) {
-	case NVME_OP_WRITE_ZEROES:
-		sqe->opcode = nvme_cmd_write_zeroes;
-		if (request->flags & NVME_REQUEST_UNMAP && request->ns->zeroes_deallocate)
-			sqe->cdw12 |= NVME_IO_DEAC << 16;
-		break;
-	case NVME_OP_DISCARD:
-		qpair->ranges[slot] =
-			(struct nvme_dsm_range){ .nlb = request->length >> request->ns->block_shift,
-						 .slba = sqe->lba };
-		command->iov = &qpair->range_iovs[slot];
-		command->iov_count = 1;
-		command->length = sizeof(struct nvme_dsm_range);
-		sqe->opcode = nvme_cmd_dsm;
-		sqe->cdw10 = sqe->cdw12 = 0;
-		sqe->cdw11 = NVME_DSMGMT_AD;
-		break;
-	default:
-		sqe->opcode = nvme_cmd_flush;
-		sqe->lba = sqe->cdw12 = 0;
-	}
+static inline void encode(struct nvme_command *command, const struct nvme_request *request,
+			  uint8_t opcode, uint16_t cid)
+{
+	const struct nvme_ns *ns = request->ns;
+	sqe_quarter *quarters = (sqe_quarter *)&command->sqe;
+	uint32_t cdw12 = ((request->length >> ns->block_shift) - 1) |
+			 (request->flags & NVME_REQUEST_FUA ? NVME_IO_FUA << 16 : 0);
+
+	quarters[0] = (sqe_quarter){ opcode | (uint32_t)cid << 16 | (uint64_t)ns->nsid << 32, 0 };
+	quarters[1] = (sqe_quarter){ 0, 0 };
+	quarters[2] = (sqe_quarter){ 0, request->offset >> ns->block_shift };
+	quarters[3] = (sqe_quarter){ cdw12, 0 };
 }
 
-static inline void qpair_free_slot(struct nvme_qpair *qpair, unsigned index)
+static inline uint16_t qpair_take_slot(struct nvme_qpair *qpair, struct nvme_request *request)
 {
+	struct nvme_slot *slot = &qpair->slots[qpair->free_slot];
+
+	qpair->free_slot = slot->next_free;
+	qpair->in_flight++;
+	slot->request = request;
+	slot->age = slot->fate = 0;
+	return slot->cid += 1U << NVME_SLOT_BITS;
+}
+
+static inline struct nvme_request *qpair_free_slot(struct nvme_qpair *qpair, unsigned index)
+{
+	struct nvme_request *request = qpair->slots[index].request;
+
 	qpair->slots[index].request = NULL;
 	qpair->slots[index].next_free = qpair->free_slot;
 	qpair->free_slot = index;
 	qpair->in_flight--;
+	return request;
+}
+
+static inline void qpair_send_command(struct nvme_qpair *qpair, const struct nvme_command *command)
+{
+	int rc = qpair->submit(qpair->queue, command);
+
+	if (CORE_UNLIKELY(rc < 0))
+		nvme_qpair_end(qpair, qpair_free_slot(qpair, nvme_cid_slot(command->sqe.cid)), rc);
+	/* Set only while the task is queued, or has yet to reach its commit. */
+	if (CORE_UNLIKELY(!qpair->uncommitted)) {
+		qpair->uncommitted = true;
+		core_task_defer(&qpair->task);
+	}
+}
+
+__attribute__((noinline)) static void qpair_send_other(struct nvme_qpair *qpair,
+						       struct nvme_request *request)
+{
+	unsigned index = qpair->free_slot;
+	struct nvme_command command = { 0 };
+	struct nvme_sqe *sqe = &command.sqe;
+
+	encode(&command, request, nvme_cmd_write_zeroes, qpair_take_slot(qpair, request));
+	if (request->op == NVME_OP_FLUSH) {
+		sqe->opcode = nvme_cmd_flush;
+		sqe->lba = sqe->cdw12 = 0;
+	} else if (request->op == NVME_OP_DISCARD) {
+		qpair->ranges[index] =
+			(struct nvme_dsm_range){ .nlb = request->length >> request->ns->block_shift,
+						 .slba = sqe->lba };
+		command.iov = &qpair->range_iovs[index];
+		command.iov_count = 1;
+		command.length = sizeof(struct nvme_dsm_range);
+		sqe->opcode = nvme_cmd_dsm;
+		sqe->cdw10 = sqe->cdw12 = 0;
+		sqe->cdw11 = NVME_DSMGMT_AD;
+	} else if (request->flags & NVME_REQUEST_UNMAP && request->ns->zeroes_deallocate) {
+		sqe->cdw12 |= NVME_IO_DEAC << 16;
+	}
+	qpair_send_command(qpair, &command);
 }
 
 static inline __attribute__((always_inline)) void qpair_send(struct nvme_qpair *qpair,
 							     struct nvme_request *request)
 {
-	const struct nvme_ns *ns = request->ns;
-	unsigned index = qpair->free_slot;
-	struct nvme_slot *slot = &qpair->slots[index];
-	uint16_t cid = slot->cid + (1U << NVME_SLOT_BITS);
-	struct nvme_command command = {
-		.sqe = {
-			.opcode = request->op == NVME_OP_READ ? nvme_cmd_read : nvme_cmd_write,
-			.cid = cid,
-			.nsid = ns->nsid,
-			.lba = request->offset >> ns->block_shift,
-			.cdw12 = ((request->length >> ns->block_shift) - 1) |
-				 (request->flags & NVME_REQUEST_FUA ? NVME_IO_FUA << 16 : 0),
-		},
-		.iov = request->iov,
-		.iov_count = request->iov_count,
-		.length = request->length,
-	};
-	int rc;
+	struct nvme_command command;
 
-	if (CORE_UNLIKELY(request->op > NVME_OP_WRITE))
-		qpair_encode_dataless(qpair, request, index, &command);
-	qpair->free_slot = slot->next_free;
-	qpair->in_flight++;
-	*slot = (struct nvme_slot){ .request = request, .cid = cid };
-	qpair->uncommitted = true;
-	qpair_defer(qpair);
-	rc = qpair->submit(qpair->queue, &command);
-	if (CORE_UNLIKELY(rc < 0)) {
-		qpair_free_slot(qpair, index);
-		nvme_qpair_end(qpair, request, rc);
+	if (CORE_UNLIKELY(request->op > NVME_OP_WRITE)) {
+		qpair_send_other(qpair, request);
+		return;
 	}
+	encode(&command, request, request->op == NVME_OP_READ ? nvme_cmd_read : nvme_cmd_write,
+	       qpair_take_slot(qpair, request));
+	command.iov = request->iov;
+	command.iov_count = request->iov_count;
+	command.length = request->length;
+	qpair_send_command(qpair, &command);
 }
 
 static inline bool qpair_ns_removed(const struct nvme_request *request)
@@ -185,7 +202,7 @@ void nvme_qpair_route(struct nvme_qpair *qpair, struct nvme_request *request)
 		qpair_post(qpair, qpair->home, request);
 	} else {
 		nvme_request_push(&qpair->waiting, request);
-		qpair_defer(qpair);
+		core_task_defer(&qpair->task);
 	}
 }
 
@@ -272,8 +289,7 @@ void nvme_queue_complete(struct nvme_queue *queue, const struct nvme_cqe *cqe)
 				cqe->cid);
 		return;
 	}
-	request = qpair->slots[index].request;
-	qpair_free_slot(qpair, index);
+	request = qpair_free_slot(qpair, index);
 	if (CORE_UNLIKELY(nvme_cqe_code(cqe) != NVME_SC_SUCCESS)) {
 		nvme_qpair_answer_error(qpair, request, cqe,
 					qpair->slots[index].fate != NVME_SLOT_ON_TIME);
@@ -292,7 +308,7 @@ static bool qpair_poll(struct core_poller *poller)
 	if (!qpair->transport->poll(qpair->queue))
 		return poller->fd < 0 && qpair->in_flight > 0;
 	if (qpair->waiting.head)
-		qpair_defer(qpair);
+		core_task_defer(&qpair->task);
 	return true;
 }
 

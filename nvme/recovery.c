@@ -272,15 +272,18 @@ static void take_queue(struct nvme_qpair *qpair, struct qpair_call *call)
 static void go_live(struct nvme_qpair *qpair, struct qpair_call *call)
 {
 	qpair->give_up_ns = NVME_FOREVER;
-	if (call->result++ < (int)core_reactor_count() && qpair->home != qpair)
-		return; /* in the second round, once its home is live */
 	qpair->live = !qpair->queue || !qpair->queue->failed;
 	reroute_waiting(qpair);
 }
 
+static void go_live_if_home(struct nvme_qpair *qpair, struct qpair_call *call)
+{
+	if (qpair->home == qpair)
+		go_live(qpair, call);
+}
+
 int nvme_qpairs_start(struct nvme_ctrlr *ctrlr)
 {
-	struct qpair_call live = { .function = go_live };
 	unsigned given = 0;
 
 	if (!ctrlr->queue_count)
@@ -297,8 +300,9 @@ int nvme_qpairs_start(struct nvme_ctrlr *ctrlr)
 	}
 	if (call_all(ctrlr, &(struct qpair_call){ .function = take_queue }) < 0)
 		return core_fail(-ENOMEM, "%s: a reactor cannot watch one more queue", ctrlr->name);
-	call_all(ctrlr, &live);
-	call_all(ctrlr, &live);
+	/* No pair passes a request on to a home that would still refuse it. */
+	call_all(ctrlr, &(struct qpair_call){ .function = go_live_if_home });
+	call_all(ctrlr, &(struct qpair_call){ .function = go_live });
 	return 0;
 }
 

@@ -14,7 +14,7 @@
 #define DEPTH 128
 #define BLOCK 4096
 #define BLOCKS (1U << 20)
-#define READS 200000
+#define READS 50000
 #define MAX_ROUNDS 1000
 
 static struct {
@@ -110,12 +110,6 @@ static int compare(const void *a, const void *b)
 	       (*(const double *)a < *(const double *)b);
 }
 
-static double median(double *values, unsigned count)
-{
-	qsort(values, count, sizeof(*values), compare);
-	return values[count / 2];
-}
-
 int main(int argc, char **argv)
 {
 	static const unsigned batches[] = { 128, 32, 8, 1 };
@@ -124,7 +118,7 @@ int main(int argc, char **argv)
 	struct nvme_options path = { { "sim", .traddr = "raw" }, .policy = nvme_default_policy };
 	struct bdev_nvme_options options = { "c", .path = { { "sim", .traddr = "layered" },
 							    .policy = nvme_default_policy } };
-	unsigned long rounds = argc > 1 ? strtoul(argv[1], NULL, 10) : 31;
+	unsigned long rounds = argc > 1 ? strtoul(argv[1], NULL, 10) : 101;
 	struct core_dma_region *buffers;
 	struct nvme_ctrlr *ctrlr;
 	struct bdev *bdev;
@@ -155,19 +149,23 @@ int main(int argc, char **argv)
 	sim_hand_over(raw);
 	sim_hand_over(layered);
 
-	printf("SIMULATED controller: ns of CPU for a 4 KiB read at depth %d, median of %lu\n"
-	       "answers a poll  driver  added by the bdev layer\n",
+	printf("SIMULATED controller: ns of CPU for a 4 KiB read at depth %d, over %lu rounds\n"
+	       "answers a poll  driver: median  best  bdev layer adds: median  best\n",
 	       DEPTH, rounds);
 	for (size_t i = 0; i < CORE_ARRAY_SIZE(batches); i++) {
-		double driver[MAX_ROUNDS], added[MAX_ROUNDS];
+		double driver[MAX_ROUNDS], both[MAX_ROUNDS], added[MAX_ROUNDS];
 
 		bench.batch = batches[i];
 		for (unsigned round = 0; round < rounds; round++) {
 			driver[round] = measure(raw, false);
-			added[round] = measure(layered, true) - driver[round];
+			both[round] = measure(layered, true);
+			added[round] = both[round] - driver[round];
 		}
-		printf("%14u  %6.1f  %23.1f\n", batches[i], median(driver, rounds),
-		       median(added, rounds));
+		qsort(driver, rounds, sizeof(double), compare);
+		qsort(both, rounds, sizeof(double), compare);
+		qsort(added, rounds, sizeof(double), compare);
+		printf("%14u  %14.1f %5.1f  %23.1f %5.1f\n", batches[i], driver[rounds / 2],
+		       driver[0], added[rounds / 2], both[0] - driver[0]);
 	}
 	bdev_channel_close(bench.channel);
 	bdev_put(bdev);
