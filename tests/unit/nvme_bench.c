@@ -23,9 +23,14 @@ static struct {
 	struct bdev_channel *channel;
 	struct core_poller device;
 	struct nvme_request requests[DEPTH];
-	struct bdev_io ios[DEPTH];
+	_Alignas(CORE_CACHE_LINE) struct bdev_io ios[DEPTH];
 	struct iovec iovs[DEPTH];
-	unsigned batch, left, running;
+	union {
+		void *ready[DEPTH];
+		struct bdev_io *ready_ios[DEPTH];
+	};
+	struct core_task resubmit;
+	unsigned ready_count, batch, left, running;
 	double seconds;
 	sem_t finished;
 } bench;
@@ -67,20 +72,42 @@ static inline bool go_on(int status, uint64_t *offset)
 	return false;
 }
 
+/* Requests go out again a batch at a time, as those from a virtqueue do. */
+static inline void make_ready(void *request)
+{
+	if (bench.ready_count == 0)
+		core_task_defer(&bench.resubmit);
+	bench.ready[bench.ready_count++] = request;
+}
+
 static void driver_read(struct nvme_request *request)
 {
 	if (go_on(request->status, &request->offset))
-		nvme_qpair_submit(bench.qpair, request);
+		make_ready(request);
 }
 
 static void bdev_read(struct bdev_io *io)
 {
 	if (go_on(io->status, &io->offset))
-		bdev_submit(bench.channel, io);
+		make_ready(io);
+}
+
+static void submit_to_driver(struct core_task *task)
+{
+	for (unsigned i = 0; i < bench.ready_count; i++)
+		nvme_qpair_submit(bench.qpair, bench.ready[i]);
+	bench.ready_count = 0;
+}
+
+static void submit_to_bdev(struct core_task *task)
+{
+	bdev_submit_batch(bench.channel, bench.ready_ios, bench.ready_count);
+	bench.ready_count = 0;
 }
 
 static void start(void *through_bdev)
 {
+	bench.resubmit.run = through_bdev ? submit_to_bdev : submit_to_driver;
 	bench.left = READS;
 	bench.running = DEPTH;
 	bench.seconds = -thread_seconds();

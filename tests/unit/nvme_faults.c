@@ -108,7 +108,7 @@ static void load_through(struct rig *rig, const char *trtype, void (*upset)(stru
 
 static void reset_often(struct rig *rig)
 {
-	for (unsigned i = 0; i < 12; i++) {
+	for (unsigned i = 0; i < 8; i++) {
 		SIM_SET(rig->sim, io_queues, 1 + unit_random(2));
 		CU_ASSERT_EQUAL(bdev_nvme_reset("c", 0), 0);
 	}

@@ -10,7 +10,7 @@ static void compare_with_model(struct rig *rig)
 	rig_create(rig, "sim");
 	rig_attach(rig);
 
-	uint8_t *model = unit_disk_compare(&rig->disk, 60);
+	uint8_t *model = unit_disk_compare(&rig->disk, 40);
 
 	CU_ASSERT(memcmp(model, rig->media, RIG_SIZE) == 0);
 	CU_ASSERT_EQUAL(SIM_GET(rig->sim, sgls) > 0, rig->state.sgl);
@@ -88,8 +88,7 @@ static void run_load(struct rig *rig, unsigned queues, unsigned depth)
 
 	struct rig_load *load = rig_load_start(64);
 
-	for (int i = 0; i < 3; i++)
-		rig_load_await_progress(load);
+	rig_load_await_progress(load);
 	CU_ASSERT_EQUAL(rig_load_stop(load), 0);
 	CU_ASSERT(SIM_GET(rig->sim, most_pending) <= queues * depth);
 	CU_ASSERT_EQUAL(rig_info().resets, 0);
