@@ -11,13 +11,14 @@ import sys
 from pathlib import Path
 
 from benchmark import report
+from benchmark.fabrics import TCP_WORKLOADS, TcpBench
 from benchmark.measure import Bench
 from benchmark.process import BenchError
 from benchmark.servers import Ferrule, QemuStorageDaemon, Server, Spdk
 from benchmark.workloads import FOOTPRINT, WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[2]
-CHOICES = {**WORKLOADS, FOOTPRINT.name: FOOTPRINT}
+CHOICES = {**WORKLOADS, FOOTPRINT.name: FOOTPRINT, **TCP_WORKLOADS}
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -32,6 +33,8 @@ def _parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help="default: all")
     add("--spdk", metavar="PATH", help="also compare with this SPDK vhost program")
+    add("--nvmf-tgt", metavar="PATH", help="SPDK's target, for the tcp-* workloads")
+    add("--spdk-perf", metavar="PATH", help="spdk_nvme_perf, for the tcp-* workloads")
     add("--qsd", metavar="PATH", default="qemu-storage-daemon", help="default: the one on PATH")
     add("--build", metavar="DIR", type=Path, default=build, help="Ferrule's build directory")
     add("--rounds", metavar="N", type=int, default=21, help="for each server (%(default)s)")
@@ -44,6 +47,9 @@ def _parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := [name for name in args.workloads if name not in CHOICES]:
         parser.error(f"no workload {unknown[0]}; choose from {', '.join(CHOICES)}")
+    wants_tcp = args.nvmf_tgt or args.spdk_perf or TCP_WORKLOADS.keys() & args.workloads
+    if wants_tcp and not (args.nvmf_tgt and args.spdk_perf):
+        parser.error("the tcp-* workloads need both --nvmf-tgt and --spdk-perf")
     if not all(value > 0 for value in (args.rounds, args.round_seconds, args.idle_seconds)):
         parser.error("--rounds, --round-seconds and --idle-seconds must be above 0")
     if len({args.server_cpu, args.client_cpu}.intersection(cpus)) != 2:
@@ -91,6 +97,10 @@ def _run(args: argparse.Namespace) -> None:
         image_directory=args.directory,
         progress=_progress,
     )
+    tcp = None
+    if args.nvmf_tgt:
+        remedy = "give the path of the program in SPDK's build/bin"
+        tcp = TcpBench(bench, _program(args.nvmf_tgt, remedy), _program(args.spdk_perf, remedy))
     machine = report.hardware()
     versions = {server.name: _version(server) for server in servers}
     method = {
@@ -108,11 +118,14 @@ def _run(args: argparse.Namespace) -> None:
     names = list(dict.fromkeys(args.workloads or CHOICES))
     comparisons = [bench.compare(WORKLOADS[name]) for name in names if name in WORKLOADS]
     footprints = {it.name: bench.footprint(it) for it in servers if FOOTPRINT.name in names}
+    initiators = [tcp.compare(TCP_WORKLOADS[it]) for it in names if tcp and it in TCP_WORKLOADS]
     _progress("")
     if comparisons:
         print(f"\n{report.speed_table(comparisons, list(versions))}")
     if footprints:
         print(f"\n{report.footprint_table(footprints)}")
+    if initiators:
+        print(f"\n{report.initiator_table(initiators)}")
     if args.json:
         results = {
             "hardware": machine,
@@ -120,6 +133,7 @@ def _run(args: argparse.Namespace) -> None:
             "method": method,
             "workloads": {result.workload.name: result for result in comparisons},
             "footprint": footprints,
+            "initiators": {result.workload.name: result for result in initiators},
         }
         args.json.write_text(json.dumps(results, indent=1, default=dataclasses.asdict) + "\n")
 

@@ -5,6 +5,7 @@ import platform
 import re
 from pathlib import Path
 
+from benchmark.fabrics import Initiators
 from benchmark.measure import Comparison, Footprint
 from benchmark.stats import Spread
 
@@ -61,6 +62,15 @@ def speed_table(comparisons: list[Comparison], servers: list[str]) -> str:
     if any(result.workload.storage == "null" for result in comparisons):
         notes.append("A null disk shows what the server costs, not what a guest will see.")
     return "\n\n".join([_table(rows), *notes])
+
+
+def initiator_table(results: list[Initiators]) -> str:
+    rows = [["4 KiB random", "", *results[0].iops.medians, "ratio (quartiles)"]]
+    for result in results:
+        for unit, figure in (("IOPS", result.iops), ("IOPS a core", result.iops_per_core)):
+            medians = map(_iops, figure.medians.values())
+            rows.append([result.workload.title, unit, *medians, _ratio(figure.ratio)])
+    return _table(rows)
 
 
 def footprint_table(footprints: dict[str, Footprint]) -> str:

@@ -17,6 +17,7 @@ from benchmark.workloads import DISK_BYTES, Workload
 
 BLOCK_BYTES = 512
 TIMEOUT = 60
+SPDK_UNPRIVILEGED = ["--no-huge", "-s", "1024", "--no-pci", "--disable-cpumask-locks"]
 GUEST_MEMORY = "memfd:ferrule-perf-guest"
 
 
@@ -134,8 +135,7 @@ class Spdk(ConfiguredServer):
     name = "spdk"
 
     def command(self, instance: Instance) -> list[object]:
-        unprivileged = ["--no-huge", "-s", "1024", "--no-pci", "--disable-cpumask-locks"]
-        return [*super().command(instance), *unprivileged]
+        return [*super().command(instance), *SPDK_UNPRIVILEGED]
 
 
 class QemuStorageDaemon(Server):
