@@ -1,5 +1,6 @@
 #include "app/control/saved_rules.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "app/control/nvme.h"
@@ -132,22 +133,28 @@ bool control_rule_reaches(const struct control_rule *rule, json_object *params, 
 	return true;
 }
 
-/* A split that waited for its base has chosen the size of its parts since. */
+/*
+ * A split that waited for its base has chosen the size of its parts since. A null disk that has
+ * grown must be that large before it is split again.
+ */
 void control_rule_refresh(const struct control_rule *rule, json_object *params)
 {
-	char part[BDEV_NAME_MAX + 1];
+	static const char *const sizes[] = { "split_size_mb", "split_size_bytes", "num_blocks" };
+	char name[BDEV_NAME_MAX + 3];
 
-	if (rule->kind != &split ||
-	    bdev_split_name(control_get_string(params, rule->key), 0, part) < 0)
+	if (rule->action != CONTROL_CREATES || !control_rule_names_bdev(rule) || rule->prefix)
 		return;
+	snprintf(name, sizeof(name), rule->kind == &split ? "%sp0" : "%s",
+		 control_get_string(params, rule->key));
 
-	CONTROL_AUTO_PUT json_object *made = control_record_params(part);
+	CONTROL_AUTO_PUT json_object *made = control_record_params(name);
 
-	if (control_get_int(made, "split_size_mb", 0) ||
-	    control_get_int(made, "split_size_bytes", 0)) {
-		json_object_object_del(params, "split_size_bytes");
-		json_object_object_foreach(made, name, value)
-			json_object_object_add(params, name, json_object_get(value));
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(sizes); i++) {
+		if (control_get_int(made, sizes[i], 0)) {
+			json_object_object_del(params, "split_size_bytes");
+			control_set_int(params, sizes[i], control_get_int(made, sizes[i], 0));
+			return;
+		}
 	}
 }
 

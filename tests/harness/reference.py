@@ -11,7 +11,7 @@ HEAD = """\
 [Configuration](configuration.md#rpc) describes the socket and its errors. Required parameters are
 **bold**. *Ignored* ones have no effect. *Refused* ones ask for what Ferrule lacks, and must be 0 or
 false. A *saved* method lasts in `save_config` and in the [state file](operations.md#state-file).
-A method that creates bdevs returns their name or names, and one with nothing to tell returns `true`.
+A method that creates bdevs returns their names, and one with nothing to tell returns `true`.
 
 This page is made from the program's own table: `cd tests && python3 -m harness.reference`.
 """
