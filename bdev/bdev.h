@@ -270,9 +270,30 @@ int bdev_delay_set_latencies(const char *name, const struct bdev_delay_latencies
 void bdev_nvme_get_policy(struct nvme_policy *policy);
 int bdev_nvme_set_policy(const struct nvme_policy *policy);
 
+/* What a second attach under one name means. */
+enum bdev_nvme_mode {
+	BDEV_NVME_MULTIPATH,
+	BDEV_NVME_FAILOVER, /* one path at a time, and no failback */
+	BDEV_NVME_DISABLE,  /* it is refused */
+};
+
+/* How a bdev chooses among the paths with the best ANA state. */
+struct bdev_nvme_multipath {
+	enum bdev_nvme_selector {
+		BDEV_NVME_ACTIVE_PASSIVE, /* the one that was attached first */
+		BDEV_NVME_ROUND_ROBIN,
+		BDEV_NVME_QUEUE_DEPTH,
+	} selector;
+	uint32_t min_io; /* round robin: the requests of one turn; 0 is 1 */
+};
+
 struct bdev_nvme_options {
 	const char *name;
 	struct nvme_options path;
+	/* All paths of a controller agree on the next two. */
+	enum bdev_nvme_mode mode;
+	struct bdev_nvme_multipath multipath;
+	bool no_failback; /* active-passive: stay on a path for as long as none is better */
 	/* Serve one namespace alone, as the bdev `name` itself: `nsid`, or if 0 the only one. */
 	bool single;
 	uint32_t nsid;
@@ -304,18 +325,49 @@ typedef int bdev_nvme_guard_fn(const char *name, const struct nvme_ns_info *ns,
 /* Call it before the first attach. */
 void bdev_nvme_set_guard(bdev_nvme_guard_fn *guard);
 
+/* For one bdev, until it is deleted. */
+int bdev_nvme_set_multipath(const char *bdev, const struct bdev_nvme_multipath *multipath);
+
+struct bdev_nvme_path_status {
+	enum nvme_ctrlr_state state;
+	bool settled; /* its first attempt has ended, and what that found is served */
+	bool needed;  /* it is the last path of a bdev that is in use */
+};
+
+/* Of the first path that matches. Fails as bdev_nvme_detach() does. */
+int bdev_nvme_get_path_status(const char *name, const struct nvme_transport_id *match,
+			      struct bdev_nvme_path_status *status);
+
+/* One path of one bdev, as one reactor sees it. */
+struct bdev_nvme_io_path {
+	const char *bdev;
+	unsigned reactor;
+	const struct nvme_ctrlr_info *path;
+	uint8_t ana_state;
+	bool current; /* the next request may take it */
+};
+
+/* Visits the paths of one bdev (-ENODEV if there is none), under its lock. */
+int bdev_nvme_visit_io_paths(const char *bdev,
+			     void (*visit)(void *arg, const struct bdev_nvme_io_path *path),
+			     void *arg);
+
 /* A snapshot of one controller. */
 struct bdev_nvme_ctrlr_info {
 	struct bdev_nvme_ctrlr_info *next;
 	char name[BDEV_NAME_MAX + 1];
 	bool single;
 	uint32_t nsid;
+	enum bdev_nvme_mode mode;
+	struct bdev_nvme_multipath multipath;
 	unsigned path_count;
-	struct nvme_ctrlr_info *paths;
+	struct nvme_ctrlr_info *paths; /* in the order that they were attached */
 	unsigned disk_count;
 	struct bdev_nvme_disk_info {
 		char name[BDEV_NAME_MAX + 1];
 		struct nvme_ns_info ns;
+		struct bdev_nvme_multipath multipath;
+		unsigned routes; /* a mask of the `paths` that reach it */
 	} * disks;
 };
 

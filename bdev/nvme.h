@@ -1,7 +1,8 @@
 /*
  * The nvme module. nvme_ctrlr.c keeps the named controllers and their paths; nvme_follow.c has a
  * thread for each, that tracks their namespaces; nvme_disk.c makes a bdev of a namespace and the
- * *routes* to it, one for each path that has it; nvme_io.c chooses a route for each request.
+ * *routes* to it, one for each path that has it; nvme_io.c sends each request by the route that
+ * nvme_choice.c picks; nvme_report.c tells of all this.
  */
 #pragma once
 
@@ -15,16 +16,23 @@ struct bdev_nvme_route {
 	const struct nvme_ns *ns;
 	struct bdev_nvme_channel *channel;
 	unsigned in_flight;
+	int tracked;	       /* not 0 once the disk has had two routes: writes then mark `dirt` */
+	uintptr_t *dirt;       /* the disk's word for this path */
+	enum nvme_reach reach; /* as of the last choice */
 };
 
 /* Owned by `reactor`, but for `link`. */
 struct bdev_nvme_channel {
-	struct bdev_nvme_route *only; /* NULL unless there is just one */
-	struct bdev_nvme_route *current;
+	struct bdev_nvme_route *only;	 /* NULL unless there is just one */
+	struct bdev_nvme_route *current; /* the last one chosen */
 	unsigned route_count;
 	bool deleting;
 	bool can_discard;
 	bool can_zero;
+	bool no_failback;
+	struct bdev_nvme_multipath multipath;
+	uint32_t turn; /* requests that `current` has had in a row */
+	struct bdev_nvme_route *order[BDEV_NVME_MAX_PATHS]; /* the routes, oldest path first */
 	struct bdev_nvme_route routes[BDEV_NVME_MAX_PATHS];
 	struct bdev_io_queue parked; /* waiting for any route to work */
 	struct core_timer retry;
@@ -32,11 +40,16 @@ struct bdev_nvme_channel {
 	LIST_ENTRY(bdev_nvme_channel) link;
 };
 
+/* What a path may have left in its controller's cache. Any other value is a flush in flight. */
+enum { BDEV_NVME_CLEAN, BDEV_NVME_DIRTY };
+
 struct bdev_nvme_disk {
 	char name[BDEV_NAME_MAX + 1];
 
 	/* The controller's, under its locks. */
 	struct nvme_ns_info info;
+	struct bdev_nvme_multipath reported; /* `multipath`, under bdev_nvme_lock alone */
+	unsigned routes;		     /* a mask */
 	TAILQ_ENTRY(bdev_nvme_disk) link;
 
 	/* Under `lock`; only the controller changes `paths`, and it reads them without. */
@@ -45,10 +58,18 @@ struct bdev_nvme_disk {
 		struct nvme_ctrlr *ctrlr; /* NULL: no route here */
 		const struct nvme_ns *ns;
 		uint64_t size; /* as this path last reported it */
+		uint64_t rank;
 	} paths[BDEV_NVME_MAX_PATHS];
 	LIST_HEAD(, bdev_nvme_channel) channels;
 	LIST_HEAD(, bdev_nvme_mapping) mappings;
+	struct bdev_nvme_multipath multipath;
+	bool no_failback;
+	bool tracked;
 	bool destroyed;
+
+	/* Atomic. */
+	bool in_use; /* it has a channel */
+	_Alignas(CORE_CACHE_LINE) uintptr_t dirt[BDEV_NVME_MAX_PATHS];
 };
 
 /* A controller of the driver. Controllers that each serve one namespace of a drive share it. */
@@ -62,6 +83,9 @@ struct bdev_nvme_path {
 struct bdev_nvme_ctrlr {
 	char name[BDEV_NAME_MAX + 1];
 	bool single;
+	enum bdev_nvme_mode mode;
+	struct bdev_nvme_multipath multipath; /* that its disks start with */
+	bool no_failback;
 	pthread_t thread;
 	pthread_cond_t wake;
 	unsigned references;
@@ -76,6 +100,10 @@ struct bdev_nvme_ctrlr {
 	uint32_t nsid;		    /* if `single`; 0 until the only one is found */
 	struct nvme_ns_info served; /* if `single`: no other may take this namespace's place */
 	struct bdev_nvme_path *paths[BDEV_NVME_MAX_PATHS];
+	uint64_t ranks[BDEV_NVME_MAX_PATHS]; /* they rise in the order of attaching */
+	uint64_t last_rank;
+	unsigned
+		settled; /* a mask of the paths that have been followed since their first attempt */
 	TAILQ_HEAD(, bdev_nvme_disk) disks;
 };
 
@@ -85,6 +113,15 @@ struct bdev_nvme_ctrlr {
 
 /* Guards the list of controllers, the policy and every count. It is never held across a wait. */
 extern pthread_mutex_t bdev_nvme_lock;
+extern TAILQ_HEAD(bdev_nvme_ctrlr_list, bdev_nvme_ctrlr) bdev_nvme_controllers;
+
+/* nvme_ctrlr.c, for holders of that lock. */
+
+/* Returns NULL, with a message, if there is none. */
+struct bdev_nvme_ctrlr *bdev_nvme_find(const char *name);
+/* Whether the fields that `match` has are the path's. */
+bool bdev_nvme_path_matches(const struct bdev_nvme_path *path,
+			    const struct nvme_transport_id *match);
 
 /* nvme_follow.c: the controller's thread, and two calls for holders of the change lock. */
 
@@ -96,12 +133,12 @@ void bdev_nvme_drop_routes(struct bdev_nvme_ctrlr *controller, unsigned index, b
 
 /* nvme_disk.c, for control threads. */
 
-int bdev_nvme_disk_create(const char *name, unsigned index, struct nvme_ctrlr *ctrlr,
-			  const struct nvme_ns *ns, struct bdev_nvme_disk **disk);
+int bdev_nvme_disk_create(const char *name, const struct bdev_nvme_ctrlr *controller,
+			  unsigned index, const struct nvme_ns *ns, struct bdev_nvme_disk **disk);
 /* Deletes the bdev, if nobody else has, and frees the disk. */
 void bdev_nvme_disk_destroy(struct bdev_nvme_disk *disk);
-int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, unsigned index, struct nvme_ctrlr *ctrlr,
-			     const struct nvme_ns *ns);
+int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, const struct bdev_nvme_ctrlr *controller,
+			     unsigned index, const struct nvme_ns *ns);
 /* Waits for the route's requests. */
 void bdev_nvme_disk_remove_route(struct bdev_nvme_disk *disk, unsigned index);
 void bdev_nvme_disk_resize(struct bdev_nvme_disk *disk, uint64_t size);
@@ -110,3 +147,8 @@ void bdev_nvme_disk_resize(struct bdev_nvme_disk *disk, uint64_t size);
 
 void bdev_nvme_submit(void *channel, struct bdev_io *io);
 void bdev_nvme_retry(struct core_timer *timer);
+/* Brings each route's `reach` up to date, and returns the best. */
+enum nvme_reach bdev_nvme_survey(struct bdev_nvme_channel *channel);
+
+/* nvme_choice.c: picks the route for one request, among those whose `reach` is `best`. */
+struct bdev_nvme_route *bdev_nvme_choose(struct bdev_nvme_channel *channel, enum nvme_reach best);

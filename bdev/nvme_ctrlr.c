@@ -1,4 +1,4 @@
-/* Named NVMe controllers: attaching, detaching and listing them and their paths. */
+/* Named NVMe controllers: attaching, resetting and detaching them and their paths. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +10,7 @@
 #define NAME_ROOM (BDEV_NAME_MAX - 11) /* leaves room for "n" and any namespace id */
 
 pthread_mutex_t bdev_nvme_lock = PTHREAD_MUTEX_INITIALIZER;
-static TAILQ_HEAD(, bdev_nvme_ctrlr) controllers = TAILQ_HEAD_INITIALIZER(controllers);
+struct bdev_nvme_ctrlr_list bdev_nvme_controllers = TAILQ_HEAD_INITIALIZER(bdev_nvme_controllers);
 static struct nvme_policy chosen_policy;
 static const struct nvme_policy *policy = &nvme_default_policy;
 
@@ -28,7 +28,7 @@ int bdev_nvme_set_policy(const struct nvme_policy *wanted)
 
 	if (rc < 0)
 		return rc;
-	if (!TAILQ_EMPTY(&controllers))
+	if (!TAILQ_EMPTY(&bdev_nvme_controllers))
 		return core_fail(-EPERM, "nvme: options cannot change while a controller is "
 					 "attached; set them first");
 	chosen_policy = *wanted;
@@ -43,7 +43,7 @@ static void hear(void *path, enum nvme_event event)
 	CORE_LOCK_SCOPE(&bdev_nvme_lock);
 	struct bdev_nvme_ctrlr *controller;
 
-	TAILQ_FOREACH(controller, &controllers, link) {
+	TAILQ_FOREACH(controller, &bdev_nvme_controllers, link) {
 		BDEV_NVME_FOREACH_PATH(i, controller) {
 			if (controller->paths[i] == path) {
 				controller->stale = true;
@@ -58,7 +58,8 @@ static bool field_matches(const char *wanted, const char *actual)
 	return !*wanted || strcasecmp(wanted, actual) == 0;
 }
 
-static bool path_matches(const struct bdev_nvme_path *path, const struct nvme_transport_id *match)
+bool bdev_nvme_path_matches(const struct bdev_nvme_path *path,
+			    const struct nvme_transport_id *match)
 {
 	const struct nvme_transport_id *trid = &path->trid;
 
@@ -84,7 +85,8 @@ static void path_put(struct bdev_nvme_path *path)
 	}
 }
 
-static void path_stop_using(struct bdev_nvme_path *path)
+/* Returns whether that has stopped it. */
+static bool path_stop_using(struct bdev_nvme_path *path)
 {
 	bool last;
 
@@ -93,6 +95,7 @@ static void path_stop_using(struct bdev_nvme_path *path)
 	pthread_mutex_unlock(&bdev_nvme_lock);
 	if (last)
 		nvme_ctrlr_stop(path->ctrlr);
+	return last;
 }
 
 /* A local drive can be opened only once, so the disks that each take a namespace share it. */
@@ -101,12 +104,12 @@ static struct bdev_nvme_path *path_share(const struct nvme_transport_id *trid)
 	CORE_LOCK_SCOPE(&bdev_nvme_lock);
 	struct bdev_nvme_ctrlr *controller;
 
-	TAILQ_FOREACH(controller, &controllers, link) {
+	TAILQ_FOREACH(controller, &bdev_nvme_controllers, link) {
 		BDEV_NVME_FOREACH_PATH(i, controller) {
 			struct bdev_nvme_path *path = controller->paths[i];
 
 			if (controller->single && path->users && !*trid->subnqn &&
-			    path_matches(path, trid)) {
+			    bdev_nvme_path_matches(path, trid)) {
 				path->users++;
 				path->references++;
 				return path;
@@ -145,11 +148,11 @@ static int path_open(const struct bdev_nvme_options *options, struct bdev_nvme_p
 
 /* ---- Controllers ---- */
 
-static struct bdev_nvme_ctrlr *find_locked(const char *name)
+struct bdev_nvme_ctrlr *bdev_nvme_find(const char *name)
 {
 	struct bdev_nvme_ctrlr *controller;
 
-	TAILQ_FOREACH(controller, &controllers, link)
+	TAILQ_FOREACH(controller, &bdev_nvme_controllers, link)
 		if (strcmp(controller->name, name) == 0)
 			return controller;
 	core_error_set("nvme controller %s does not exist; bdev_nvme_get_controllers lists those "
@@ -161,7 +164,7 @@ static struct bdev_nvme_ctrlr *find_locked(const char *name)
 static struct bdev_nvme_ctrlr *controller_find(const char *name)
 {
 	CORE_LOCK_SCOPE(&bdev_nvme_lock);
-	struct bdev_nvme_ctrlr *controller = find_locked(name);
+	struct bdev_nvme_ctrlr *controller = bdev_nvme_find(name);
 
 	if (controller)
 		controller->references++;
@@ -172,7 +175,7 @@ static int controller_find_or_create(const struct bdev_nvme_options *options,
 				     struct bdev_nvme_ctrlr **found)
 {
 	CORE_LOCK_SCOPE(&bdev_nvme_lock);
-	struct bdev_nvme_ctrlr *controller = find_locked(options->name);
+	struct bdev_nvme_ctrlr *controller = bdev_nvme_find(options->name);
 	int rc;
 
 	if (!controller) {
@@ -181,6 +184,10 @@ static int controller_find_or_create(const struct bdev_nvme_options *options,
 		snprintf(controller->name, sizeof(controller->name), "%s", options->name);
 		controller->single = options->single;
 		controller->nsid = options->nsid;
+		controller->mode = options->mode;
+		controller->multipath = options->multipath;
+		controller->no_failback =
+			options->no_failback || options->mode == BDEV_NVME_FAILOVER;
 		pthread_cond_init(&controller->wake, NULL);
 		pthread_mutex_init(&controller->change_lock, NULL);
 		TAILQ_INIT(&controller->disks);
@@ -189,7 +196,7 @@ static int controller_find_or_create(const struct bdev_nvme_options *options,
 			free(controller);
 			return rc;
 		}
-		TAILQ_INSERT_TAIL(&controllers, controller, link);
+		TAILQ_INSERT_TAIL(&bdev_nvme_controllers, controller, link);
 	}
 	controller->references++;
 	*found = controller;
@@ -210,7 +217,7 @@ static void controller_put_at(struct bdev_nvme_ctrlr **reference)
 		gone = false;
 	if (gone) {
 		controller->gone = true;
-		TAILQ_REMOVE(&controllers, controller, link);
+		TAILQ_REMOVE(&bdev_nvme_controllers, controller, link);
 		pthread_cond_signal(&controller->wake);
 	}
 	pthread_mutex_unlock(&bdev_nvme_lock);
@@ -234,16 +241,28 @@ static int check_new_path(struct bdev_nvme_ctrlr *controller,
 	BDEV_NVME_FOREACH_PATH(i, controller) {
 		const struct bdev_nvme_path *path = controller->paths[i];
 
+		if (options->mode == BDEV_NVME_DISABLE)
+			return core_fail(-EALREADY,
+					 "nvme controller %s exists, and multipath is disabled; "
+					 "choose another name",
+					 controller->name);
 		if (strcmp(path->trid.subnqn, trid->subnqn) != 0 ||
 		    strcmp(path->trid.hostnqn, trid->hostnqn) != 0)
 			return core_fail(-EINVAL,
 					 "nvme controller %s has another subnqn or hostnqn; "
 					 "choose another name",
 					 controller->name);
-		if (path_matches(path, trid) && strcmp(path->trid.hostaddr, trid->hostaddr) == 0)
+		if (bdev_nvme_path_matches(path, trid) &&
+		    strcmp(path->trid.hostaddr, trid->hostaddr) == 0)
 			return core_fail(-EALREADY, "nvme controller %s already has this path",
 					 controller->name);
 	}
+	if ((controller->mode == BDEV_NVME_MULTIPATH) != (options->mode == BDEV_NVME_MULTIPATH) ||
+	    memcmp(&controller->multipath, &options->multipath, sizeof(options->multipath)) != 0)
+		return core_fail(-EINVAL,
+				 "nvme controller %s was attached with another multipath mode or "
+				 "other multipath_opts; give all its paths the same",
+				 controller->name);
 	for (int i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
 		if (!controller->paths[i])
 			return i;
@@ -266,6 +285,8 @@ static void set_path(struct bdev_nvme_ctrlr *controller, unsigned index,
 	CORE_LOCK_SCOPE(&bdev_nvme_lock);
 
 	controller->paths[index] = path;
+	controller->ranks[index] = ++controller->last_rank;
+	controller->settled &= ~(1U << index);
 	controller->claimed |= 1U << index;
 }
 
@@ -310,6 +331,8 @@ int bdev_nvme_attach(const struct bdev_nvme_options *given)
 	if (!*options.name || strlen(options.name) > NAME_ROOM)
 		return core_fail(-EINVAL, "nvme controller '%.40s': give a name of 1 to %d bytes",
 				 options.name, NAME_ROOM);
+	if (options.mode != BDEV_NVME_MULTIPATH)
+		options.multipath = (struct bdev_nvme_multipath){ 0 };
 	/* Checked before connecting, and again after, as nothing is locked meanwhile. */
 	if ((rc = nvme_options_normalize(&options.path)) < 0 ||
 	    (rc = controller_find_or_create(&options, &controller)) < 0 ||
@@ -327,7 +350,7 @@ static unsigned claim_paths(struct bdev_nvme_ctrlr *controller,
 	unsigned claimed = 0;
 
 	BDEV_NVME_FOREACH_PATH(i, controller) {
-		if (!match || path_matches(controller->paths[i], match))
+		if (!match || bdev_nvme_path_matches(controller->paths[i], match))
 			claimed |= 1U << i & ~controller->claimed;
 	}
 	controller->claimed |= claimed;
@@ -337,7 +360,7 @@ static unsigned claim_paths(struct bdev_nvme_ctrlr *controller,
 int bdev_nvme_detach(const char *name, const struct nvme_transport_id *match)
 {
 	CORE_CLEANUP(controller_put_at) struct bdev_nvme_ctrlr *controller = controller_find(name);
-	unsigned claimed = controller ? claim_paths(controller, match) : 0;
+	unsigned claimed = controller ? claim_paths(controller, match) : 0, stopped = 0;
 
 	if (!controller)
 		return -ENODEV;
@@ -346,8 +369,13 @@ int bdev_nvme_detach(const char *name, const struct nvme_transport_id *match)
 	/* First, and unlocked: it ends the requests that a holder of the lock may be waiting for.
 	 */
 	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
-		if (claimed & 1U << i)
-			path_stop_using(controller->paths[i]);
+		if (claimed & 1U << i && path_stop_using(controller->paths[i]))
+			stopped |= 1U << i;
+	}
+	/* Fences run out unlocked too, so that other paths come and go meanwhile. */
+	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
+		if (stopped & 1U << i)
+			nvme_ctrlr_drain(controller->paths[i]->ctrlr);
 	}
 
 	CORE_LOCK_SCOPE(&controller->change_lock);
@@ -378,7 +406,7 @@ struct path_set {
 static int path_set_get(struct path_set *set, const char *name)
 {
 	CORE_LOCK_SCOPE(&bdev_nvme_lock);
-	struct bdev_nvme_ctrlr *controller = find_locked(name);
+	struct bdev_nvme_ctrlr *controller = bdev_nvme_find(name);
 
 	if (!controller)
 		return -ENODEV;
@@ -423,63 +451,4 @@ int bdev_nvme_get_health(const char *name, struct nvme_ctrlr_info *info,
 		rc = nvme_ctrlr_get_health(set.paths[i]->ctrlr, health);
 	}
 	return rc;
-}
-
-/* One allocation holds the arrays too. */
-static struct bdev_nvme_ctrlr_info *snapshot(const struct bdev_nvme_ctrlr *controller)
-{
-	const struct bdev_nvme_disk *disk;
-	struct bdev_nvme_ctrlr_info *info;
-	size_t paths = 0, disks = 0;
-
-	BDEV_NVME_FOREACH_PATH(i, controller)
-		paths++;
-	TAILQ_FOREACH(disk, &controller->disks, link)
-		disks++;
-	info = calloc(1,
-		      sizeof(*info) + paths * sizeof(*info->paths) + disks * sizeof(*info->disks));
-	if (!info)
-		return NULL;
-	memcpy(info->name, controller->name, sizeof(info->name));
-	info->single = controller->single;
-	info->nsid = controller->nsid;
-	info->paths = (struct nvme_ctrlr_info *)(info + 1);
-	info->disks = (struct bdev_nvme_disk_info *)(info->paths + paths);
-	BDEV_NVME_FOREACH_PATH(i, controller)
-		nvme_ctrlr_get_info(controller->paths[i]->ctrlr, &info->paths[info->path_count++]);
-	TAILQ_FOREACH(disk, &controller->disks, link) {
-		memcpy(info->disks[info->disk_count].name, disk->name, sizeof(disk->name));
-		info->disks[info->disk_count++].ns = disk->info;
-	}
-	return info;
-}
-
-int bdev_nvme_list(const char *name, struct bdev_nvme_ctrlr_info **list)
-{
-	CORE_LOCK_SCOPE(&bdev_nvme_lock);
-	struct bdev_nvme_ctrlr_info **end = list;
-	struct bdev_nvme_ctrlr *controller;
-
-	*list = NULL;
-	if (name && !find_locked(name))
-		return -ENODEV;
-	TAILQ_FOREACH(controller, &controllers, link) {
-		if (name && strcmp(controller->name, name) != 0)
-			continue;
-		if (!(*end = snapshot(controller))) {
-			bdev_nvme_list_free(*list);
-			*list = NULL;
-			return core_fail(-ENOMEM, "nvme: out of memory");
-		}
-		end = &(*end)->next;
-	}
-	return 0;
-}
-
-void bdev_nvme_list_free(struct bdev_nvme_ctrlr_info *list)
-{
-	for (struct bdev_nvme_ctrlr_info *next; list; list = next) {
-		next = list->next;
-		free(list);
-	}
 }

@@ -16,7 +16,7 @@ struct bdev_nvme_mapping {
 
 struct channel_call {
 	struct bdev_nvme_channel *channel;
-	const struct bdev_nvme_disk *disk;
+	struct bdev_nvme_disk *disk;
 	unsigned in_flight; /* on routes that are gone */
 };
 
@@ -24,21 +24,33 @@ static void take_routes(void *arg)
 {
 	struct channel_call *call = arg;
 	struct bdev_nvme_channel *channel = call->channel;
+	struct bdev_nvme_disk *disk = call->disk;
 
 	channel->route_count = 0;
-	channel->only = NULL;
+	channel->multipath = disk->multipath;
+	channel->no_failback = disk->no_failback;
 	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
-		const struct bdev_nvme_disk_path *path = &call->disk->paths[i];
+		const struct bdev_nvme_disk_path *path = &disk->paths[i];
 		struct bdev_nvme_route *route = &channel->routes[i];
+		unsigned older = 0;
 
 		route->qpair = path->ctrlr ? nvme_ctrlr_qpair(path->ctrlr, channel->reactor) : NULL;
 		route->ns = path->ns;
 		route->channel = channel;
-		if (path->ctrlr)
-			channel->only = channel->route_count++ ? NULL : route;
-		else
+		route->tracked = disk->tracked;
+		route->dirt = &disk->dirt[i];
+		if (!path->ctrlr) {
 			call->in_flight += route->in_flight;
+			continue;
+		}
+		for (unsigned j = 0; j < BDEV_NVME_MAX_PATHS; j++)
+			older += disk->paths[j].ctrlr && disk->paths[j].rank < path->rank;
+		channel->order[older] = route;
+		channel->route_count++;
 	}
+	channel->only = channel->route_count == 1 ? channel->order[0] : NULL;
+	if (!channel->current || !channel->current->qpair)
+		channel->current = channel->order[0];
 }
 
 static void mark_deleting(void *arg)
@@ -64,13 +76,13 @@ static int disk_open_channel(void *device, struct core_reactor *reactor, void **
 
 	if (!channel)
 		return core_fail(-ENOMEM, "bdev %s: out of memory for a channel", disk->name);
-	channel->current = channel->routes;
 	channel->can_discard = disk->info.max_discard;
 	channel->can_zero = disk->info.max_zeroes;
 	channel->retry.expire = bdev_nvme_retry;
 	channel->reactor = reactor;
 	take_routes(&(struct channel_call){ .channel = channel, .disk = disk });
 	LIST_INSERT_HEAD(&disk->channels, channel, link);
+	__atomic_store_n(&disk->in_use, true, __ATOMIC_RELAXED);
 	return 0;
 }
 
@@ -78,9 +90,11 @@ static int disk_open_channel(void *device, struct core_reactor *reactor, void **
 static void disk_close_channel(void *device, void *closed)
 {
 	struct bdev_nvme_channel *channel = closed;
-	CORE_LOCK_SCOPE(&((struct bdev_nvme_disk *)device)->lock);
+	struct bdev_nvme_disk *disk = device;
+	CORE_LOCK_SCOPE(&disk->lock);
 
 	LIST_REMOVE(channel, link);
+	__atomic_store_n(&disk->in_use, !LIST_EMPTY(&disk->channels), __ATOMIC_RELAXED);
 	free(channel);
 }
 
@@ -139,12 +153,34 @@ static void unmap_until(struct bdev_nvme_disk *disk, struct nvme_ctrlr *ctrlr,
 
 /* ---- Routes ---- */
 
-int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, unsigned index, struct nvme_ctrlr *ctrlr,
-			     const struct nvme_ns *ns)
+static void set_route(struct bdev_nvme_disk *disk, const struct bdev_nvme_ctrlr *controller,
+		      unsigned index, const struct nvme_ns *ns)
+{
+	struct nvme_ns_info info;
+
+	nvme_ns_get_info(ns, &info);
+	disk->paths[index] = (struct bdev_nvme_disk_path){ controller->paths[index]->ctrlr, ns,
+							   info.size, controller->ranks[index] };
+}
+
+static void tell_driver_of_routes(struct bdev_nvme_disk *disk)
+{
+	unsigned count = 0;
+
+	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++)
+		count += disk->paths[i].ctrlr != NULL;
+	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
+		if (disk->paths[i].ctrlr)
+			nvme_ns_set_fail_fast(disk->paths[i].ns, count > 1);
+	}
+}
+
+int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, const struct bdev_nvme_ctrlr *controller,
+			     unsigned index, const struct nvme_ns *ns)
 {
 	CORE_LOCK_SCOPE(&disk->lock);
+	struct nvme_ctrlr *ctrlr = controller->paths[index]->ctrlr;
 	struct bdev_nvme_mapping *mapping;
-	struct nvme_ns_info info;
 
 	LIST_FOREACH(mapping, &disk->mappings, link) {
 		int rc = nvme_ctrlr_map(ctrlr, mapping->region);
@@ -154,9 +190,15 @@ int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, unsigned index, struct
 			return rc;
 		}
 	}
-	nvme_ns_get_info(ns, &info);
-	disk->paths[index] = (struct bdev_nvme_disk_path){ ctrlr, ns, info.size };
+	/* Every channel tracks writes before any flush can skip a path for having had none.
+	 * What came before that, perhaps from an earlier server, may have taken any path. */
+	disk->tracked = true;
 	call_channels(disk, take_routes);
+	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++)
+		__atomic_store_n(&disk->dirt[i], BDEV_NVME_DIRTY, __ATOMIC_RELAXED);
+	set_route(disk, controller, index, ns);
+	call_channels(disk, take_routes);
+	tell_driver_of_routes(disk);
 	return 0;
 }
 
@@ -168,7 +210,89 @@ void bdev_nvme_disk_remove_route(struct bdev_nvme_disk *disk, unsigned index)
 	disk->paths[index] = (struct bdev_nvme_disk_path){ 0 };
 	while (call_channels(disk, take_routes) > 0)
 		usleep(2000);
+	tell_driver_of_routes(disk);
 	unmap_until(disk, ctrlr, NULL);
+}
+
+/* ---- Multipath ---- */
+
+static const struct bdev_module module;
+
+static int take_multipath(struct bdev *bdev, void *device, void *multipath)
+{
+	struct bdev_nvme_disk *disk = device;
+	CORE_LOCK_SCOPE(&disk->lock);
+
+	disk->multipath = *(struct bdev_nvme_multipath *)multipath;
+	call_channels(disk, take_routes);
+	pthread_mutex_lock(&bdev_nvme_lock);
+	disk->reported = disk->multipath;
+	pthread_mutex_unlock(&bdev_nvme_lock);
+	return 0;
+}
+
+int bdev_nvme_set_multipath(const char *bdev, const struct bdev_nvme_multipath *multipath)
+{
+	return bdev_control(bdev, &module, take_multipath, (void *)multipath);
+}
+
+struct inspection {
+	void (*visit)(void *arg, const struct bdev_nvme_io_path *path);
+	void *arg;
+	struct bdev_nvme_disk *disk;
+	struct bdev_nvme_channel copy;
+	unsigned current; /* a mask of routes */
+};
+
+/* Chooses as the next request would, on a copy of the channel, if the reactor has one. */
+static void try_choice(void *arg)
+{
+	struct inspection *call = arg;
+	struct bdev_nvme_channel *copy = &call->copy, *channel;
+
+	*copy = (struct bdev_nvme_channel){ .reactor = core_reactor_self() };
+	LIST_FOREACH(channel, &call->disk->channels, link) {
+		if (channel->reactor == copy->reactor)
+			copy->current = &copy->routes[channel->current - channel->routes];
+	}
+	take_routes(&(struct channel_call){ .channel = copy, .disk = call->disk });
+
+	enum nvme_reach best = bdev_nvme_survey(copy);
+
+	call->current = copy->multipath.min_io = 0; /* so that each route has its turn */
+	for (unsigned i = 0; i < copy->route_count && best < NVME_REACH_LATER; i++)
+		call->current |= 1U << (bdev_nvme_choose(copy, best) - copy->routes);
+}
+
+static int inspect(struct bdev *bdev, void *device, void *arg)
+{
+	struct inspection *call = arg;
+	struct bdev_nvme_disk *disk = call->disk = device;
+	CORE_LOCK_SCOPE(&disk->lock);
+
+	for (unsigned reactor = 0; reactor < core_reactor_count(); reactor++) {
+		core_reactor_call(core_reactor_at(reactor), try_choice, call);
+		for (unsigned i = 0; i < call->copy.route_count; i++) {
+			size_t index = call->copy.order[i] - call->copy.routes;
+			struct nvme_ctrlr_info path;
+			struct nvme_ns_info ns;
+
+			nvme_ctrlr_get_info(disk->paths[index].ctrlr, &path);
+			nvme_ns_get_info(disk->paths[index].ns, &ns);
+			call->visit(call->arg, &(struct bdev_nvme_io_path){
+						       disk->name, reactor, &path, ns.ana_state,
+						       call->current & 1U << index });
+		}
+	}
+	return 0;
+}
+
+int bdev_nvme_visit_io_paths(const char *bdev,
+			     void (*visit)(void *arg, const struct bdev_nvme_io_path *path),
+			     void *arg)
+{
+	return bdev_control(bdev, &module, inspect,
+			    &(struct inspection){ .visit = visit, .arg = arg });
 }
 
 /* ---- The bdev ---- */
@@ -252,10 +376,10 @@ void bdev_nvme_set_guard(bdev_nvme_guard_fn *function)
 	guard = function;
 }
 
-int bdev_nvme_disk_create(const char *name, unsigned index, struct nvme_ctrlr *ctrlr,
-			  const struct nvme_ns *ns, struct bdev_nvme_disk **created)
+int bdev_nvme_disk_create(const char *name, const struct bdev_nvme_ctrlr *controller,
+			  unsigned index, const struct nvme_ns *ns, struct bdev_nvme_disk **created)
 {
-	struct bdev_nvme_disk *disk = calloc(1, sizeof(*disk));
+	struct bdev_nvme_disk *disk = core_alloc_lines(sizeof(*disk));
 	struct nvme_ctrlr_info path;
 	int rc;
 
@@ -264,8 +388,10 @@ int bdev_nvme_disk_create(const char *name, unsigned index, struct nvme_ctrlr *c
 	snprintf(disk->name, sizeof(disk->name), "%s", name);
 	pthread_mutex_init(&disk->lock, NULL);
 	nvme_ns_get_info(ns, &disk->info);
-	disk->paths[index] = (struct bdev_nvme_disk_path){ ctrlr, ns, disk->info.size };
-	nvme_ctrlr_get_info(ctrlr, &path);
+	disk->multipath = disk->reported = controller->multipath;
+	disk->no_failback = controller->no_failback;
+	set_route(disk, controller, index, ns);
+	nvme_ctrlr_get_info(disk->paths[index].ctrlr, &path);
 	if ((guard && (rc = guard(name, &disk->info, &path)) < 0) ||
 	    (rc = disk_register(disk, path.numa_node)) < 0)
 		free(disk);

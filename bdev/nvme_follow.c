@@ -8,16 +8,15 @@
 static void drop_route(struct bdev_nvme_ctrlr *controller, struct bdev_nvme_disk *disk,
 		       unsigned index)
 {
-	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
-		if (i != index && disk->paths[i].ctrlr) {
-			bdev_nvme_disk_remove_route(disk, index);
-			return;
-		}
-	}
 	pthread_mutex_lock(&bdev_nvme_lock);
-	TAILQ_REMOVE(&controller->disks, disk, link);
+	disk->routes &= ~(1U << index);
+	if (!disk->routes)
+		TAILQ_REMOVE(&controller->disks, disk, link);
 	pthread_mutex_unlock(&bdev_nvme_lock);
-	bdev_nvme_disk_destroy(disk);
+	if (disk->routes)
+		bdev_nvme_disk_remove_route(disk, index);
+	else
+		bdev_nvme_disk_destroy(disk);
 }
 
 void bdev_nvme_drop_routes(struct bdev_nvme_ctrlr *controller, unsigned index, bool all)
@@ -51,13 +50,13 @@ static int add_disk(struct bdev_nvme_ctrlr *controller, unsigned index, const st
 				 "bdev %s: namespace %u is back, but %s has changed; "
 				 "attach it again to serve it",
 				 name, info->nsid, change);
-	if ((rc = bdev_nvme_disk_create(name, index, controller->paths[index]->ctrlr, ns, &disk)) <
-	    0)
+	if ((rc = bdev_nvme_disk_create(name, controller, index, ns, &disk)) < 0)
 		return rc;
 
 	CORE_LOCK_SCOPE(&bdev_nvme_lock);
 	if (controller->single)
 		controller->served = *info;
+	disk->routes = 1U << index;
 	TAILQ_INSERT_TAIL(&controller->disks, disk, link);
 	return 0;
 }
@@ -67,6 +66,7 @@ static int add_route(struct bdev_nvme_ctrlr *controller, struct bdev_nvme_disk *
 {
 	static const struct nvme_ns_ids none;
 	const char *change = nvme_ns_info_mismatch(&disk->info, info);
+	int rc;
 
 	if (change)
 		return core_fail(-EINVAL,
@@ -77,7 +77,12 @@ static int add_route(struct bdev_nvme_ctrlr *controller, struct bdev_nvme_disk *
 				 "bdev %s: a second path is not used, as the namespace has "
 				 "no identifier to compare; give it a UUID",
 				 disk->name);
-	return bdev_nvme_disk_add_route(disk, index, controller->paths[index]->ctrlr, ns);
+	if ((rc = bdev_nvme_disk_add_route(disk, controller, index, ns)) < 0)
+		return rc;
+
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	disk->routes |= 1U << index;
+	return 0;
 }
 
 static int follow_ns(struct bdev_nvme_ctrlr *controller, unsigned index, const struct nvme_ns *ns)
@@ -128,6 +133,13 @@ static int pick_only_ns(struct bdev_nvme_ctrlr *controller, struct nvme_ctrlr *c
 	return 0;
 }
 
+static void settle(struct bdev_nvme_ctrlr *controller, unsigned index)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+
+	controller->settled |= 1U << index;
+}
+
 int bdev_nvme_follow_path(struct bdev_nvme_ctrlr *controller, unsigned index)
 {
 	struct nvme_ctrlr *ctrlr = controller->paths[index]->ctrlr;
@@ -137,11 +149,15 @@ int bdev_nvme_follow_path(struct bdev_nvme_ctrlr *controller, unsigned index)
 	bdev_nvme_drop_routes(controller, index, false);
 	/* Until it is live, its list of namespaces may be only the start of one. */
 	nvme_ctrlr_get_info(ctrlr, &info);
-	if (!info.connections)
+	if (!info.connections) {
+		if (info.state != NVME_CTRLR_CONNECTING)
+			settle(controller, index);
 		return 0;
+	}
 	rc = pick_only_ns(controller, ctrlr);
 	for (struct nvme_ns *ns = NULL; (ns = nvme_ctrlr_next_ns(ctrlr, ns));)
 		rc = follow_ns(controller, index, ns) ?: rc;
+	settle(controller, index);
 	if (rc == 0 && controller->single && !controller->served.nsid)
 		return core_fail(-ENOENT, "bdev %s: the controller has no namespace%s%.0u",
 				 controller->name, controller->nsid ? " " : "s", controller->nsid);
@@ -167,6 +183,9 @@ void *bdev_nvme_follow(void *arg)
 	while (await_news(controller)) {
 		CORE_LOCK_SCOPE(&controller->change_lock);
 
+		/* First, so that what replaces a namespace is not compared with it. */
+		BDEV_NVME_FOREACH_PATH(i, controller)
+			bdev_nvme_drop_routes(controller, i, false);
 		BDEV_NVME_FOREACH_PATH(i, controller) {
 			if (bdev_nvme_follow_path(controller, i) == 0 ||
 			    strncmp(last, core_error(), sizeof(last) - 1) == 0)

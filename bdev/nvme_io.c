@@ -22,12 +22,16 @@ _Static_assert((int)NVME_OP_READ == BDEV_OP_READ && (int)NVME_OP_WRITE == BDEV_O
 
 static void request_done(struct nvme_request *request);
 
-static inline void send_by(struct bdev_nvme_route *route, struct bdev_io *io, unsigned flags)
+static inline struct scratch *scratch_of(struct bdev_io *io)
 {
-	struct scratch *scratch = (struct scratch *)io->scratch;
-	struct nvme_request *request = &scratch->request;
+	return (struct scratch *)io->scratch;
+}
 
-	scratch->route = route;
+static inline void send_by(struct bdev_nvme_route *route, struct bdev_io *io)
+{
+	struct nvme_request *request = &scratch_of(io)->request;
+
+	scratch_of(io)->route = route;
 	request->done = request_done;
 	request->ns = route->ns;
 	request->iov = io->iov;
@@ -35,16 +39,69 @@ static inline void send_by(struct bdev_nvme_route *route, struct bdev_io *io, un
 	request->length = io->length;
 	request->iov_count = io->iov_count;
 	request->op = io->op;
-	request->flags = (io->flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_REPLAY)) | flags;
+	request->flags = io->flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_REPLAY);
 	route->in_flight++;
 	nvme_qpair_submit(route->qpair, request);
 }
 
-static struct bdev_nvme_route *route_after(struct bdev_nvme_channel *channel,
-					   const struct bdev_nvme_route *route)
+enum nvme_reach bdev_nvme_survey(struct bdev_nvme_channel *channel)
 {
-	return &channel->routes[(route - channel->routes + 1) % BDEV_NVME_MAX_PATHS];
+	enum nvme_reach best = NVME_REACH_NEVER;
+
+	for (unsigned i = 0; i < channel->route_count; i++) {
+		struct bdev_nvme_route *route = channel->order[i];
+
+		route->reach = nvme_qpair_reach(route->qpair, route->ns);
+		best = CORE_MIN(best, route->reach);
+	}
+	return best;
 }
+
+/* ---- Flushes ----
+ *
+ * NVMe's Flush covers what one controller has completed, so ours visits each path that has been
+ * written through. One that is out of reach stays dirty, and another is flushed in its place.
+ *
+ * Each `dirt` word is ordered only against itself. A write is complete at the target before it
+ * reads the word, and a flush is sent after it has stored to the word; so either the flush covers
+ * the write, or the write finds the flush's mark, and dirties the word again.
+ */
+
+/* After a survey: looks at the routes from index `from` on. */
+static struct bdev_nvme_route *take_dirty_route(struct bdev_nvme_channel *channel,
+						struct bdev_io *flush, size_t from)
+{
+	for (size_t i = from; i < BDEV_NVME_MAX_PATHS; i++) {
+		struct bdev_nvme_route *route = &channel->routes[i];
+
+		if (route->qpair && route->reach < NVME_REACH_LATER &&
+		    __atomic_load_n(route->dirt, __ATOMIC_RELAXED) != BDEV_NVME_CLEAN) {
+			__atomic_store_n(route->dirt, (uintptr_t)flush, __ATOMIC_SEQ_CST);
+			return route;
+		}
+	}
+	return NULL;
+}
+
+/* Notes a success, and returns the route that the request must also take, if there is one. */
+static struct bdev_nvme_route *track(struct bdev_nvme_route *route, struct bdev_io *io)
+{
+	uintptr_t mark = (uintptr_t)io;
+
+	if (io->op == BDEV_OP_FLUSH) {
+		__atomic_compare_exchange_n(route->dirt, &mark, BDEV_NVME_CLEAN, false,
+					    __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+		bdev_nvme_survey(route->channel);
+		return take_dirty_route(route->channel, io, route - route->channel->routes + 1);
+	}
+	/* Looking first leaves the cache line shared between flushes. */
+	if (io->op != BDEV_OP_READ &&
+	    __atomic_load_n(route->dirt, __ATOMIC_RELAXED) != BDEV_NVME_DIRTY)
+		__atomic_store_n(route->dirt, BDEV_NVME_DIRTY, __ATOMIC_SEQ_CST);
+	return NULL;
+}
+
+/* ---- Choosing a route ---- */
 
 static void park(struct bdev_nvme_channel *channel, struct bdev_io *io)
 {
@@ -53,25 +110,20 @@ static void park(struct bdev_nvme_channel *channel, struct bdev_io *io)
 		core_timer_start(&channel->retry, core_now() + RETRY_NS);
 }
 
-/* Stays with the current route while it is live. */
-__attribute__((noinline)) static void choose_and_send(struct bdev_nvme_channel *channel,
-						      struct bdev_io *io)
+/* `failed` has just given the request back, and gets it again only after a pause. */
+__attribute__((noinline)) static void dispatch(struct bdev_nvme_channel *channel,
+					       struct bdev_io *io,
+					       const struct bdev_nvme_route *failed)
 {
-	struct bdev_nvme_route *route = channel->current;
-	bool hope = false;
+	enum nvme_reach best = bdev_nvme_survey(channel);
+	struct bdev_nvme_route *route =
+		io->op == BDEV_OP_FLUSH ? take_dirty_route(channel, io, 0) : NULL;
 
-	for (int i = 0; i < BDEV_NVME_MAX_PATHS; i++, route = route_after(channel, route)) {
-		if (!route->qpair)
-			continue;
-		/* With no other route, the driver does the waiting. */
-		if (channel->route_count == 1 || nvme_qpair_is_live(route->qpair)) {
-			channel->current = route;
-			send_by(route, io, channel->route_count > 1 ? NVME_REQUEST_FAILFAST : 0);
-			return;
-		}
-		hope |= !nvme_qpair_has_given_up(route->qpair);
-	}
-	if (hope && !channel->deleting)
+	if (!route && best < NVME_REACH_LATER)
+		route = bdev_nvme_choose(channel, best);
+	if (route && route != failed)
+		send_by(route, io);
+	else if (best < NVME_REACH_NEVER && !channel->deleting)
 		park(channel, io);
 	else
 		bdev_io_complete(io, channel->route_count ? -ENOLINK : -ENODEV);
@@ -81,13 +133,16 @@ void bdev_nvme_submit(void *arg, struct bdev_io *io)
 {
 	struct bdev_nvme_channel *channel = arg;
 
+	/* With no other route, the driver does the waiting. */
 	if (CORE_LIKELY(channel->only && io->op <= BDEV_OP_FLUSH))
-		send_by(channel->only, io, 0);
+		send_by(channel->only, io);
 	else if ((io->op == BDEV_OP_DISCARD && !channel->can_discard) ||
 		 (io->op == BDEV_OP_WRITE_ZEROES && !channel->can_zero))
 		bdev_io_complete(io, -EOPNOTSUPP);
+	else if (channel->only)
+		send_by(channel->only, io);
 	else
-		choose_and_send(channel, io);
+		dispatch(channel, io, NULL);
 }
 
 void bdev_nvme_retry(struct core_timer *timer)
@@ -99,33 +154,32 @@ void bdev_nvme_retry(struct core_timer *timer)
 
 	channel->parked.head = NULL;
 	while ((io = bdev_io_queue_pop(&parked)))
-		choose_and_send(channel, io);
+		dispatch(channel, io, NULL);
 }
 
 /* The driver has already held a write whose fate is unknown, so any route may now have it. */
-__attribute__((noinline)) static void fail_over(struct bdev_nvme_route *route, struct bdev_io *io,
-						int status)
+__attribute__((noinline)) static void end_with_care(struct bdev_nvme_route *route,
+						    struct bdev_io *io, int status)
 {
 	struct bdev_nvme_channel *channel = route->channel;
-	unsigned others = channel->route_count - (route->qpair != NULL);
+	bool others = channel->route_count > (route->qpair != NULL);
 
-	if ((status != -ENOLINK && status != -ENODEV) || !others || channel->deleting) {
+	if (status == -EAGAIN || (others && (status == -ENOLINK || status == -ENODEV)))
+		dispatch(channel, io, route);
+	else if (status == 0 && (route = track(route, io)))
+		send_by(route, io);
+	else
 		bdev_io_complete(io, status);
-		return;
-	}
-	if (channel->current == route)
-		channel->current = route_after(channel, route);
-	park(channel, io);
 }
 
 static void request_done(struct nvme_request *request)
 {
 	struct bdev_io *io = CORE_CONTAINER_OF(request, struct bdev_io, scratch);
-	struct bdev_nvme_route *route = ((struct scratch *)request)->route;
+	struct bdev_nvme_route *route = scratch_of(io)->route;
 
 	route->in_flight--;
-	if (CORE_LIKELY(request->status == 0))
+	if (CORE_LIKELY((request->status | route->tracked) == 0))
 		bdev_io_complete(io, 0);
 	else
-		fail_over(route, io, request->status);
+		end_with_care(route, io, request->status);
 }

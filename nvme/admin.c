@@ -31,7 +31,7 @@ static void admin_handle_event(struct nvme_ctrlr *ctrlr, uint32_t result)
 	if (type == NVME_AER_NOTICE && info == NVME_AER_NOTICE_NS_CHANGED)
 		ctrlr->admin.namespaces_changed = true;
 	else if (type == NVME_AER_NOTICE && info == NVME_AER_NOTICE_ANA)
-		nvme_ctrlr_notify(ctrlr, NVME_EVENT_ANA);
+		ctrlr->admin.ana_due_ns = 0;
 	else if (type == NVME_AER_NOTICE && info == NVME_AER_NOTICE_DISC_CHANGED)
 		nvme_ctrlr_notify(ctrlr, NVME_EVENT_DISCOVERY);
 	else if (type == NVME_AER_ERROR && info == NVME_AER_ERROR_PERSISTENT_INTERNAL_ERROR)

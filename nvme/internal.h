@@ -9,11 +9,16 @@
 #define NVME_VERSION(major, minor) ((uint32_t)(major) << 16 | (minor) << 8)
 
 struct nvme_ns {
-	/* Read by reactors. Only `removed` ever changes, and it is accessed atomically. */
+	/* Read by reactors. These never change. */
 	uint32_t nsid;
 	uint8_t block_shift;
 	bool zeroes_deallocate;
+	/* Atomic. */
 	bool removed;
+	bool fail_fast;
+	bool doubted; /* a command has met a path error since `ana_state` was read */
+	uint8_t ana_state;
+	uint64_t give_up_ns; /* while out of reach: when requests stop waiting */
 
 	/* Written by the controller's thread, under its lock. */
 	_Alignas(CORE_CACHE_LINE) struct nvme_ns_info info;
@@ -38,6 +43,10 @@ struct nvme_admin {
 	bool event_wanted;
 	bool event_out;
 	bool namespaces_changed;
+
+	bool ana_unreadable;
+	uint64_t ana_read_ns;
+	uint64_t ana_due_ns;
 
 	bool keep_alive_out;
 	uint64_t keep_alive_ns; /* when to send the next, or give up on the last; 0: never */
@@ -74,6 +83,8 @@ struct nvme_ctrlr {
 	enum nvme_fault_state fault_state;
 	char fault[NVME_MESSAGE_MAX]; /* belongs to whoever moved the state to WRITING */
 	bool abort_wanted;
+	bool doubts; /* some namespace is doubted */
+	bool rescan_wanted;
 	bool stopping;
 	uint64_t timeouts;
 
@@ -141,6 +152,13 @@ void nvme_admin_complete(struct nvme_queue *queue, const struct nvme_cqe *cqe);
 void nvme_admin_forget(struct nvme_ctrlr *ctrlr);
 /* On any thread. */
 const char *nvme_status_text(const struct nvme_cqe *cqe, bool fabrics_command);
+
+/* ana.c */
+int nvme_ana_refresh(struct nvme_ctrlr *ctrlr);
+/* When the next refresh is due. */
+uint64_t nvme_ana_due(struct nvme_ctrlr *ctrlr);
+/* On a reactor: takes the namespace out of reach until the next refresh, which it asks for. */
+void nvme_ns_doubt(const struct nvme_ns *ns);
 
 /* ns.c */
 int nvme_ns_scan(struct nvme_ctrlr *ctrlr);

@@ -132,6 +132,15 @@ static int run_job(struct nvme_ctrlr *ctrlr)
 	return rc == -EREMOTEIO ? 0 : rc;
 }
 
+static int follow_ana(struct nvme_ctrlr *ctrlr)
+{
+	if (core_clock() < nvme_ana_due(ctrlr))
+		return 0;
+	if (__atomic_exchange_n(&ctrlr->rescan_wanted, false, __ATOMIC_RELAXED))
+		ctrlr->admin.namespaces_changed = true;
+	return ctrlr->admin.namespaces_changed ? 0 : nvme_ana_refresh(ctrlr); /* as a scan does */
+}
+
 /* A blocking command may have used up the wake-up that announced more work. */
 static bool has_work(struct nvme_ctrlr *ctrlr)
 {
@@ -154,8 +163,12 @@ static int serve(struct nvme_ctrlr *ctrlr)
 			check_ns = core_clock() + CHECK_PERIOD_NS;
 			rc = link->transport->check(link);
 		} else if ((rc = abort_late_commands(ctrlr)) == 0 &&
-			   (rc = follow_namespaces(ctrlr)) == 0 && (rc = run_job(ctrlr)) == 0) {
-			rc = nvme_admin_idle(ctrlr, has_work(ctrlr) ? 0 : check_ns);
+			   (rc = follow_ana(ctrlr)) == 0 && (rc = follow_namespaces(ctrlr)) == 0 &&
+			   (rc = run_job(ctrlr)) == 0) {
+			uint64_t ana_ns = nvme_ana_due(ctrlr);
+
+			rc = nvme_admin_idle(ctrlr,
+					     has_work(ctrlr) ? 0 : CORE_MIN(check_ns, ana_ns));
 		}
 	}
 	return rc == -ECANCELED ? 0 : rc;

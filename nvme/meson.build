@@ -1,5 +1,6 @@
 nvme_sources = files(
   'admin.c',
+  'ana.c',
   'bringup.c',
   'ctrlr.c',
   'iommu.c',

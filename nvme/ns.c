@@ -147,6 +147,8 @@ static int identify_ns(struct nvme_ctrlr *ctrlr, uint32_t nsid, struct nvme_ns *
 	if (rc < 0)
 		return rc;
 	*ns = (struct nvme_ns){ .nsid = nsid, .info.nsid = nsid, .ctrlr = ctrlr };
+	ns->ana_state = ns->info.ana_state = NVME_ANA_STATE_OPTIMIZED;
+	ns->give_up_ns = NVME_FOREVER;
 	memcpy(ns->serial, ctrlr->link->id.sn, sizeof(ns->serial));
 	memcpy(ns->info.ids.nguid, id.nguid, sizeof(id.nguid));
 	memcpy(ns->info.ids.eui64, id.eui64, sizeof(id.eui64));
@@ -287,6 +289,8 @@ int nvme_ns_scan(struct nvme_ctrlr *ctrlr)
 	ctrlr->scan++;
 	if ((rc = scan_all(ctrlr, &news)) == 0)
 		news |= remove_unseen(ctrlr);
+	if (rc == 0)
+		rc = nvme_ana_refresh(ctrlr);
 	if (news)
 		nvme_ctrlr_notify(ctrlr, NVME_EVENT_NAMESPACES);
 	return rc;

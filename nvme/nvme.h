@@ -101,8 +101,7 @@ enum nvme_ctrlr_state {
 enum nvme_event {
 	NVME_EVENT_STATE,
 	NVME_EVENT_NAMESPACES, /* one was added, removed or resized */
-	NVME_EVENT_ANA,	       /* read the ANA log, or no such event comes again */
-	NVME_EVENT_DISCOVERY,  /* likewise, the discovery log */
+	NVME_EVENT_DISCOVERY,  /* read the discovery log, or no such event comes again */
 };
 
 /* Runs on the controller's thread, and may only pass the news to another. */
@@ -123,6 +122,8 @@ int nvme_ctrlr_reset(struct nvme_ctrlr *ctrlr);
  * -ENOLINK; a write whose fate is unknown first waits out its fence.
  */
 void nvme_ctrlr_stop(struct nvme_ctrlr *ctrlr);
+/* After a stop: waits until no request is held back. */
+void nvme_ctrlr_drain(struct nvme_ctrlr *ctrlr);
 /* Stops and frees the controller. Every request has ended and every region is unmapped. */
 void nvme_ctrlr_detach(struct nvme_ctrlr *ctrlr);
 
@@ -192,6 +193,7 @@ struct nvme_ns_info {
 	uint32_t max_zeroes;	      /* 0: it cannot */
 	struct nvme_limits limits;    /* max_transfer is never 0 */
 	uint32_t ana_group;
+	uint8_t ana_state; /* as last read; optimized where the controller reports none */
 	bool read_only;
 	bool shared;  /* other controllers may reach it too */
 	bool removed; /* for good; requests end with -ENODEV */
@@ -210,6 +212,20 @@ void nvme_ns_get_info(const struct nvme_ns *ns, struct nvme_ns_info *info);
 const char *nvme_ns_info_mismatch(const struct nvme_ns_info *known,
 				  const struct nvme_ns_info *found);
 
+/*
+ * Says that there is another path to the namespace. Its requests, present and future, then end
+ * with -EAGAIN rather than wait for this one. A write whose fate is unknown is still held first.
+ */
+void nvme_ns_set_fail_fast(const struct nvme_ns *ns, bool fail_fast);
+
+/* "optimized", "non_optimized", "inaccessible", "persistent_loss", "change", or else NULL. */
+const char *nvme_ana_state_name(unsigned state);
+/*
+ * Checks a whole ANA log (-EBADMSG), and returns the state of the group that lists `nsid`, or else
+ * that of `group`, or else 0.
+ */
+int nvme_ana_log_find(const void *log, size_t size, uint32_t nsid, uint32_t group);
+
 /* ---- Requests ---- */
 
 enum nvme_op {
@@ -225,8 +241,6 @@ enum nvme_request_flag {
 	NVME_REQUEST_UNMAP = 1 << 1, /* zeroing may deallocate */
 	/* A dead process may have sent this write: hold it for one fence from the attach. */
 	NVME_REQUEST_REPLAY = 1 << 3,
-	/* There is another path: end with -ENOLINK rather than wait for this one. */
-	NVME_REQUEST_FAILFAST = 1 << 6,
 };
 
 /*
@@ -246,9 +260,10 @@ struct nvme_request {
 
 	union {
 		/*
-		 * The result: 0, -ENOLINK if the path is at fault and another may be tried,
-		 * -ENODEV, -ETIMEDOUT, -EOPNOTSUPP, -EROFS, -ENOSPC, -ERANGE, -EFAULT or -EIO.
-		 * Whichever it is, no copy of the command can still touch the buffers or the disk.
+		 * The result: 0, -EAGAIN (see nvme_ns_set_fail_fast), -ENOLINK if the path is at
+		 * fault, -ENODEV, -ETIMEDOUT, -EOPNOTSUPP, -EROFS, -ENOSPC, -ERANGE, -EFAULT or
+		 * -EIO. Whichever it is, no copy of the command can still touch the buffers or the
+		 * disk.
 		 */
 		int32_t status;
 		uint32_t release_ms; /* the driver's, while it holds the request back */
@@ -268,7 +283,15 @@ struct nvme_qpair *nvme_ctrlr_qpair(struct nvme_ctrlr *ctrlr, const struct core_
  * again. Requests wait while the queue is full or down, and are sent when the current batch ends.
  */
 void nvme_qpair_submit(struct nvme_qpair *qpair, struct nvme_request *request);
-/* On the queue pair's reactor: whether a request would be sent without waiting for a reset. */
-bool nvme_qpair_is_live(const struct nvme_qpair *qpair);
-/* Likewise: whether the controller has been down for so long that requests no longer wait. */
-bool nvme_qpair_has_given_up(const struct nvme_qpair *qpair);
+
+/* What a request would meet, from best to worst. */
+enum nvme_reach {
+	NVME_REACH_OPTIMIZED,
+	NVME_REACH_NON_OPTIMIZED,
+	NVME_REACH_LATER, /* the path is down, or ANA bars it */
+	NVME_REACH_NEVER, /* so it has been for longer than requests wait, or the namespace is gone
+			   */
+};
+
+/* On the queue pair's reactor. */
+enum nvme_reach nvme_qpair_reach(const struct nvme_qpair *qpair, const struct nvme_ns *ns);

@@ -194,8 +194,9 @@ void nvme_qpair_route(struct nvme_qpair *qpair, struct nvme_request *request)
 	} else if (request->flags & NVME_REQUEST_REPLAY && nvme_request_changes_data(request) &&
 		   core_now() < qpair->replay_until_ns) {
 		nvme_qpair_hold(qpair, request, qpair->replay_until_ns);
-	} else if (request->flags & NVME_REQUEST_FAILFAST ? !qpair->live
-							  : nvme_qpair_has_given_up(qpair)) {
+	} else if (!qpair->live && nvme_request_fails_fast(request)) {
+		nvme_qpair_end(qpair, request, -EAGAIN);
+	} else if (!qpair->live && core_now() >= qpair->give_up_ns) {
 		nvme_qpair_end(qpair, request, -ENOLINK);
 	} else if (qpair->live && qpair->home != qpair) {
 		request->status = -EINPROGRESS;
@@ -218,14 +219,21 @@ void nvme_qpair_submit(struct nvme_qpair *qpair, struct nvme_request *request)
 		nvme_qpair_route(qpair, request);
 }
 
-bool nvme_qpair_is_live(const struct nvme_qpair *qpair)
+enum nvme_reach nvme_qpair_reach(const struct nvme_qpair *qpair, const struct nvme_ns *ns)
 {
-	return qpair->live;
-}
+	unsigned state = __atomic_load_n(&ns->ana_state, __ATOMIC_RELAXED);
+	uint64_t give_up_ns = qpair->give_up_ns;
 
-bool nvme_qpair_has_given_up(const struct nvme_qpair *qpair)
-{
-	return !qpair->live && core_now() >= qpair->give_up_ns;
+	if (__atomic_load_n(&ns->removed, __ATOMIC_RELAXED))
+		return NVME_REACH_NEVER;
+	if (qpair->live) {
+		if (state <= NVME_ANA_STATE_NONOPTIMIZED &&
+		    !__atomic_load_n(&ns->doubted, __ATOMIC_RELAXED))
+			return state == NVME_ANA_STATE_OPTIMIZED ? NVME_REACH_OPTIMIZED
+								 : NVME_REACH_NON_OPTIMIZED;
+		give_up_ns = __atomic_load_n(&ns->give_up_ns, __ATOMIC_RELAXED);
+	}
+	return core_now() < give_up_ns ? NVME_REACH_LATER : NVME_REACH_NEVER;
 }
 
 /* Ends a batch. */

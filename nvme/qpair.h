@@ -92,6 +92,11 @@ struct nvme_qpair {
 	bool knocked; /* a message to read the inbox is on its way */
 };
 
+static inline bool nvme_request_fails_fast(const struct nvme_request *request)
+{
+	return __atomic_load_n(&request->ns->fail_fast, __ATOMIC_RELAXED);
+}
+
 /* All on the pair's reactor. */
 
 /* Sends the request, or has it wait, move to another reactor or fail, as the pair's state asks. */

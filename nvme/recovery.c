@@ -1,6 +1,7 @@
 /* What a queue pair does when things go wrong: errors, time-outs, and the loss of its queue. */
 #include <errno.h>
 #include <inttypes.h>
+#include <unistd.h>
 
 #include "nvme/qpair.h"
 
@@ -117,14 +118,20 @@ void nvme_qpair_answer_error(struct nvme_qpair *qpair, struct nvme_request *requ
 	bool aborted = timed_out && code == NVME_SC_ABORT_REQ;
 	bool final = (cqe->status >> 1) & NVME_SC_DNR && !aborted;
 	int status = aborted ? -ETIMEDOUT : status_errno(request, code);
+	bool elsewhere =
+		(status == -ENOLINK || status == -ENODEV) && nvme_request_fails_fast(request);
 
-	if (status == -ENOLINK && request->flags & NVME_REQUEST_FAILFAST) {
-		nvme_qpair_end(qpair, request, status);
+	/* The namespace may have left this controller alone. */
+	if (status == -ENODEV && elsewhere)
+		__atomic_store_n(&qpair->ctrlr->rescan_wanted, true, __ATOMIC_RELAXED);
+	if (elsewhere || is_ana_status(code))
+		nvme_ns_doubt(request->ns);
+	if (elsewhere) {
+		nvme_qpair_end(qpair, request, -EAGAIN);
 		return;
 	}
-	/* With no other path, that is an outage like any other, and the same option bounds it. */
-	if (is_ana_status(code) && !qpair->ctrlr->options.policy.fast_io_fail_ns)
-		final = false;
+	if (is_ana_status(code))
+		final = nvme_qpair_reach(qpair, request->ns) == NVME_REACH_NEVER;
 	else
 		count_retry(request);
 
@@ -189,7 +196,7 @@ void nvme_qpair_watch(struct core_timer *watchdog)
 	core_timer_start(watchdog, core_now() + qpair->tick_ns);
 }
 
-/* ---- Calls from the controller's thread ---- */
+/* ---- Calls from control threads, mostly the controller's ---- */
 
 /* The controller's thread waits meanwhile, so a reactor may read what that thread owns. */
 struct qpair_call {
@@ -215,6 +222,29 @@ static int call_all(struct nvme_ctrlr *ctrlr, struct qpair_call *call)
 		core_reactor_call(call->qpair->reactor, call_one, call);
 	}
 	return call->result;
+}
+
+static void reroute(struct nvme_qpair *qpair, struct qpair_call *call)
+{
+	reroute_waiting(qpair);
+}
+
+void nvme_ns_set_fail_fast(const struct nvme_ns *ns, bool fail_fast)
+{
+	if (__atomic_exchange_n(&((struct nvme_ns *)ns)->fail_fast, fail_fast, __ATOMIC_RELAXED) !=
+	    fail_fast)
+		call_all(ns->ctrlr, &(struct qpair_call){ .function = reroute });
+}
+
+static void find_held(struct nvme_qpair *qpair, struct qpair_call *call)
+{
+	call->result |= qpair->held.head != NULL;
+}
+
+void nvme_ctrlr_drain(struct nvme_ctrlr *ctrlr)
+{
+	while (call_all(ctrlr, &(struct qpair_call){ .function = find_held }))
+		usleep(10000);
 }
 
 static void find_abort(struct nvme_qpair *qpair, struct qpair_call *call)

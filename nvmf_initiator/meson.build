@@ -1,6 +1,7 @@
 nvmf_initiator_sources = files(
   'address.c',
   'auth.c',
+  'discovery.c',
   'fabrics.c',
   'host.c',
   'initiator.c',

@@ -10,7 +10,8 @@ suites = {
   'vhost': [[vhost], ['vhost_ring', 'vhost_transport']],
   'bdev': [[bdev], ['bdev_layer', 'bdev_support']],
   'backends': [[bdev], ['bdev_file', 'bdev_stack', 'bdev_support']],
-  'nvme': [[bdev], ['nvme_io', 'nvme_faults', 'nvme_rig', 'nvme_sim', 'bdev_support']],
+  'nvme': [[bdev], ['nvme_io', 'nvme_faults', 'nvme_paths', 'nvme_rig', 'nvme_sim', 'bdev_support']],
+  'multipath': [[bdev, nvmf_initiator], ['nvme_choice', 'nvme_logs']],
   'tcp': [[nvmf_initiator], ['nvmf_tcp', 'nvmf_identity']],
   'secret': [[nvmf_initiator], ['nvmf_secret']],
 }

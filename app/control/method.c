@@ -10,7 +10,7 @@ static const struct control_method *tables[32] = {
 	control_bdev_methods,	   control_layer_methods,	control_keyring_methods,
 	control_nvme_methods,	   control_nvme_option_methods, control_nvme_report_methods,
 	control_report_methods,	   control_runtime_methods,	control_stats_methods,
-	control_framework_methods, control_split_methods,
+	control_framework_methods, control_split_methods,	control_multipath_methods,
 };
 
 static const char *const aliases[][2] = {

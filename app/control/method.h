@@ -47,6 +47,7 @@ extern const struct control_method control_bdev_methods[];
 extern const struct control_method control_layer_methods[];
 extern const struct control_method control_split_methods[];
 extern const struct control_method control_keyring_methods[];
+extern const struct control_method control_multipath_methods[];
 extern const struct control_method control_nvme_methods[];
 extern const struct control_method control_nvme_option_methods[];
 extern const struct control_method control_nvme_report_methods[];

@@ -17,6 +17,7 @@
 	CONTROL_PARAM("subnqn", STRING, OPTIONAL, "the subsystem's NQN"),                         \
 	CONTROL_PARAM("hostaddr", STRING, OPTIONAL, "the address to connect from"),               \
 	CONTROL_PARAM("hostsvcid", STRING, OPTIONAL, "the port to connect from")
+#define CONTROL_NVME_MULTIPATH_PARAM CONTROL_PARAM("multipath_opts", OBJECT, OPTIONAL, "policy, selector and min_io")
 #define CONTROL_NVME_RECONNECT_PARAMS                                                             \
 	CONTROL_PARAM("ctrlr_loss_timeout_sec", LIMIT, OPTIONAL, "how long to reconnect for; -1: for ever"), \
 	CONTROL_PARAM("reconnect_delay_sec", U32, OPTIONAL, "the time between attempts"),         \
@@ -40,11 +41,32 @@ void control_nvme_describe_bdev(json_object *drivers, const char *name);
 
 /* nvme_methods.c */
 
+/* Whether this is the "nN" that ends the name of a namespace. */
+bool control_nvme_is_namespace_suffix(const char *text);
 /* Whether a target that has yet to answer may bring a bdev of this name or UUID. */
 bool control_nvme_expects(const char *name);
 /* For shutdown: from now on, a controller that stays down is detached, which ends its requests. */
 void control_nvme_end_waits(void);
 void control_nvme_stop(void);
+
+/* multipath_methods.c */
+
+extern const char *const control_nvme_modes[]; /* by enum bdev_nvme_mode */
+
+/* What bdev_nvme_set_options has set. */
+struct control_multipath_defaults {
+	struct bdev_nvme_multipath multipath;
+	bool no_failback;
+};
+
+/* Reads "multipath_opts" and "disable_auto_failback" over the present defaults. */
+int control_multipath_read_defaults(json_object *params, struct control_multipath_defaults *next);
+void control_multipath_set_defaults(const struct control_multipath_defaults *next);
+/* Fills in the multipath fields of an attach. */
+int control_nvme_read_multipath(json_object *params, struct bdev_nvme_options *options);
+/* SPDK's methods differ in two of the keys. */
+void control_multipath_describe(json_object *object, const struct bdev_nvme_multipath *multipath,
+				const char *policy_key, const char *min_io_key);
 
 /* keyring.c */
 

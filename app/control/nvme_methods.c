@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "app/control/await.h"
-#include "app/control/nvme.h"
+#include "app/control/discovery.h"
 
 /* At shutdown, how long requests get to end: on a controller that is down, and on any. */
 #define DOWN_GRACE_NS (2 * CORE_SEC)
@@ -15,8 +15,6 @@
 
 static int attach(struct control_call *call)
 {
-	const char *multipath = control_get_string(call->params, "multipath");
-	CONTROL_AUTO_NVME_LIST struct bdev_nvme_ctrlr_info *before = NULL;
 	CONTROL_AUTO_NVME_LIST struct bdev_nvme_ctrlr_info *after = NULL;
 	struct bdev_nvme_options options = {
 		.name = control_get_string(call->params, "name"),
@@ -25,13 +23,8 @@ static int attach(struct control_call *call)
 	};
 	int rc;
 
-	if (multipath && strcmp(multipath, "disable") == 0 &&
-	    bdev_nvme_list(options.name, &before) == 0)
-		return core_fail(-EALREADY,
-				 "nvme controller %s exists, and multipath is disabled; choose "
-				 "another name",
-				 options.name);
 	if ((rc = control_nvme_read_options(call->params, &options.path)) < 0 ||
+	    (rc = control_nvme_read_multipath(call->params, &options)) < 0 ||
 	    (rc = control_await_start()) < 0)
 		return rc;
 	options.path.keep_trying = control_is_starting();
@@ -76,21 +69,25 @@ static int reset(struct control_call *call)
 
 /* ---- Bdevs that are yet to come ---- */
 
+bool control_nvme_is_namespace_suffix(const char *text)
+{
+	char *end;
+
+	return text[0] == 'n' && text[1] != '0' && isdigit((unsigned char)text[1]) &&
+	       strtoull(text + 1, &end, 10) < NVME_NSID_ALL && !*end;
+}
+
 static bool could_name(const struct bdev_nvme_ctrlr_info *controller, const char *name)
 {
 	size_t length = strlen(controller->name);
 	uuid_t uuid;
-	char *end;
 
 	if (uuid_parse(name, uuid) == 0)
 		return true;
 	if (controller->single)
 		return strcmp(name, controller->name) == 0;
-	if (strncmp(name, controller->name, length) != 0 || name[length] != 'n')
-		return false;
-	name += length + 1;
-	return *name != '0' && isdigit((unsigned char)*name) &&
-	       strtoull(name, &end, 10) < NVME_NSID_ALL && !*end;
+	return strncmp(name, controller->name, length) == 0 &&
+	       control_nvme_is_namespace_suffix(name + length);
 }
 
 bool control_nvme_expects(const char *name)
@@ -104,7 +101,7 @@ bool control_nvme_expects(const char *name)
 			if (item->paths[i].options.keep_trying &&
 			    (control_is_starting() || !item->disk_count) && could_name(item, name))
 				return true;
-	return false;
+	return control_discovery_expects(name);
 }
 
 /* ---- Shutdown ---- */
@@ -157,6 +154,7 @@ void control_nvme_stop(void)
 	__atomic_store_n(&watch.done, true, __ATOMIC_RELAXED);
 	if (watch.running)
 		pthread_join(watch.thread, NULL);
+	control_discovery_stop_all();
 	bdev_nvme_detach_all();
 	control_keys_forget();
 }
@@ -177,8 +175,8 @@ const struct control_method control_nvme_methods[] = {
 			CONTROL_PARAM("ddgst", BOOL, OPTIONAL, "TCP data digests"),
 			CONTROL_PARAM("dhchap_key", STRING, OPTIONAL, "the name of our key"),
 			CONTROL_PARAM("dhchap_ctrlr_key", STRING, OPTIONAL, "the name of the target's key"),
-			CONTROL_PARAM("multipath", CHOICE, OPTIONAL, "what a name in use means", CONTROL_CHOICES("disable", "failover", "multipath")),
-			CONTROL_PARAM("multipath_opts", OBJECT, IGNORED, "one path is used at a time"),
+			CONTROL_PARAM("multipath", CHOICE, OPTIONAL, "what a name in use means", control_nvme_modes),
+			CONTROL_NVME_MULTIPATH_PARAM,
 			CONTROL_PARAM("num_io_queues", U32, OPTIONAL, "at most this many; one for each reactor by default"),
 			CONTROL_PARAM("fabrics_connect_timeout_us", U63, OPTIONAL, "lengthens the time-out of an attempt"),
 			CONTROL_NVME_RECONNECT_PARAMS,

@@ -231,6 +231,7 @@ static int set_options(struct control_call *call)
 	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 	CORE_LOCK_SCOPE(&lock);
 	json_object *params = call->params;
+	struct control_multipath_defaults multipath;
 	struct nvme_policy policy;
 	int rc;
 
@@ -240,8 +241,10 @@ static int set_options(struct control_call *call)
 	if ((rc = read_reconnection(params, &policy)) < 0 ||
 	    (rc = read_mask(params, "dhchap_digests", digests, 1, &policy.dhchap_digests)) < 0 ||
 	    (rc = read_mask(params, "dhchap_dhgroups", dhgroups, 0, &policy.dhchap_dhgroups)) < 0 ||
+	    (rc = control_multipath_read_defaults(params, &multipath)) < 0 ||
 	    (rc = bdev_nvme_set_policy(&policy)) < 0)
 		return rc;
+	control_multipath_set_defaults(&multipath);
 	warn_once(!policy.io_timeout_ns || policy.timeout_action == NVME_TIMEOUT_NONE,
 		  !policy.ctrlr_loss_ns);
 	return 0;
@@ -268,8 +271,8 @@ const struct control_method control_nvme_option_methods[] = {
 			CONTROL_PARAM("dhchap_dhgroups", STRINGS, OPTIONAL, "some of null and ffdhe2048 to ffdhe8192"),
 			CONTROL_PARAM("enable_flush", BOOL, IGNORED, "a flush is always sent"),
 			CONTROL_PARAM("generate_uuids", BOOL, IGNORED, "every bdev has one"),
-			TUNING("disable_auto_failback", BOOL),
-			TUNING("multipath_opts", OBJECT),
+			CONTROL_PARAM("disable_auto_failback", BOOL, OPTIONAL, "stay on a path when an older one is back"),
+			CONTROL_NVME_MULTIPATH_PARAM,
 			TUNING("allow_accel_sequence", BOOL),
 			TUNING("arbitration_burst", U32),
 			TUNING("delay_cmd_submit", BOOL),

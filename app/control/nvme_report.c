@@ -183,9 +183,11 @@ void control_nvme_describe_bdev(json_object *drivers, const char *name)
 			if (strcmp(info->disks[disk].name, name) != 0)
 				continue;
 			for (unsigned i = 0; i < info->path_count; i++)
-				describe_route(control_append_object(routes), &info->paths[i],
-					       &info->disks[disk].ns);
-			control_set_string(drivers, "mp_policy", "active_passive");
+				if (info->disks[disk].routes & 1U << i)
+					describe_route(control_append_object(routes),
+						       &info->paths[i], &info->disks[disk].ns);
+			control_multipath_describe(drivers, &info->disks[disk].multipath,
+						   "mp_policy", "rr_min_io");
 		}
 	}
 }

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "app/control/nvme.h"
+#include "app/control/discovery.h"
 #include "app/control/record.h"
 
 static const struct control_rule_kind key = { "keyring", NULL }, options = { "bdev", NULL },
@@ -135,13 +135,15 @@ bool control_rule_reaches(const struct control_rule *rule, json_object *params, 
 
 /*
  * A split that waited for its base has chosen the size of its parts since. A null disk that has
- * grown must be that large before it is split again.
+ * grown must be that large before it is split again. Discovery has numbered subsystems.
  */
 void control_rule_refresh(const struct control_rule *rule, json_object *params)
 {
 	static const char *const sizes[] = { "split_size_mb", "split_size_bytes", "num_blocks" };
 	char name[BDEV_NAME_MAX + 3];
 
+	if (rule->kind == &discovery)
+		control_discovery_pin_names(params);
 	if (rule->action != CONTROL_CREATES || !control_rule_names_bdev(rule) || rule->prefix)
 		return;
 	snprintf(name, sizeof(name), rule->kind == &split ? "%sp0" : "%s",

@@ -2,6 +2,7 @@
 fuzzers = {
   'vhost_ring': [[vhost], 40000],
   'vhost_messages': [[vhost], 5000],
+  'nvme_logs': [[nvmf_initiator], 100000],
   'nvmf_tcp': [[nvmf_initiator], 100000],
 }
 foreach name, parts : fuzzers

@@ -9,11 +9,13 @@ import threading
 class Link:
     """One connection through the relay. While it is held, neither bytes nor a close get across."""
 
-    def __init__(self, near, far, flowing):
+    def __init__(self, near, far, flowing, rewrite):
         self._ends = near, far
         self.flowing = threading.Event()
         self.held = b""  # what the client sent last, while it waits here
         self.tamper = None  # may change the next bytes from the server; None if it has not
+        self.sent = 0  # bytes from the client
+        self._rewrite = rewrite
         if flowing:
             self.flowing.set()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -41,6 +43,9 @@ class Link:
                 self.flowing.wait()
                 if outbound:
                     self.held = b""
+                    self.sent += len(data)
+                elif self._rewrite:
+                    data = self._rewrite(data)
                 elif self.tamper and (changed := self.tamper(data)) is not None:
                     data, self.tamper = changed, None
                 with contextlib.suppress(OSError):  # the other direction may still have bytes
@@ -63,9 +68,13 @@ class Link:
 
 
 class Relay:
-    """Carries connections from `port` on `address` to port `target` on 127.0.0.1."""
+    """Carries connections from `port` on `address` to port `target` on 127.0.0.1.
 
-    def __init__(self, target, address="127.0.0.1"):
+    For each connection, `rewriter` makes a function that all of the server's bytes pass through.
+    """
+
+    def __init__(self, target, address="127.0.0.1", rewriter=None):
+        self._rewriter = rewriter
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.create_server((address, 0), family=family)
         self.port = self._listener.getsockname()[1]
@@ -82,6 +91,11 @@ class Relay:
         """The open connections, oldest first."""
         return [link for link in self._links if link.open]
 
+    @property
+    def sent(self):
+        """Bytes from clients, over all connections."""
+        return sum(link.sent for link in self._links)
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
@@ -94,7 +108,8 @@ class Relay:
         if not self._refusing:
             with contextlib.suppress(ConnectionError):
                 far = socket.create_connection(("127.0.0.1", self.target))
-                self._links.append(Link(near, far, not self._frozen))
+                rewrite = self._rewriter and self._rewriter()
+                self._links.append(Link(near, far, not self._frozen, rewrite))
                 return
         near.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         near.close()
