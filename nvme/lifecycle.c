@@ -72,6 +72,11 @@ static bool record_error(struct nvme_ctrlr *ctrlr)
 
 /* ---- While live ---- */
 
+static int check_link(struct nvme_link *link)
+{
+	return link->transport->check ? link->transport->check(link) : 0;
+}
+
 static int abort_late_commands(struct nvme_ctrlr *ctrlr)
 {
 	uint16_t queue_id, cid;
@@ -80,8 +85,7 @@ static int abort_late_commands(struct nvme_ctrlr *ctrlr)
 	if (!__atomic_exchange_n(&ctrlr->abort_wanted, false, __ATOMIC_RELAXED))
 		return 0;
 	/* A controller that has died needs a reset, and would not answer an abort. */
-	if ((rc = ctrlr->link->transport->check ? ctrlr->link->transport->check(ctrlr->link) : 0) <
-	    0)
+	if ((rc = check_link(ctrlr->link)) < 0)
 		return rc;
 	/* One at a time, which is within any controller's limit. */
 	while (nvme_qpairs_next_abort(ctrlr, &queue_id, &cid)) {
@@ -161,7 +165,7 @@ static int serve(struct nvme_ctrlr *ctrlr)
 	while (rc == 0 && !is_reset_wanted(ctrlr)) {
 		if (core_clock() >= check_ns) {
 			check_ns = core_clock() + CHECK_PERIOD_NS;
-			rc = link->transport->check(link);
+			rc = check_link(link);
 		} else if ((rc = abort_late_commands(ctrlr)) == 0 &&
 			   (rc = follow_ana(ctrlr)) == 0 && (rc = follow_namespaces(ctrlr)) == 0 &&
 			   (rc = run_job(ctrlr)) == 0) {

@@ -1,4 +1,5 @@
 /* What a queue pair does when things go wrong: errors, time-outs, and the loss of its queue. */
+#include <assert.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <unistd.h>
@@ -276,6 +277,7 @@ static void take_queue(struct nvme_qpair *qpair, struct qpair_call *call)
 	struct nvme_ctrlr *ctrlr = qpair->ctrlr;
 	struct nvme_queue *queue = NULL;
 
+	assert(ctrlr->queue_count > 0);
 	for (unsigned i = 0; i < ctrlr->queue_count; i++) {
 		if (ctrlr->queues[i]->qpair == qpair)
 			queue = ctrlr->queues[i];

@@ -50,23 +50,21 @@ static long sysfs_number(const char *address, const char *name, long otherwise)
 /* The last part of a link's target, or NULL. */
 static const char *sysfs_link(const char *address, const char *name, char target[PATH_MAX])
 {
-	char path[PATH_MAX];
-	ssize_t length;
+	char path[PATH_MAX], whole[PATH_MAX] = "";
 
 	snprintf(path, sizeof(path), SYSFS "%s/%s", address, name);
-	if ((length = readlink(path, target, PATH_MAX - 1)) < 0)
+	if (readlink(path, whole, sizeof(whole) - 1) < 0)
 		return NULL;
-	target[length] = '\0';
-	return basename(target);
+	return memcpy(target, basename(whole), strlen(basename(whole)) + 1);
 }
 
 /* Returns the number of the device's IOMMU group. */
 static int find_group(const char *address)
 {
 	long class = sysfs_number(address, "class", -1);
-	char driver_path[PATH_MAX], group_path[PATH_MAX];
-	const char *driver = sysfs_link(address, "driver", driver_path);
-	const char *group = sysfs_link(address, "iommu_group", group_path);
+	char driver_name[PATH_MAX], group_name[PATH_MAX];
+	const char *driver = sysfs_link(address, "driver", driver_name);
+	const char *group = sysfs_link(address, "iommu_group", group_name);
 
 	if (class < 0)
 		return core_fail(
