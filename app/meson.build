@@ -14,6 +14,7 @@ control_sources = files(
   'control/nvme_options.c',
   'control/nvme_report.c',
   'control/param.c',
+  'control/qos_methods.c',
   'control/record.c',
   'control/report_methods.c',
   'control/runtime_methods.c',

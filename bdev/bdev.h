@@ -170,6 +170,38 @@ int bdev_histogram_restart(struct bdev *bdev, unsigned ops);
 /* Adds those latencies to `into`; or, given a mask of `ops`, all of theirs since creation. */
 void bdev_histogram_get(struct bdev *bdev, unsigned ops, struct core_histogram *into);
 
+/* ---- Rate limits: they hold reads and writes back, over all channels together ---- */
+
+enum bdev_qos_kind {
+	BDEV_QOS_IOS,
+	BDEV_QOS_BYTES,
+	BDEV_QOS_READ_BYTES,
+	BDEV_QOS_WRITE_BYTES,
+	BDEV_QOS_COUNT,
+};
+
+#define BDEV_QOS_KEEP UINT64_MAX
+
+/*
+ * Each rate is a count a second below 2^53, 0 for no limit, or BDEV_QOS_KEEP, which is replaced by
+ * the rate in force. The bdev is also held to the limits of `group` (NULL: as before; "": none).
+ */
+int bdev_qos_set(const char *name, uint64_t rates[BDEV_QOS_COUNT], const char *group);
+/* Likewise for a group, which is created if it is new. */
+int bdev_qos_group_set(const char *name, uint64_t rates[BDEV_QOS_COUNT]);
+/* -EBUSY while a bdev is in it. */
+int bdev_qos_group_delete(const char *name);
+/* For shutdown: no limit holds a request any more. */
+void bdev_qos_end(void);
+
+struct bdev_qos_info {
+	uint64_t rates[BDEV_QOS_COUNT];
+	char group[BDEV_NAME_MAX + 1]; /* empty if it is in none */
+	uint64_t group_rates[BDEV_QOS_COUNT];
+};
+
+void bdev_qos_get(struct bdev *bdev, struct bdev_qos_info *info);
+
 /* ---- Creating and deleting ---- */
 
 /*

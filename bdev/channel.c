@@ -31,6 +31,7 @@ static int create(struct bdev *bdev, struct core_reactor *reactor, struct bdev_c
 	}
 
 	CORE_LOCK_SCOPE(&bdev->channels_lock);
+	bdev_throttle_adopt(channel);
 	LIST_INSERT_HEAD(&bdev->channels, channel, link);
 	*created = channel;
 	return 0;

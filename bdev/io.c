@@ -74,8 +74,7 @@ static bool device_takes(const struct bdev *bdev, const struct bdev_io *io)
 	}
 }
 
-__attribute__((noinline)) static void submit_with_care(struct bdev_channel *channel,
-						       struct bdev_io *io)
+void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io)
 {
 	int rc = check(channel, io);
 
@@ -85,6 +84,15 @@ __attribute__((noinline)) static void submit_with_care(struct bdev_channel *chan
 		bdev_io_issue(channel, io);
 	else
 		bdev_reshape(channel, io);
+}
+
+__attribute__((noinline)) static void submit_with_care(struct bdev_channel *channel,
+						       struct bdev_io *io)
+{
+	if (io->op <= BDEV_OP_WRITE && channel->lanes[io->op].limited && check(channel, io) == 0)
+		bdev_throttle_submit(&channel->lanes[io->op], io);
+	else
+		bdev_io_start(channel, io);
 }
 
 /* A good read or write with no flags. An empty one wraps around, and fails the test of length. */
@@ -217,9 +225,6 @@ void bdev_io_init(struct bdev_channel *channel)
 	channel->size = channel->deleted ? 0 : bdev->size;
 	channel->block_mask = bdev->info.block_size - 1;
 	channel->alignment_mask = limits->alignment - 1;
-	channel->direct_length[BDEV_OP_READ] = limits->boundary ? 0 : limits->max_transfer;
-	channel->direct_length[BDEV_OP_WRITE] =
-		bdev->info.read_only ? 0 : channel->direct_length[BDEV_OP_READ];
 	channel->any_buffers =
 		!limits->gap_size && limits->alignment == 1 && limits->max_segments == UINT16_MAX;
 	channel->completed_end = &channel->completed;

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "bdev/module.h"
+#include "bdev/rate.h"
 
 /* Counters of one channel, or of all the channels that a bdev has closed. */
 struct bdev_counters {
@@ -15,6 +16,30 @@ struct bdev_counters {
 struct bdev_mapping {
 	struct core_dma_region *region;
 	LIST_ENTRY(bdev_mapping) link;
+};
+
+/* The rate limits of a bdev or a group. */
+struct bdev_allowance {
+	uint64_t rates[BDEV_QOS_COUNT];
+	uint64_t clocks[BDEV_QOS_COUNT]; /* atomic, for the reactors: see rate.h */
+};
+
+enum { BDEV_SCOPE_OWN, BDEV_SCOPE_GROUP, BDEV_SCOPE_COUNT };
+
+/* An allowance as channels are to enforce it. */
+struct bdev_terms {
+	uint64_t rates[BDEV_QOS_COUNT];
+	uint64_t *clocks;
+};
+
+#define BDEV_LANE_LIMITS 3
+
+/* The reads, or the writes, of a channel. A limit on the one never holds up the other. */
+struct bdev_lane {
+	bool limited;
+	struct bdev_io_queue waiting;
+	struct core_timer timer;
+	struct bdev_rate_account accounts[BDEV_SCOPE_COUNT][BDEV_LANE_LIMITS];
 };
 
 struct bdev {
@@ -43,6 +68,16 @@ struct bdev {
 	struct bdev_counters closed;
 	struct core_histogram *histogram_start; /* as of bdev_histogram_restart(), or NULL */
 	unsigned histogram_ops;
+	struct bdev_terms terms[BDEV_SCOPE_COUNT]; /* written under this lock alone */
+
+	/* Under the lock of qos.c, which is taken after the control lock and before the other. */
+	struct {
+		struct bdev_allowance own;
+		struct bdev_group *group;
+		int suspensions;
+		bool listed;
+		LIST_ENTRY(bdev) link;
+	} qos;
 };
 
 struct bdev_channel {
@@ -65,6 +100,7 @@ struct bdev_channel {
 	struct bdev *bdev;
 	struct bdev_counters counters;
 	struct bdev_drain *drain; /* who waits for in_flight to reach 0 */
+	struct bdev_lane lanes[2];
 
 	/* Under the bdev's control lock. */
 	struct core_reactor *reactor;
@@ -76,6 +112,8 @@ struct bdev_channel {
 
 /* Readies the request path of a new channel. */
 void bdev_io_init(struct bdev_channel *channel);
+/* Checks and serves a request that no rate limit holds. */
+void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io);
 /* Hands a request that the device can take to the module. */
 void bdev_io_issue(struct bdev_channel *channel, struct bdev_io *io);
 /* From a control thread: fails new requests, and returns when the others have completed. */
@@ -102,6 +140,22 @@ void bdev_reshape(struct bdev_channel *channel, struct bdev_io *io);
 void bdev_reshape_as_writes(struct bdev_channel *channel, struct bdev_io *io);
 /* Issues a bounded number of the parts that wait. */
 void bdev_reshape_pump(struct bdev_channel *channel);
+
+/* throttle.c, on the channel's reactor */
+
+/* Starts the request once the lane's limits allow it. */
+void bdev_throttle_submit(struct bdev_lane *lane, struct bdev_io *io);
+/* Takes up the bdev's terms, under its `channels_lock`. On any thread for a channel that is new. */
+void bdev_throttle_adopt(void *channel);
+
+/* qos.c */
+
+/* Sets aside, or restores, the limits of a bdev and of those under it. Calls are counted. */
+void bdev_qos_suspend(struct bdev *bdev, bool suspend);
+/* For a deleted bdev whose limits are suspended. */
+void bdev_qos_forget(struct bdev *bdev);
+/* Once every bdev is deleted. */
+void bdev_qos_forget_groups(void);
 
 /* stats.c */
 

@@ -15,11 +15,13 @@ bdev_sources = files(
   'nvme_follow.c',
   'nvme_io.c',
   'nvme_report.c',
+  'qos.c',
   'registry.c',
   'reshape.c',
   'split.c',
   'stack.c',
   'stats.c',
+  'throttle.c',
   'uring.c',
 )
 bdev_dependencies = [core, nvme, dependency('uuid'), dependency('liburing'), cc.find_library('aio')]

@@ -349,7 +349,10 @@ static void delete_bdev(struct bdev *bdev)
 	if (bdev->destroyed)
 		return;
 	bdev->destroyed = true;
+	bdev_qos_suspend(bdev, true);
 	bdev_channels_shut_down(bdev);
+	bdev_qos_forget(bdev);
+	bdev_qos_suspend(bdev, false);
 	while (!LIST_EMPTY(&bdev->mappings))
 		bdev_unmap_locked(bdev, LIST_FIRST(&bdev->mappings)->region);
 	bdev->module->destroy(bdev->device);
@@ -379,4 +382,5 @@ void bdev_delete_all(void)
 		delete_bdev(bdev);
 		bdev_put(bdev);
 	}
+	bdev_qos_forget_groups();
 }

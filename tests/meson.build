@@ -7,8 +7,8 @@ unit = declare_dependency(
 # Each suite is one program, made of unit/NAME.c for each of its names.
 suites = {
   'core': [[core], ['core_basics', 'core_reactor']],
-  'vhost': [[vhost], ['vhost_ring', 'vhost_transport']],
-  'bdev': [[bdev], ['bdev_layer', 'bdev_support']],
+  'vhost': [[vhost], ['vhost_coalesce', 'vhost_ring', 'vhost_transport']],
+  'bdev': [[bdev], ['bdev_layer', 'bdev_rate', 'bdev_support']],
   'backends': [[bdev], ['bdev_file', 'bdev_stack', 'bdev_support']],
   'nvme': [[bdev], ['nvme_io', 'nvme_faults', 'nvme_paths', 'nvme_rig', 'nvme_sim', 'bdev_support']],
   'multipath': [[bdev, nvmf_initiator], ['nvme_choice', 'nvme_logs']],

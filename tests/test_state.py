@@ -47,6 +47,8 @@ def random_call(rng):
         "latency_type": rng.choice(["avg_read", "p99_write"]),
         "latency_us": rng.randrange(9),
     }
+    rate = {rng.choice(["rw_ios_per_sec", "w_mbytes_per_sec"]): rng.choice([0, 1500, 3000])}
+    coalescing = {"delay_base_us": rng.randrange(3), "iops_threshold": rng.randrange(99, 102)}
     kind = rng.choice(["null", "malloc", "delay", "error"])
     calls = [
         ("bdev_null_create", memory),
@@ -57,6 +59,11 @@ def random_call(rng):
         ("bdev_error_create", {"base_name": "a"}),
         ("bdev_split_create", {"base_bdev": plain, "split_count": 2}),
         ("bdev_split_delete", {"base_bdev": plain}),
+        ("bdev_set_qos_limit", {"name": name, **rate}),
+        ("bdev_set_qos_limit", {"name": name, "group": rng.choice(["g", ""])}),
+        ("ferrule_qos_group_set", {"group": "g", **rate}),
+        ("ferrule_qos_group_delete", {"group": "g"}),
+        ("vhost_controller_set_coalescing", {"ctrlr": ctrlr, **coalescing}),
         (f"bdev_{kind}_delete", {"name": name}),
         ("vhost_create_blk_controller", {"ctrlr": ctrlr, "dev_name": other}),
         ("vhost_delete_controller", {"ctrlr": ctrlr}),

@@ -11,6 +11,8 @@
 
 /* How long a deletion waits for a front end that has hung up to drain. */
 #define DRAIN_GRACE_SECONDS 2
+/* What SPDK reports until coalescing is set. */
+#define DEFAULT_IOPS_THRESHOLD 60000
 
 pthread_mutex_t vhost_lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t vhost_session_gone = PTHREAD_COND_INITIALIZER;
@@ -165,6 +167,8 @@ int vhost_controller_create(const struct vhost_controller_options *options)
 	if (!controller)
 		return core_fail(-ENOMEM, "disk %s: out of memory", options->name);
 	TAILQ_INIT(&controller->sessions);
+	controller->coalescing =
+		(struct vhost_coalescing){ .iops_threshold = DEFAULT_IOPS_THRESHOLD };
 	if ((rc = describe(controller, options)) < 0 || (rc = add(controller)) < 0) {
 		destroy(controller);
 		return rc;
@@ -179,6 +183,36 @@ int vhost_controller_create(const struct vhost_controller_options *options)
 	return 0;
 }
 
+/* The caller holds the lock. NULL is explained in core_error(). */
+static struct vhost_controller *find_open(const char *name)
+{
+	struct vhost_controller *controller = find(name, NULL);
+
+	if (controller && controller->state == VHOST_OPEN)
+		return controller;
+	core_error_set("disk %s does not exist; vhost_get_controllers lists those that do", name);
+	return NULL;
+}
+
+int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing coalescing)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	struct vhost_controller *controller = find_open(name);
+
+	if (!controller)
+		return -ENODEV;
+	if (coalescing.delay_base_us > VHOST_COALESCING_MAX_US)
+		return core_fail(-EINVAL,
+				 "disk %s: delay_base_us is over a second; give at most %d", name,
+				 VHOST_COALESCING_MAX_US);
+	if (coalescing.delay_base_us && coalescing.iops_threshold < VHOST_COALESCING_MIN_IOPS)
+		return core_fail(-EINVAL,
+				 "disk %s: iops_threshold is too low to measure; give at least %d",
+				 name, VHOST_COALESCING_MIN_IOPS);
+	controller->coalescing = coalescing;
+	return 0;
+}
+
 /* Stops the controller from taking connections, once it has no session. */
 static int begin_closing(const char *name, struct vhost_controller **closing)
 {
@@ -188,13 +222,10 @@ static int begin_closing(const char *name, struct vhost_controller **closing)
 	clock_gettime(CLOCK_REALTIME, &deadline);
 	deadline.tv_sec += DRAIN_GRACE_SECONDS;
 	for (;;) {
-		struct vhost_controller *controller = *closing = find(name, NULL);
+		struct vhost_controller *controller = *closing = find_open(name);
 
-		if (!controller || controller->state != VHOST_OPEN)
-			return core_fail(
-				-ENODEV,
-				"disk %s does not exist; vhost_get_controllers lists those that do",
-				name);
+		if (!controller)
+			return -ENODEV;
 		if (TAILQ_EMPTY(&controller->sessions)) {
 			controller->state = VHOST_CLOSING;
 			return 0;
@@ -269,6 +300,7 @@ static int take_snapshot(struct vhost_controller_info *list)
 		if (controller->bdev)
 			bdev_get_info(controller->bdev, &bdev);
 		list[count] = controller->info;
+		list[count].coalescing = controller->coalescing;
 		list[count].bdev_present = !bdev.deleted;
 		list[count].connected = vhost_sessions_get_info(controller, &list[count].session);
 		count++;

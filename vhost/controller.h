@@ -10,6 +10,7 @@ struct vhost_session;
 struct vhost_controller {
 	struct vhost_controller_info info; /* fixed; its fields about the present are unused */
 	struct core_ratelimit log_limit;
+	_Atomic struct vhost_coalescing coalescing;
 
 	/* Under vhost_lock. */
 	enum { VHOST_OPENING, VHOST_OPEN, VHOST_CLOSING } state;

@@ -111,6 +111,7 @@ static int start_queue(struct vhost_device *device, unsigned index,
 		.cpumask = &device->disk->cpumask,
 		.memory_lost = &device->memory_lost,
 		.status = &ring->status,
+		.coalescing = device->coalescing,
 	};
 
 	if (device->inflight && index >= device->inflight_queues)

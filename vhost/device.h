@@ -26,6 +26,7 @@ struct vhost_device {
 	/* Set by the session. */
 	const struct vhost_controller_info *disk;
 	struct core_ratelimit *log_limit;
+	const _Atomic struct vhost_coalescing *coalescing;
 	int socket;
 
 	struct bdev *bdev; /* NULL while its storage is still connecting */

@@ -29,6 +29,9 @@ struct vhost_queue {
 	bool draining; /* the session's thread waits for `drained` */
 	bool break_reported;
 	struct vhost_queue_options options;
+	struct vhost_coalescer coalescer;
+	struct core_timer held_interrupt; /* runs while the guest is owed one */
+	uint64_t last_interrupt_ns;	  /* kept only while coalescing */
 
 	/* For the session's thread. */
 	struct core_reactor *reactor;
@@ -75,18 +78,58 @@ static void report_break(struct vhost_queue *queue)
 	signal_front_end(queue, &queue->error_fd);
 }
 
+static void send_held_interrupt(struct core_timer *timer)
+{
+	struct vhost_queue *queue = CORE_CONTAINER_OF(timer, struct vhost_queue, held_interrupt);
+
+	core_timer_stop(timer);
+	queue->last_interrupt_ns = core_now();
+	signal_front_end(queue, &queue->call_fd);
+	if (queue->ring.broken)
+		report_break(queue);
+}
+
+__attribute__((noinline)) static void coalesce(struct vhost_queue *queue,
+					       struct vhost_coalescing setting,
+					       unsigned completions, bool wanted)
+{
+	uint64_t now_ns = core_now();
+	uint64_t due_ns = queue->last_interrupt_ns +
+			  vhost_coalesce_gap(&queue->coalescer, setting, completions, now_ns);
+
+	if (!wanted && !queue->held_interrupt.running)
+		return;
+	if (due_ns <= now_ns)
+		send_held_interrupt(&queue->held_interrupt);
+	else
+		core_timer_start(&queue->held_interrupt, due_ns);
+}
+
+/* `wanted`: the guest asks to hear of these completions. */
+static void interrupt_guest(struct vhost_queue *queue, unsigned completions, bool wanted)
+{
+	struct vhost_coalescing setting =
+		atomic_load_explicit(queue->options.coalescing, memory_order_relaxed);
+
+	if (CORE_UNLIKELY(setting.delay_base_us))
+		coalesce(queue, setting, completions, wanted);
+	else if (wanted)
+		signal_front_end(queue, &queue->call_fd);
+}
+
 /* Runs once a batch. */
 static void publish(struct core_task *task)
 {
 	struct vhost_queue *queue = CORE_CONTAINER_OF(task, struct vhost_queue, publish);
+	unsigned completions = queue->ring.batch_end - queue->ring.batch;
 
 	THROUGH_GUEST(release, queue);
-	set_in_flight(queue, queue->in_flight - (queue->ring.batch_end - queue->ring.batch));
+	set_in_flight(queue, queue->in_flight - completions);
 	if (CORE_UNLIKELY(memory_is_lost(queue))) {
 		queue->ring.broken = "shared memory was truncated";
 		queue->ring.batch_end = queue->ring.batch; /* their data may have been zeroes */
-	} else if (vhost_ring_publish(&queue->ring)) {
-		signal_front_end(queue, &queue->call_fd);
+	} else {
+		interrupt_guest(queue, completions, vhost_ring_publish(&queue->ring));
 	}
 	/* A guest that has had completions soon sends more. */
 	core_poller_wake(&queue->poller);
@@ -95,6 +138,8 @@ static void publish(struct core_task *task)
 	if (CORE_UNLIKELY(queue->draining) && queue->in_flight == 0 &&
 	    !vhost_ring_is_replaying(&queue->ring)) {
 		queue->draining = false;
+		if (queue->held_interrupt.running)
+			send_held_interrupt(&queue->held_interrupt);
 		core_poller_remove(&queue->poller);
 		if (!memory_is_lost(queue))
 			vhost_ring_want_kicks(&queue->ring, true); /* as the next server expects */
@@ -261,6 +306,7 @@ int vhost_queue_start(const struct vhost_queue_options *options,
 		return core_fail(-ENOMEM, "out of memory");
 	queue->options = *options;
 	queue->publish.run = publish;
+	queue->held_interrupt.expire = send_held_interrupt;
 	queue->poller = (struct core_poller){
 		.poll = poll_queue, .arm = arm, .disarm = disarm, .fd = options->kick_fd
 	};

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "vhost/blk.h"
+#include "vhost/coalesce.h"
 
 /* What may change while a queue runs. The caller keeps all that it refers to until it is replaced.
  */
@@ -33,6 +34,7 @@ struct vhost_queue_options {
 	const atomic_bool
 		*memory_lost; /* once it is set, what is read from the guest is not data */
 	struct vhost_queue_status *status;
+	const _Atomic struct vhost_coalescing *coalescing;
 };
 
 struct vhost_queue;

@@ -227,6 +227,7 @@ struct vhost_session *vhost_session_start(struct vhost_controller *controller, i
 	pthread_cond_init(&session->changed, NULL);
 	STAILQ_INIT(&session->inbox);
 	vhost_device_init(&session->device, &controller->info, &controller->log_limit, socket);
+	session->device.coalescing = &controller->coalescing;
 	if (core_thread_start(&thread, controller->info.name, run, session) < 0) {
 		complain(controller, "refused a connection", core_error());
 		destroy(session);

@@ -56,6 +56,18 @@ int vhost_controller_create(const struct vhost_controller_options *options);
 /* -EBUSY while a front end is connected, or its requests are still draining. */
 int vhost_controller_delete(const char *name);
 
+#define VHOST_COALESCING_MAX_US 1000000
+#define VHOST_COALESCING_MIN_IOPS 100
+
+/* Aligned, so that a reactor reads both fields at once. */
+struct vhost_coalescing {
+	_Alignas(8) uint32_t delay_base_us; /* 0: every interrupt is sent at once */
+	uint32_t iops_threshold;	    /* of each queue */
+};
+
+/* Spaces out the interrupts of busy queues, from their next completions on. */
+int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing coalescing);
+
 struct vhost_session_info {
 	int vid;	    /* the connection's number in librte_vhost */
 	unsigned id;	    /* counts this controller's sessions */
@@ -72,6 +84,7 @@ struct vhost_controller_info {
 	cpu_set_t cpumask;
 	bool read_only;
 	bool copy;
+	struct vhost_coalescing coalescing;
 	bool bdev_present; /* false while it is awaited, and after it is deleted */
 	bool connected;
 	struct vhost_session_info session; /* if connected */

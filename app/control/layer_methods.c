@@ -16,6 +16,7 @@ void control_end_waits(void)
 
 	__atomic_store_n(&waits_ended, true, __ATOMIC_RELAXED);
 	control_nvme_end_waits();
+	bdev_qos_end();
 	for (size_t i = 0; list && list[i]; i++) {
 		struct bdev_info info;
 

@@ -11,6 +11,7 @@ static const struct control_method *tables[32] = {
 	control_nvme_methods,	   control_nvme_option_methods, control_nvme_report_methods,
 	control_report_methods,	   control_runtime_methods,	control_stats_methods,
 	control_framework_methods, control_split_methods,	control_multipath_methods,
+	control_qos_methods,
 };
 
 static const char *const aliases[][2] = {

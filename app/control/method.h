@@ -46,6 +46,7 @@ struct control_method {
 extern const struct control_method control_bdev_methods[];
 extern const struct control_method control_layer_methods[];
 extern const struct control_method control_split_methods[];
+extern const struct control_method control_qos_methods[];
 extern const struct control_method control_keyring_methods[];
 extern const struct control_method control_multipath_methods[];
 extern const struct control_method control_nvme_methods[];
@@ -83,7 +84,8 @@ bool control_init_is_held(void);
 
 /*
  * For shutdown: ends every wait that would otherwise last for ever, of a call for a bdev to appear,
- * of a request that the error layer stalls, and soon of one whose NVMe controller is down.
+ * of a request that the error layer or a rate limit holds, and soon of one whose NVMe controller is
+ * down.
  */
 void control_end_waits(void);
 bool control_waits_ended(void);

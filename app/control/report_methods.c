@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "app/control/nvme.h"
+#include "app/control/qos.h"
 #include "app/control/record.h"
 
 #define AWAIT_STEP_US 10000
@@ -59,8 +60,6 @@ static void describe(json_object *item, struct bdev *bdev, const struct bdev_inf
 					     "preferred_write_granularity", "optimal_write_size",
 					     "preferred_unmap_alignment",
 					     "preferred_unmap_granularity" };
-	static const char *const limits[] = { "rw_ios_per_sec", "rw_mbytes_per_sec",
-					      "r_mbytes_per_sec", "w_mbytes_per_sec" };
 	char uuid[UUID_STR_LEN];
 	json_object *member;
 
@@ -73,9 +72,7 @@ static void describe(json_object *item, struct bdev *bdev, const struct bdev_inf
 		control_set_int(item, hints[i], 0);
 	control_set_string(item, "uuid", uuid);
 	control_set_int(item, "numa_id", info->numa_node);
-	member = control_set_object(item, "assigned_rate_limits");
-	for (size_t i = 0; i < CORE_ARRAY_SIZE(limits); i++)
-		control_set_int(member, limits[i], 0);
+	control_qos_describe(item, bdev);
 	control_set_bool(item, "claimed", control_record_is_base(info->name));
 	if (control_get_bool(item, "claimed"))
 		control_set_string(item, "claim_type", "exclusive_write");

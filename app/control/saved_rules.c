@@ -7,8 +7,9 @@
 #include "app/control/record.h"
 
 static const struct control_rule_kind key = { "keyring", NULL }, options = { "bdev", NULL },
-				      bdev = { "bdev", "" }, split = { "bdev", "p#" },
-				      nvme = { "bdev", "n#" }, discovery = { "bdev", "#n#" },
+				      group = { "bdev", NULL }, bdev = { "bdev", "" },
+				      split = { "bdev", "p#" }, nvme = { "bdev", "n#" },
+				      discovery = { "bdev", "#n#" },
 				      controller = { "vhost_blk", NULL };
 
 /* clang-format off */
@@ -23,6 +24,7 @@ static const struct control_rule_kind key = { "keyring", NULL }, options = { "bd
 static const struct control_rule rules[] = {
 	OBJECT(key, "name", "keyring_file_add_key", "keyring_file_remove_key", .path = "path"),
 	{ "bdev_nvme_set_options", CONTROL_SETS, .kind = &options },
+	OBJECT(group, "group", "ferrule_qos_group_set", "ferrule_qos_group_delete"),
 	BDEV("null"),
 	BDEV("malloc"),
 	BDEV("aio", .path = "filename"),

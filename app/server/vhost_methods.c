@@ -11,7 +11,6 @@
 #include "vhost/vhost.h"
 
 #define TRANSPORT "vhost_user_blk"
-#define SPDK_IOPS_THRESHOLD 60000
 
 static const char *socket_dir = ".";
 
@@ -97,6 +96,17 @@ static int delete_controller(struct control_call *call)
 				     NULL, unmake_controller);
 }
 
+static int set_coalescing(struct control_call *call)
+{
+	struct vhost_coalescing coalescing = {
+		.delay_base_us = control_get_int(call->params, "delay_base_us", 0),
+		.iops_threshold = control_get_int(call->params, "iops_threshold", 0),
+	};
+
+	return vhost_controller_set_coalescing(control_get_string(call->params, "ctrlr"),
+					       coalescing);
+}
+
 static void describe_session(json_object *item, const struct vhost_controller_info *info)
 {
 	char name[VHOST_NAME_MAX + 16];
@@ -117,8 +127,8 @@ static void describe_controller(json_object *item, const struct vhost_controller
 	core_cpuset_format(&info->cpumask, cpumask + 2);
 	control_set_string(item, "ctrlr", info->name);
 	control_set_string(item, "cpumask", cpumask);
-	control_set_int(item, "delay_base_us", 0);
-	control_set_int(item, "iops_threshold", SPDK_IOPS_THRESHOLD);
+	control_set_int(item, "delay_base_us", info->coalescing.delay_base_us);
+	control_set_int(item, "iops_threshold", info->coalescing.iops_threshold);
 	control_set_string(item, "socket", info->socket_path);
 
 	json_object *sessions = control_set_array(item, "sessions");
@@ -185,6 +195,17 @@ const struct control_method server_vhost_methods[] = {
 		.failure_code = CONTROL_INVALID_PARAMS,
 		.params = CONTROL_PARAMS(
 			CONTROL_PARAM("ctrlr", STRING, REQUIRED, "the controller's name")),
+	}, {
+		.name = "vhost_controller_set_coalescing",
+		.help = "Spaces out the interrupts of a controller's busy queues.",
+		.run = set_coalescing,
+		.phase = CONTROL_PHASE_LAST,
+		.params_code = CONTROL_INVALID_PARAMS,
+		.failure_code = CONTROL_INVALID_PARAMS,
+		.params = CONTROL_PARAMS(
+			CONTROL_PARAM("ctrlr", STRING, REQUIRED, "the controller's name"),
+			CONTROL_PARAM("delay_base_us", U32, REQUIRED, "the microseconds between interrupts at twice the threshold; 0 for none"),
+			CONTROL_PARAM("iops_threshold", U32, REQUIRED, "a queue's requests a second above which it starts")),
 	}, {
 		.name = "vhost_get_controllers",
 		.help = "Lists controllers and their sessions.",

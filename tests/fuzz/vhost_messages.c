@@ -136,6 +136,7 @@ static unsigned count_open_fds(void)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static struct core_ratelimit never = { UINT64_MAX };
+	static _Atomic struct vhost_coalescing no_coalescing;
 	static struct vhost_device device;
 
 	if (!bdev)
@@ -146,6 +147,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	assert(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) == 0 && ftruncate(shared, MEMORY) == 0);
 	vhost_device_init(&device, &disk, &never, sockets[0]);
+	device.coalescing = &no_coalescing;
 	vhost_device_set_bdev(&device, bdev);
 	for (uint8_t i = 0; size % 2 && i < 4; i++)
 		send_step(&device, shared, (uint8_t[]){ i, 0, 0, 0 });

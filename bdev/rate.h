@@ -1,0 +1,70 @@
+/*
+ * The arithmetic of one rate limit. Its time is sold in slices, each worth what the rate allows in
+ * that time. All its users share one word, the *clock*, which is the end of the last slice sold.
+ * A user in debt books the next free slice, and books another only when that one has begun. So
+ * users take turns, get equal shares whatever the size of their requests, and touch shared memory
+ * once a slice at most.
+ */
+#pragma once
+
+#include "core/core.h"
+
+#define BDEV_RATE_SLICES 1000 /* in a second */
+#define BDEV_RATE_SLICE_NS (CORE_SEC / BDEV_RATE_SLICES)
+/* Unsold time stays on sale this long, so that a late timer or a short lull loses nothing. */
+#define BDEV_RATE_BURST_NS (20 * CORE_MSEC)
+
+/* One user's standing with one limit. Zero it to start. */
+struct bdev_rate_account {
+	uint64_t rate; /* units a second, below 2^53; 0: no limit */
+	uint64_t *clock;
+	int64_t balance;    /* a unit costs BDEV_RATE_SLICES, and so a slice brings `rate` */
+	uint64_t booked_ns; /* the start of the slice that it waits for, or 0 */
+};
+
+/* A debt stays, so that changes starve no long request. Credit of another rate does not. */
+static inline void bdev_rate_set(struct bdev_rate_account *account, uint64_t rate, uint64_t *clock)
+{
+	if (rate != account->rate || clock != account->clock)
+		*account = (struct bdev_rate_account){
+			.rate = rate,
+			.clock = clock,
+			.balance = rate ? CORE_MIN(account->balance, 0) : 0,
+		};
+}
+
+/* For an account that is not in debt. */
+static inline void bdev_rate_charge(struct bdev_rate_account *account, uint64_t units)
+{
+	if (account->rate)
+		account->balance -=
+			(int64_t)CORE_MIN(units, (uint64_t)INT64_MAX / BDEV_RATE_SLICES) *
+			BDEV_RATE_SLICES;
+}
+
+/* Relaxed: the clock guards no other memory. */
+static inline uint64_t bdev_rate_book(const struct bdev_rate_account *account, uint64_t now_ns)
+{
+	uint64_t oldest = now_ns > BDEV_RATE_BURST_NS ? now_ns - BDEV_RATE_BURST_NS : 1;
+	uint64_t sold = __atomic_load_n(account->clock, __ATOMIC_RELAXED), start;
+
+	do
+		start = CORE_MAX(sold, oldest);
+	while (!__atomic_compare_exchange_n(account->clock, &sold, start + BDEV_RATE_SLICE_NS, true,
+					    __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+	return start;
+}
+
+/* Pays what it can. Returns 0 if no debt is left, and otherwise when to call again. */
+static inline uint64_t bdev_rate_pay(struct bdev_rate_account *account, uint64_t now_ns)
+{
+	while (account->balance < 0) {
+		if (!account->booked_ns)
+			account->booked_ns = bdev_rate_book(account, now_ns);
+		if (account->booked_ns > now_ns)
+			return account->booked_ns;
+		account->booked_ns = 0;
+		account->balance += (int64_t)account->rate;
+	}
+	return 0;
+}
