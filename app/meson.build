@@ -41,7 +41,6 @@ server_sources = files(
   'server/disk.c',
   'server/flags.c',
   'server/identity.c',
-  'server/main.c',
   'server/metrics.c',
   'server/metrics_page.c',
   'server/rpc.c',
@@ -50,7 +49,11 @@ server_sources = files(
   'server/vhost_methods.c',
 )
 server_dependencies = [control, vhost, dependency('libevent'), dependency('libsystemd')]
-executable('ferrule', server_sources, dependencies: server_dependencies, install: true)
+server = declare_dependency(
+  link_with: static_library('server', server_sources, dependencies: server_dependencies),
+  dependencies: server_dependencies,
+)
+executable('ferrule', 'server/main.c', dependencies: server, install: true)
 
 perf_sources = files(
   'perf/job.c',

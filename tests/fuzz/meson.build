@@ -1,5 +1,8 @@
 # Each target is made of NAME.c, and has its libraries and the number of inputs that CI gives it.
+# NAME.dict, if there is one, holds pieces of good inputs.
+filtered_calls = declare_dependency(link_args: '-Wl,--wrap=control_saved_run')
 fuzzers = {
+  'rpc': [[server, filtered_calls], 8000],
   'vhost_ring': [[vhost], 40000],
   'vhost_messages': [[vhost], 5000],
   'nvme_logs': [[nvmf_initiator], 100000],
@@ -8,5 +11,8 @@ fuzzers = {
 foreach name, parts : fuzzers
   fuzzer = executable(name, name + '.c', dependencies: parts[0], link_args: '-fsanitize=fuzzer')
   args = ['-seed=1', '-max_len=512', '-len_control=0', '-runs=@0@'.format(parts[1])]
+  if import('fs').exists(name + '.dict')
+    args += '-dict=' + meson.current_source_dir() / name + '.dict'
+  endif
   test(name, fuzzer, args: args, suite: 'fuzz', timeout: 300)
 endforeach
