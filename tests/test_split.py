@@ -97,3 +97,14 @@ def test_a_base_is_split_once_by_whatever_name(serve):
     assert server.rpc("bdev_split_create", base_bdev=base["uuid"], split_count=1) == ["ap0"]
     with pytest.raises(RpcError):
         server.rpc("bdev_split_create", base_bdev="a", split_count=2)
+
+
+def test_parts_of_a_base_that_was_resized_are_restored(serve):
+    server = serve("--state-file=state.json")
+    server.rpc("bdev_null_create", name="a", num_blocks=2048, block_size=512)
+    server.rpc("bdev_null_resize", name="a", new_size=7)
+    server.rpc("bdev_split_create", base_bdev="a", split_count=3)
+    server.rpc("bdev_null_resize", name="a", new_size=30)
+    before = sizes(server)
+    server.kill()
+    assert sizes(serve("--state-file=state.json")) == before

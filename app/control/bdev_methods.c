@@ -174,7 +174,7 @@ const struct control_method control_bdev_methods[] = {
 		.name = "bdev_null_resize",
 		.help = "Grows a null disk.",
 		.run = null_resize,
-		.phase = CONTROL_PHASE_ADJUST,
+		.phase = CONTROL_PHASE_GROW,
 		.params = CONTROL_PARAMS(
 			CONTROL_NAME_PARAM,
 			CONTROL_PARAM("new_size", U63, REQUIRED, "the size in MiB")),

@@ -16,6 +16,8 @@ enum control_code {
 enum control_phase {
 	CONTROL_PHASE_OPTIONS = -1,
 	CONTROL_PHASE_BDEVS,
+	CONTROL_PHASE_GROW,
+	CONTROL_PHASE_SPLIT, /* parts must find their base at its full size */
 	CONTROL_PHASE_ADJUST,
 	CONTROL_PHASE_CONTROLLERS,
 	CONTROL_PHASE_LAST, /* what adjusts a controller */
