@@ -8,7 +8,7 @@
 static int make_parts(const char *name, json_object *params)
 {
 	uint64_t size = control_get_int(params, "split_size_mb", 0) * CORE_MIB
-				?: control_get_int(params, "split_size_bytes", 0);
+				?: (uint64_t)control_get_int(params, "split_size_bytes", 0);
 	int rc = bdev_split_create(control_get_string(params, "base_bdev"),
 				   control_get_int(params, "split_count", 0), &size);
 
