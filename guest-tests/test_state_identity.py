@@ -50,3 +50,17 @@ def test_other_namespace_is_refused_until_it_is_attached_anew(target, folder):
         server.rpc("ferrule_disk_remove", name="vm")
         server.rpc("ferrule_disk_add", disk=disk)
         assert second.uuid.replace("-", "") in identity()
+
+
+def test_namespace_of_a_disk_flag_is_remembered_too(target, folder):
+    subsystem = target.subsystem()
+    first = subsystem.namespace()
+    disk = f"vm=nvme+tcp://127.0.0.1:{target.port(subsystem).outside}/{subsystem.nqn}"
+    args = "--state-file=flag.json", f"--disk={disk}"
+    with Server(folder, *args):
+        wait_for(lambda: disk in (folder / "flag.json").read_text(), "the identity")
+    first.remove()
+    subsystem.namespace()
+    with Server(folder, *args) as server:
+        wait_for(lambda: "remove its line" in server.log(), "the refusal")
+        assert names(server) == []

@@ -153,7 +153,8 @@ def test_disk_flags_are_not_saved_but_their_settings_are(serve, workdir):
     server.stop()
     line = refusal(workdir, STATE, "--silence-noticelog", "--disk=b=ram:1M")
     assert "taken in the state file" in line
-    assert served(serve(STATE)) == {"b": "b"}
+    server = serve(STATE)
+    assert (served(server), unrestored(server)) == ({"b": "b"}, [])
 
 
 def test_paths_are_absolute_and_keys_stay_in_their_files(serve, workdir):
@@ -205,6 +206,14 @@ def test_parts_stay_where_they_were_when_their_base_grows(serve, workdir):
     server.kill()
     image(workdir / "a.img", 3 * MIB)
     assert serve(STATE).rpc("bdev_get_bdevs", name="ap2") == before
+
+
+def test_layer_that_failed_when_its_base_came_can_be_deleted(serve, workdir):
+    server = serve(STATE)
+    server.rpc("bdev_split_create", base_bdev="a", split_count=2, split_size_mb=9)
+    server.rpc("bdev_null_create", name="a", num_blocks=8, block_size=512)
+    server.rpc("bdev_split_delete", base_bdev="a")
+    assert [method for method, _ in saved(workdir)] == ["bdev_null_create"]
 
 
 def test_paths_to_a_target_that_is_down_are_kept_until_each_is_detached(serve, workdir):

@@ -231,7 +231,7 @@ static bool was_among(struct bdev **bdevs, const char *name)
 	return false;
 }
 
-/* `before` lists the bdevs as they were. With NULL, the call failed, and only owed calls go. */
+/* `before` lists the bdevs as they were. NULL: the call found nothing, and took no bdev. */
 static bool forget(const struct subject *subject, json_object *params, struct bdev **before)
 {
 	struct entry *entry;
@@ -245,7 +245,6 @@ static bool forget(const struct subject *subject, json_object *params, struct bd
 
 		if (rule->action == CONTROL_CREATES && same_object(&entry->subject, subject))
 			entry->dropped =
-				(before || !ran) &&
 				strcmp(rule->deleter, subject->rule->method) == 0 &&
 				control_rule_reaches(subject->rule, params, entry->params, ran);
 		else
@@ -466,6 +465,37 @@ bool control_saved_makes(const char *name, unsigned sets)
 		    control_rule_makes(entry->subject.rule, entry->subject.name, name))
 			return true;
 	return false;
+}
+
+static bool has_maker(const struct entry *setting)
+{
+	const char *bdev = entry_bdev(setting);
+	const struct entry *entry;
+	uuid_t uuid;
+
+	if (!setting->subject.rule->key || uuid_parse(setting->subject.name, uuid) == 0)
+		return true;
+	TAILQ_FOREACH(entry, &entries, link)
+		if (entry->subject.rule->action == CONTROL_CREATES &&
+		    (same_object(&entry->subject, &setting->subject) ||
+		     (bdev && control_rule_makes(entry->subject.rule, entry->subject.name, bdev))))
+			return true;
+	return false;
+}
+
+void control_saved_drop_strays(void)
+{
+	CORE_LOCK_SCOPE(&lock);
+	struct entry *entry;
+
+	TAILQ_FOREACH(entry, &entries, link) {
+		entry->dropped = entry->subject.rule->action == CONTROL_SETS && !has_maker(entry);
+		if (entry->dropped)
+			core_log(CORE_LOG_NOTICE,
+				 "nothing makes %s any more, so its %s is forgotten",
+				 entry->subject.name, entry->method->name);
+	}
+	sweep();
 }
 
 void control_saved_forget(void)

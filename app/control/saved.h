@@ -21,6 +21,8 @@ int control_saved_owe(const char *method, json_object *params);
 void control_saved_pay(enum control_phase first, enum control_phase last);
 /* Runs the owed settings whose bdevs have appeared. */
 void control_saved_catch_up(void);
+/* Forgets the settings of what no call makes, or a later disk of that name would get them. */
+void control_saved_drop_strays(void);
 
 /* Sets of calls, which may be combined. */
 enum control_saved_set { CONTROL_SAVED_DONE = 1, CONTROL_SAVED_OWED = 2, CONTROL_SAVED_FLAGS = 4 };

@@ -17,7 +17,9 @@ int server_disk_parse(const char *text, struct server_disk *disk)
 		return core_fail(-EINVAL,
 				 "disk %s: it has no name; write NAME=SOURCE, such as vm0=disk.img",
 				 text);
-	*disk = (struct server_disk){ .name = strndup(text, equals - text), .source = equals + 1 };
+	*disk = (struct server_disk){ .text = text,
+				      .name = strndup(text, equals - text),
+				      .source = equals + 1 };
 	return disk->name ? 0 : core_fail(-ENOMEM, "disk %s: out of memory", text);
 }
 

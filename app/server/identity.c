@@ -10,7 +10,7 @@
 #define IDENTITY_MAX 256
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static json_object *identities; /* texts, by the bdev's name */
+static json_object *identities; /* texts, by key_of() */
 
 static char *append_id(char *end, const char *label, const uint8_t *id, size_t size)
 {
@@ -38,11 +38,34 @@ static void describe(const struct nvme_ns_info *ns, const struct nvme_ctrlr_info
 	sprintf(end, "block_size=%u", ns->block_size);
 }
 
+static bool is_saved(const char *name)
+{
+	return control_saved_makes(name, CONTROL_SAVED_DONE | CONTROL_SAVED_OWED);
+}
+
+/* A disk of --disk goes by the whole argument, so that changing that starts afresh. */
+static const char *key_of(const char *name)
+{
+	for (size_t i = 0; i < server_options.disk_count; i++)
+		if (strcmp(server_options.disks[i].name, name) == 0 && !is_saved(name))
+			return server_options.disks[i].text;
+	return name;
+}
+
+static bool is_wanted(const char *key)
+{
+	for (size_t i = 0; i < server_options.disk_count; i++)
+		if (strcmp(server_options.disks[i].text, key) == 0)
+			return control_saved_makes(server_options.disks[i].name,
+						   CONTROL_SAVED_FLAGS);
+	return is_saved(key);
+}
+
 static int admit(const char *name, const struct nvme_ns_info *ns,
 		 const struct nvme_ctrlr_info *path)
 {
 	CORE_LOCK_SCOPE(&lock);
-	const char *saved = control_get_string(identities, name);
+	const char *key = key_of(name), *saved = control_get_string(identities, key);
 	char found[IDENTITY_MAX];
 
 	describe(ns, path, found);
@@ -51,8 +74,9 @@ static int admit(const char *name, const struct nvme_ns_info *ns,
 	return core_fail(
 		-ESTALE,
 		"bdev %s: the state file has it as [%s], but %s has [%s]; put the right drive "
-		"there, or detach and attach the controller to serve this one",
-		name, saved, path->options.trid.traddr, found);
+		"there, or to serve this one %s",
+		name, saved, path->options.trid.traddr, found,
+		key == name ? "detach and attach the controller" : "remove its line from the file");
 }
 
 void server_identities_enforce(void)
@@ -73,11 +97,6 @@ int server_identities_load(json_object *saved)
 	return 0;
 }
 
-static bool is_saved(const char *name)
-{
-	return control_saved_makes(name, CONTROL_SAVED_DONE | CONTROL_SAVED_OWED);
-}
-
 json_object *server_identities_update(void)
 {
 	CONTROL_AUTO_NVME_LIST struct bdev_nvme_ctrlr_info *list = NULL;
@@ -90,7 +109,7 @@ json_object *server_identities_update(void)
 	/* json-c's loop allows its own key to be deleted. */
 	json_object_object_foreach(identities, name, unused) {
 		(void)unused;
-		if (!is_saved(name))
+		if (!is_wanted(name))
 			json_object_object_del(identities, name);
 	}
 	for (const struct bdev_nvme_ctrlr_info *item = list; item; item = item->next) {
@@ -99,10 +118,11 @@ json_object *server_identities_update(void)
 		while (path + 1 < item->paths + item->path_count && !path->connections)
 			path++;
 		for (unsigned i = 0; item->path_count > 0 && i < item->disk_count; i++) {
+			const char *key = key_of(item->disks[i].name);
+
 			describe(&item->disks[i].ns, path, text);
-			if (!control_get_string(identities, item->disks[i].name) &&
-			    is_saved(item->disks[i].name))
-				control_set_string(identities, item->disks[i].name, text);
+			if (!control_get_string(identities, key) && is_wanted(key))
+				control_set_string(identities, key, text);
 		}
 	}
 	json_object_deep_copy(identities, &copy, NULL);

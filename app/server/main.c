@@ -139,9 +139,11 @@ static int restore(void)
 	if ((rc = open_disks()) < 0)
 		return rc;
 	control_saved_pay(CONTROL_PHASE_BDEVS, CONTROL_PHASE_ADJUST);
-	if ((rc = run_disk_flags(true)) == 0)
-		control_saved_pay(CONTROL_PHASE_CONTROLLERS, CONTROL_PHASE_LAST);
-	return rc;
+	if ((rc = run_disk_flags(true)) < 0)
+		return rc;
+	control_saved_drop_strays();
+	control_saved_pay(CONTROL_PHASE_CONTROLLERS, CONTROL_PHASE_LAST);
+	return 0;
 }
 
 static int make_disks(void)

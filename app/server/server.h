@@ -26,6 +26,7 @@ int server_access_set_default(const char *owner, const char *group, const char *
 extern const struct control_method server_disk_methods[];
 
 struct server_disk {
+	const char *text; /* NAME=SOURCE */
 	char *name;
 	const char *source;
 	struct control_export export;
