@@ -1,0 +1,85 @@
+"""What the TCP transport says of peers that are no working target. Real ones need guest-tests/."""
+
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness.server import TIMEOUT, RpcError
+
+NQN = "nqn.2014-08.org.example:disk"
+
+
+def greeting(digests=0, max_h2c_data=4096):
+    return struct.pack("<BBBBIHBBI112x", 1, 0, 128, 0, 128, 0, 0, digests, max_h2c_data)
+
+
+def attach(server, port, **params):
+    where = {"trtype": "TCP", "traddr": "127.0.0.1", "trsvcid": str(port), "subnqn": NQN}
+    return server.rpc("bdev_nvme_attach_controller", name="r", **where | params)
+
+
+def answer_once(listener, replies):
+    """Sends a reply for each message, then waits for the end. None closes the connection."""
+    with listener.accept()[0] as connection:
+        for reply in replies:
+            connection.recv(4096)
+            if reply is None:
+                return
+            connection.sendall(reply)
+        with pytest.raises(ConnectionResetError):  # a reset, so that nothing unsent outlives it
+            while connection.recv(4096):
+                pass
+
+
+RESPONSE = struct.pack("<BBBBI12xHH", 5, 0, 24, 0, 24, 0x0777, 0)
+PEERS = {
+    "closes": ([None], {}, "closed before any answer"),
+    "silent": ([], {"fabrics_connect_timeout_us": 200_000}, "open but silent"),
+    "http": ([b"HTTP/1.1 400 Bad Request\r\n\r\n"], {}, "no NVMe/TCP target"),
+    "no-digests": ([greeting()], {"ddgst": True}, r"data digest \(ddgst\)"),
+    "tiny-pdus": ([greeting(max_h2c_data=0)], {}, "MAXH2CDATA 0"),
+    "wrong-id": ([greeting(), RESPONSE], {}, "0x777, which is not in flight"),
+    "garbage": ([greeting(), b"\xff" * 64], {}, "malformed PDU"),
+    "goes-away": ([greeting(), None], {}, "closed the connection"),
+}
+
+
+@pytest.mark.parametrize("peer", PEERS)
+def test_bad_peer_fails_the_attach_with_its_cause(serve, peer):
+    replies, params, words = PEERS[peer]
+    server = serve()
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        listener.settimeout(TIMEOUT)
+        played = pool.submit(answer_once, listener, replies)
+        with pytest.raises(RpcError, match=words):
+            attach(server, listener.getsockname()[1], **params)
+        played.result()
+    assert server.rpc("bdev_nvme_get_controllers") == []
+
+
+def test_closed_port_is_named(serve):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = closed.getsockname()[1]
+        with pytest.raises(RpcError, match=f"{port}.*Connection refused"):
+            attach(serve(), port)
+
+
+def test_connection_comes_from_hostaddr_and_a_silent_peer_delays_no_other_call(serve):
+    server = serve()
+    with socket.create_server(("127.0.0.1", 0)) as listener, server.connect() as client:
+        listener.settimeout(TIMEOUT)
+        params = {"name": "r", "trtype": "tcp", "subnqn": NQN, "hostaddr": "127.0.0.2"}
+        params |= {"traddr": "127.0.0.1", "trsvcid": str(listener.getsockname()[1])}
+        params["fabrics_connect_timeout_us"] = 3600 * 10**6
+        client.send(
+            {"jsonrpc": "2.0", "id": 1, "method": "bdev_nvme_attach_controller", "params": params}
+        )
+        connection, (source, _) = listener.accept()
+        with connection:
+            assert source == "127.0.0.2"
+            assert server.rpc("bdev_get_bdevs") == []
+            server.rpc("bdev_null_create", name="other", num_blocks=8, block_size=512)
+        assert "closed before any answer" in client.receive()["error"]["data"]
