@@ -347,6 +347,8 @@ int bdev_nvme_detach(const char *name, const struct nvme_transport_id *match);
 void bdev_nvme_detach_all(void);
 /* Resets the path with this controller id, or with 0 all paths. */
 int bdev_nvme_reset(const char *name, uint16_t cntlid);
+/* Has the matching paths that have failed for good try again, and does not wait. */
+void bdev_nvme_revive(const char *name, const struct nvme_transport_id *match);
 /* Asks the first live path. */
 int bdev_nvme_get_health(const char *name, struct nvme_ctrlr_info *info,
 			 struct nvme_smart_log *health);

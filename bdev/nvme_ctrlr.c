@@ -439,6 +439,17 @@ int bdev_nvme_reset(const char *name, uint16_t cntlid)
 	return found ? rc : core_fail(-ENODEV, "nvme controller %s has no cntlid %u", name, cntlid);
 }
 
+void bdev_nvme_revive(const char *name, const struct nvme_transport_id *match)
+{
+	CORE_CLEANUP(path_set_put) struct path_set set = { 0 };
+
+	path_set_get(&set, name);
+	for (unsigned i = 0; i < set.count; i++) {
+		if (bdev_nvme_path_matches(set.paths[i], match))
+			nvme_ctrlr_revive(set.paths[i]->ctrlr);
+	}
+}
+
 int bdev_nvme_get_health(const char *name, struct nvme_ctrlr_info *info,
 			 struct nvme_smart_log *health)
 {

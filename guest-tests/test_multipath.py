@@ -339,6 +339,17 @@ def test_discovery_follows_subsystems_and_paths(fabric):
     assert fabric.rpc("bdev_nvme_get_controllers") == []
 
 
+def test_path_that_has_given_up_is_back_once_discovery_lists_it_again(fabric):
+    fabric.configure(PATIENT)
+    discover(fabric, 0, "d", wait_for_attach=True, ctrlr_loss_timeout_sec=0)
+    disk = fabric.open("d0n1")
+    fabric.relays[0].cut()
+    assert disk.wait(disk.submit(Op.READ, 0, 512)).status == Status.IOERR
+    fabric.relays[0].restore()
+    fabric.await_paths("current", True)
+    disk.read(0, 512)
+
+
 def test_one_shot_discovery_reads_a_long_log_and_disconnects(fabric):
     referrals = f"{fabric.ports[0].path}/referrals"
     fabric.stack.callback(fabric.target.guest.run, f"rmdir {referrals}/*")

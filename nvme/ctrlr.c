@@ -206,6 +206,16 @@ int nvme_ctrlr_reset(struct nvme_ctrlr *ctrlr)
 	return await_attempt(ctrlr, ctrlr->attempts_begun + 1, NVME_FOREVER);
 }
 
+void nvme_ctrlr_revive(struct nvme_ctrlr *ctrlr)
+{
+	CORE_LOCK_SCOPE(&ctrlr->lock);
+
+	if (ctrlr->info.state == NVME_CTRLR_FAILED) {
+		ctrlr->reset_wanted = true;
+		nvme_ctrlr_wake(ctrlr);
+	}
+}
+
 int nvme_ctrlr_get_log(struct nvme_ctrlr *ctrlr, uint8_t log, uint8_t specific, uint32_t nsid,
 		       void *data, size_t size)
 {

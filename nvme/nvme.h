@@ -93,7 +93,7 @@ enum nvme_ctrlr_state {
 	NVME_CTRLR_LIVE,
 	NVME_CTRLR_RESETTING, /* closing its queues, or making new ones; requests wait */
 	NVME_CTRLR_WAITING,   /* between attempts; requests wait */
-	NVME_CTRLR_FAILED,    /* requests fail; only nvme_ctrlr_reset() tries again */
+	NVME_CTRLR_FAILED,    /* requests fail; it tries again only when asked */
 	NVME_CTRLR_DELETING,
 };
 
@@ -117,6 +117,8 @@ int nvme_ctrlr_attach(const struct nvme_options *options, nvme_notify_fn *notify
 int nvme_ctrlr_wait(struct nvme_ctrlr *ctrlr, uint64_t timeout_ns);
 /* Resets or reconnects now, and returns that attempt's result. Requests in flight are retried. */
 int nvme_ctrlr_reset(struct nvme_ctrlr *ctrlr);
+/* Has a controller that has failed try again, and does not wait. Any other is left alone. */
+void nvme_ctrlr_revive(struct nvme_ctrlr *ctrlr);
 /*
  * Shuts the controller down in order and ends its thread. Requests, present and future, end with
  * -ENOLINK; a write whose fate is unknown first waits out its fence.

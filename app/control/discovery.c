@@ -127,7 +127,9 @@ static int add_path(struct service *service, const struct nvme_transport_id *lis
 	options.name = path->controller;
 	if ((rc = bdev_nvme_attach(&options)) < 0 && rc != -EALREADY)
 		return rc;
-	if (rc == 0)
+	if (rc == -EALREADY)
+		bdev_nvme_revive(options.name, trid);
+	else
 		core_log(CORE_LOG_NOTICE, "discovery %s: %s at %s port %s is a path of %s",
 			 service->name, trid->subnqn, trid->traddr, trid->trsvcid, options.name);
 
