@@ -10,15 +10,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmark import report
+from benchmark import limits, report
 from benchmark.fabrics import TCP_WORKLOADS, TcpBench
 from benchmark.measure import Bench
 from benchmark.process import BenchError
 from benchmark.servers import Ferrule, QemuStorageDaemon, Server, Spdk
-from benchmark.workloads import FOOTPRINT, WORKLOADS
+from benchmark.workloads import FOOTPRINT, RATE_LIMITS, WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[2]
-CHOICES = {**WORKLOADS, FOOTPRINT.name: FOOTPRINT, **TCP_WORKLOADS}
+CHOICES = {**WORKLOADS, FOOTPRINT.name: FOOTPRINT, RATE_LIMITS.name: RATE_LIMITS, **TCP_WORKLOADS}
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -119,6 +119,7 @@ def _run(args: argparse.Namespace) -> None:
     comparisons = [bench.compare(WORKLOADS[name]) for name in names if name in WORKLOADS]
     footprints = {it.name: bench.footprint(it) for it in servers if FOOTPRINT.name in names}
     initiators = [tcp.compare(TCP_WORKLOADS[it]) for it in names if tcp and it in TCP_WORKLOADS]
+    accuracies = [limits.accuracy(bench, it) for it in limits.CASES if RATE_LIMITS.name in names]
     _progress("")
     if comparisons:
         print(f"\n{report.speed_table(comparisons, list(versions))}")
@@ -126,6 +127,8 @@ def _run(args: argparse.Namespace) -> None:
         print(f"\n{report.footprint_table(footprints)}")
     if initiators:
         print(f"\n{report.initiator_table(initiators)}")
+    if accuracies:
+        print(f"\n{report.accuracy_table(accuracies)}")
     if args.json:
         results = {
             "hardware": machine,
@@ -133,6 +136,7 @@ def _run(args: argparse.Namespace) -> None:
             "method": method,
             "workloads": {result.workload.name: result for result in comparisons},
             "footprint": footprints,
+            "rate_limits": accuracies,
             "initiators": {result.workload.name: result for result in initiators},
         }
         args.json.write_text(json.dumps(results, indent=1, default=dataclasses.asdict) + "\n")

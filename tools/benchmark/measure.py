@@ -101,7 +101,7 @@ class Bench:
             raise BenchError(f"{errors.strip()}\nThe server's log ends:\n{instance.log_tail()}")
         return json.loads(output)["total"]
 
-    def _drive(self, instance: Instance, *flags: object) -> Any:
+    def drive(self, instance: Instance, *flags: object) -> Any:
         with self._client(instance, *flags) as client:
             return self._total(instance, client)
 
@@ -109,7 +109,7 @@ class Bench:
         times = ["--warmup", WARMUP_SECONDS, "-t", self.round_seconds]
         instance.resume()
         before = server.busy_seconds(instance)
-        total = self._drive(instance, *instance.workload.client_flags, *times)
+        total = self.drive(instance, *instance.workload.client_flags, *times)
         after = server.busy_seconds(instance)
         instance.pause()
         if not total["iops"]:
@@ -131,9 +131,9 @@ class Bench:
                 if workload.storage == "ram":
                     # Unwritten pages would all be the kernel's one page of zeroes.
                     fill = ["-w", "write", "-o", 1 << 16, "--ios", DISK_BYTES >> 16]
-                    self._drive(instance, *fill)
+                    self.drive(instance, *fill)
                 else:
-                    self._drive(instance, "--ios", 1)
+                    self.drive(instance, "--ios", 1)
                 instance.pause()
                 turns.append((server, instance))
             for number in range(self.rounds):
@@ -163,7 +163,7 @@ class Bench:
         self.progress(f"{FOOTPRINT.name}: {server.name}")
         starts = [self._start_seconds(server) for _ in range(min(self.rounds, STARTS_MAX))]
         with self._instance(FOOTPRINT) as instance, instance.running(server.command(instance)):
-            self._drive(instance, *FOOTPRINT.client_flags, "-t", self.round_seconds)
+            self.drive(instance, *FOOTPRINT.client_flags, "-t", self.round_seconds)
             # One request, then silence. The first line of progress comes when that has settled.
             idle = ["--rate", 0.001, "-t", 1000, "-S", 0.25]
             with self._client(instance, *FOOTPRINT.client_flags, *idle) as client:

@@ -12,7 +12,7 @@ class BenchError(Exception):
 
 @contextlib.contextmanager
 def pinned(
-    cpu: int, command: Sequence[object], output: int | IO[str] = subprocess.PIPE
+    cpu: int | str, command: Sequence[object], output: int | IO[str] = subprocess.PIPE
 ) -> Iterator[subprocess.Popen[str]]:
     # SIGKILL, because a server that is stopped when the benchmark dies would ignore anything else.
     words = ["setpriv", "--pdeathsig", "KILL", "taskset", "-c", str(cpu), *map(str, command)]

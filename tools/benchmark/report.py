@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from benchmark.fabrics import Initiators
+from benchmark.limits import Accuracy
 from benchmark.measure import Comparison, Footprint
 from benchmark.stats import Spread
 
@@ -79,4 +80,13 @@ def footprint_table(footprints: dict[str, Footprint]) -> str:
         [name, f"{it.start_ms:.0f} ms", f"{it.idle_cpu_percent:.2f}%", f"{it.resident_mib:.1f} MiB"]
         for name, it in footprints.items()
     ]
+    return _table(rows)
+
+
+def accuracy_table(accuracies: list[Accuracy]) -> str:
+    rows = [["Limit, on two reactors", "Request", "Set", "Measured", "Error"]]
+    for it in accuracies:
+        title = f"{it.case.limit}{' of a group' * it.case.group}"
+        figures = [str(it.case.value), f"{it.measured:.1f}", f"{it.error_percent:+.2f}%"]
+        rows.append([title, f"{it.case.io_bytes >> 10} KiB", *figures])
     return _table(rows)

@@ -29,6 +29,8 @@ class Instance:
         self.image = image
         self.workload = workload
         self.cpu = cpu
+        self.cpus = str(cpu)  # those of its reactors
+        self.settings: list[dict[str, object]] = []  # more calls for its config
         self.sockets = [directory / f"disk{i}" for i in range(workload.disks)]
         self.rpc_socket = directory / "rpc.sock"
         self.log = directory / "log"
@@ -36,7 +38,7 @@ class Instance:
 
     @contextlib.contextmanager
     def running(self, command: list[object]) -> Iterator[None]:
-        with self.log.open("w") as log, pinned(self.cpu, command, log) as process:
+        with self.log.open("w") as log, pinned(self.cpus, command, log) as process:
             self.pid = process.pid
             try:
                 deadline = time.monotonic() + TIMEOUT
@@ -108,19 +110,21 @@ class ConfiguredServer(Server):
         else:
             params["filename"] = str(instance.image)
         names = [path.name for path in instance.sockets]
-        bdevs = [{"method": create, "params": {"name": name, **params}} for name in names]
+        bdevs: list[dict[str, object]] = [
+            {"method": create, "params": {"name": name, **params}} for name in names
+        ]
         controllers = [
             {"method": "vhost_create_blk_controller", "params": {"ctrlr": name, "dev_name": name}}
             for name in names
         ]
         subsystems = [
-            {"subsystem": "bdev", "config": bdevs},
+            {"subsystem": "bdev", "config": bdevs + instance.settings},
             {"subsystem": "vhost_blk", "config": controllers},
         ]
         config = instance.directory / "config.json"
         config.write_text(json.dumps({"subsystems": subsystems}))
         places = ["-S", instance.directory, "-r", instance.rpc_socket, "-c", config]
-        return [self.program, "-m", f"[{instance.cpu}]", *places]
+        return [self.program, "-m", f"[{instance.cpus}]", *places]
 
 
 class Ferrule(ConfiguredServer):

@@ -45,3 +45,7 @@ WORKLOADS = {
 
 # What a server costs apart from its speed is measured on this.
 FOOTPRINT = Workload("footprint", "start-up, idle CPU and memory", "null", 128, interrupts=True)
+# The client sleeps on interrupts, since it shares its CPU with the second reactor.
+RATE_LIMITS = Workload(
+    "rate-limits", "accuracy of rate limits", "null", 128, disks=4, interrupts=True
+)
