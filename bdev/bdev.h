@@ -245,6 +245,8 @@ int bdev_aio_create(const struct bdev_file_options *options);
 int bdev_uring_create(const struct bdev_file_options *options);
 /* Takes up the file's current size. `module` is "aio" or "uring". */
 int bdev_file_rescan(const char *name, const char *module);
+/* Lengthens an image, and never shortens one. */
+int bdev_file_grow(const char *name, const char *module, uint64_t size);
 
 #define BDEV_SPLIT_MAX 1024
 

@@ -172,10 +172,38 @@ static int rescan(struct bdev *bdev, void *device, void *arg)
 	return rc;
 }
 
+/* No sync: it could use up an error that is due to a guest's flush, which also saves the size. */
+static int grow(struct bdev *bdev, void *device, void *arg)
+{
+	const struct file_device *file = device;
+	off_t size = *(const off_t *)arg, end = lseek(file->fd, 0, SEEK_END);
+
+	if (file->is_block || file->read_only)
+		return core_fail(-ENOTSUP,
+				 "%s: it is %s; grow it by other means, then resize with no size",
+				 file->path, file->is_block ? "a block device" : "read-only");
+	if (end < 0)
+		return fail_errno(file, "find its size");
+	if (size < end)
+		return core_fail(-EINVAL,
+				 "%s: it has %jd bytes, and shrinking would lose data; give more",
+				 file->path, (intmax_t)end);
+	if (ftruncate(file->fd, size) < 0)
+		return fail_errno(file, "grow it");
+	return rescan(bdev, device, NULL);
+}
+
+static const struct bdev_module *find_module(const char *name)
+{
+	return strcmp(name, "aio") == 0 ? &file_aio_engine.module : &file_uring_engine.module;
+}
+
 int bdev_file_rescan(const char *name, const char *module)
 {
-	const struct file_engine *engine =
-		strcmp(module, "aio") == 0 ? &file_aio_engine : &file_uring_engine;
+	return bdev_control(name, find_module(module), rescan, NULL);
+}
 
-	return bdev_control(name, &engine->module, rescan, NULL);
+int bdev_file_grow(const char *name, const char *module, uint64_t size)
+{
+	return bdev_control(name, find_module(module), grow, &(off_t){ (off_t)size });
 }

@@ -153,6 +153,53 @@ static int disk_remove(struct control_call *call)
 				   name);
 }
 
+static int grow_null(const char *name, uint64_t size)
+{
+	CONTROL_AUTO_PUT json_object *params = json_object_new_object();
+
+	control_set_string(params, "name", name);
+	control_set_int(params, "new_size", (int64_t)(size / CORE_MIB));
+	return control_method_call("bdev_null_resize", params);
+}
+
+static int resize_source(const struct bdev_info *info, const char *text)
+{
+	bool is_null = strcmp(info->module, "null") == 0;
+	uint64_t size, unit = is_null ? CORE_MIB : info->block_size;
+	int rc;
+
+	if (!is_null && strcmp(info->module, "aio") != 0 && strcmp(info->module, "uring") != 0)
+		return core_fail(-ENOTSUP,
+				 "disk %s: a %s bdev cannot be resized; a namespace or a layer "
+				 "follows what is under it, and any other must be made anew",
+				 info->name, info->module);
+	if (!text)
+		return is_null ? 0 : bdev_file_rescan(info->name, info->module);
+	if ((rc = control_parse_size(text + (text[0] == '+'), &size)) < 0)
+		return rc;
+	size += text[0] == '+' ? info->size : 0;
+	if (size % unit || size > INT64_MAX)
+		return core_fail(
+			-EINVAL,
+			"disk %s: %.64s does not fit; give a multiple of %lu bytes, under 8E",
+			info->name, text, unit);
+	return is_null ? grow_null(info->name, size)
+		       : bdev_file_grow(info->name, info->module, size);
+}
+
+static int disk_resize(struct control_call *call)
+{
+	const char *name = control_get_string(call->params, "name");
+	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_find(name);
+	struct bdev_info info;
+
+	if (!bdev)
+		return core_fail(-ENODEV, "there is no bdev named %s; bdev_get_bdevs lists them",
+				 name);
+	bdev_get_info(bdev, &info);
+	return resize_source(&info, control_get_string(call->params, "size"));
+}
+
 /* clang-format off */
 const struct control_method server_disk_methods[] = {
 	{
@@ -170,6 +217,15 @@ const struct control_method server_disk_methods[] = {
 		.params_code = CONTROL_INVALID_PARAMS,
 		.params = CONTROL_PARAMS(
 			CONTROL_PARAM("name", STRING, REQUIRED, "the disk's name")),
+	}, {
+		.name = "ferrule_disk_resize",
+		.help = "Grows an image or a null disk. With no size, takes up that of the file or device.",
+		.run = disk_resize,
+		.phase = CONTROL_PHASE_ADJUST,
+		.params_code = CONTROL_INVALID_PARAMS,
+		.params = CONTROL_PARAMS(
+			CONTROL_PARAM("name", STRING, REQUIRED, "the bdev's name"),
+			CONTROL_PARAM("size", STRING, OPTIONAL, "such as 20G, or +1G for that much more")),
 	},
 	{ 0 },
 };
