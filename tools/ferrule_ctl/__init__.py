@@ -1,0 +1,1 @@
+"""ferrulectl: operates a running Ferrule server through its RPC socket."""

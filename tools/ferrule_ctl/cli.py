@@ -1,0 +1,306 @@
+"""Operates a running Ferrule server."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import json
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ferrule_ctl import disks, doctor, guest, rpc, text, top
+from ferrule_ctl.rpc import Client, Failure, Json
+
+
+class Run(argparse.Namespace):
+    """The arguments of one run, and its connection."""
+
+    rpc_socket: str | None = None
+    timeout = 120.0
+    json = False
+
+    def connect(self) -> Client:
+        return Client(rpc.candidates(self.rpc_socket), self.timeout)
+
+    @functools.cached_property
+    def client(self) -> Client:
+        return self.connect()
+
+    def show(self, value: Any, render: Callable[[Any], str]) -> None:
+        print(json.dumps(value, indent=2) if self.json else render(value))
+
+    def show_disks(self, names: list[str]) -> None:
+        self.show(disks.fetch(self.client, names), disks.render)
+
+
+def list_disks(run: Run) -> None:
+    run.show_disks(run.disks)
+
+
+def add(run: Run) -> None:
+    run.show_disks([run.client.call("ferrule_disk_add", disk=disks.resolve(run.spec))["name"]])
+
+
+def remove(run: Run) -> None:
+    run.client.call("ferrule_disk_remove", name=run.disk)
+    if run.json:
+        print("true")
+
+
+def resize(run: Run) -> None:
+    size = {} if run.size is None else {"size": run.size}
+    run.client.call("ferrule_disk_resize", name=disks.bdev_of(run.client, run.disk), **size)
+    run.show_disks([run.disk])
+
+
+def given_rates(run: Run) -> Json:
+    given = {key: getattr(run, name) for name, key in disks.LIMITS.items()}
+    return {key: rate for key, rate in given.items() if rate is not None}
+
+
+def limit(run: Run) -> None:
+    params = dict.fromkeys(disks.LIMITS.values(), 0) | {"group": ""} if run.clear else {}
+    params |= given_rates(run) | ({} if run.group is None else {"group": run.group})
+    if params:
+        run.client.call("bdev_set_qos_limit", name=disks.bdev_of(run.client, run.disk), **params)
+    run.show_disks([run.disk])
+
+
+def limit_group(run: Run) -> None:
+    method = "ferrule_qos_group_delete" if run.delete else "ferrule_qos_group_set"
+    run.client.call(method, group=run.group, **given_rates(run))
+    if run.json:
+        print("true")
+
+
+def qemu(run: Run) -> None:
+    chosen = disks.fetch(run.client, run.disks)
+    run.show(guest.qemu_arguments(chosen, run.memory, run.queues), shlex.join)
+    warn_of_balloons(chosen)
+
+
+def warn_of_balloons(chosen: list[Json]) -> None:
+    for disk in chosen:
+        if disk["pins_guest_memory"]:
+            complain(
+                f"disk {disk['name']} may pin the guest's memory; give the guest no balloon "
+                "(in libvirt, <memballoon model='none'/>), or add the disk with ,copy"
+            )
+
+
+def xml(run: Run) -> None:
+    chosen = disks.fetch(run.client, run.disks)
+    target = run.target or ("vda" if run.domain else "vdb")
+    elements = guest.disk_elements(chosen, target, run.queues)
+    if run.domain:
+        # One disk of the server that pins is enough, since it could be plugged in later.
+        balloon = not any(disk["pins_guest_memory"] for disk in disks.fetch(run.client))
+        elements = [guest.domain(run.domain, elements, run.memory, run.cpus, balloon)]
+    else:
+        warn_of_balloons(chosen)
+    run.show("\n".join(map(guest.xml, elements)), str)
+
+
+def show_top(run: Run) -> None:
+    def pause() -> bool:
+        time.sleep(run.interval)
+        return True
+
+    if sys.stdin.isatty() and sys.stdout.isatty() and not (run.once or run.json):
+        top.show(run.client, run.connect, run.interval)
+        return
+    for report in itertools.islice(top.watch(run.client, pause), 1 if run.once else None):
+        print(json.dumps(report) if run.json else top.render(report) + "\n", flush=True)
+
+
+def run_doctor(run: Run) -> None:
+    host = doctor.Host()
+    try:
+        host.ask(run.client)
+        first = doctor.Finding("server", "ok", f"pid {host.pid} answers at {host.rpc_socket}")
+    except Failure as error:
+        detail, _, remedy = str(error).partition("; ")
+        first = doctor.Finding("server", "failed", detail, remedy)
+    findings = [first, *doctor.examine(host)]
+    run.show([finding._asdict() for finding in findings], lambda _: doctor.render(findings))
+    sys.exit(any(finding.status == "failed" for finding in findings))
+
+
+def raw_params(run: Run) -> Json:
+    """KEY=VALUE is JSON, unless the method takes a string there."""
+    methods = run.client.call("rpc_describe_methods") if any("=" in w for w in run.params) else []
+    described: list[Json] = next(
+        (one["params"] for one in methods if one["name"] == run.method), []
+    )
+    strings = {one["name"] for one in described if one["type"] == "string"}
+    params: Json = {}
+    for word in run.params:
+        key, equals, value = word.partition("=")
+        if word == "-" or word.lstrip().startswith("{"):
+            try:
+                params |= dict(**json.loads(sys.stdin.buffer.read() if word == "-" else word))
+            except (ValueError, TypeError, RecursionError) as error:
+                raise Failure(f"the parameters are not a JSON object: {error}") from error
+        elif equals:
+            params[key] = value
+            with contextlib.suppress(ValueError, RecursionError):
+                params[key] = value if key in strings else json.loads(value)
+        else:
+            raise Failure(f'"{word}" is not a parameter; write KEY=VALUE, or a JSON object')
+    return params
+
+
+def raw_call(run: Run) -> None:
+    print(json.dumps(run.client.call(run.method, **raw_params(run)), indent=2))
+
+
+def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def parse(word: str) -> float:
+        try:
+            if low <= (value := kind(word)) <= high:
+                return value
+        except Failure as error:
+            raise argparse.ArgumentTypeError(text.printable(str(error))) from error
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{word!r} is not a number from {low} to {high}")
+
+    return parse
+
+
+def make_parsers() -> dict[str, argparse.ArgumentParser]:
+    """By command; "" has the top one. Completion goes by the metavars DISK, METHOD and PATH."""
+    common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    option: Callable[..., object]  # adds one to the command at hand
+    option = common.add_argument_group("options of every command").add_argument
+    usual = ", or ".join(rpc.USUAL_SOCKETS)
+    option("-r", "--rpc-socket", metavar="PATH", help=f"default: $FERRULE_RPC_SOCKET, or {usual}")
+    seconds: Json = {"type": number(float, 0.01, 86400), "metavar": "SECONDS"}
+    option("--timeout", **seconds, help=f"for each answer ({Run.timeout:g})")
+    option("--json", action="store_true", help="print JSON")
+
+    parsers = {"": argparse.ArgumentParser("ferrulectl", description=__doc__, parents=[common])}
+    commands = parsers[""].add_subparsers(metavar="COMMAND", required=True)
+
+    def command(name: str, action: Callable[[Run], None], about: str) -> Callable[..., object]:
+        parsers[name] = commands.add_parser(name, help=about, description=about, parents=[common])
+        parsers[name].set_defaults(action=action)
+        return parsers[name].add_argument
+
+    def rate_options() -> None:
+        option("--iops", type=number(int, 0, 1 << 31), metavar="N", help="rounded up to thousands")
+        rate: Json = {"type": number(text.parse_mib, 0, 1 << 31), "metavar": "SIZE"}
+        option("--bandwidth", **rate, help="read and written a second, such as 200M")
+        option("--read-bandwidth", **rate, help="read a second")
+        option("--write-bandwidth", **rate, help="written a second")
+
+    def guest_options() -> None:
+        option("disks", nargs="+", metavar="DISK", help="a disk's name")
+        memory = number(text.parse_mib, 1, 1 << 31)
+        option("--memory", type=memory, default=1024, metavar="SIZE", help="the guest's (1G)")
+        option("--queues", type=number(int, 1, 256), metavar="N", help="default: one a vCPU")
+
+    option = command("list", list_disks, "show disks")
+    option("disks", nargs="*", metavar="DISK", help="default: all")
+
+    option = command("add", add, "serve a disk")
+    option("spec", metavar="NAME=SOURCE[,OPTION...]", help="as for --disk: see `ferrule --help`")
+
+    option = command("remove", remove, "stop serving a disk that no guest uses; its image stays")
+    option("disk", metavar="DISK", help="its name")
+
+    option = command("resize", resize, "grow a disk, also under a running guest")
+    option("disk", metavar="DISK", help="its name")
+    option("size", nargs="?", metavar="SIZE", help="20G, or +1G; default: the file's or device's")
+
+    option = command("limit", limit, "limit a disk's rates; 0 lifts a limit")
+    option("disk", metavar="DISK", help="its name")
+    rate_options()
+    option("--group", help="also share the limits of this group; '' leaves it")
+    option("--clear", action="store_true", help="first lift all its limits, and leave its group")
+
+    option = command("group", limit_group, "set limits that several disks share; 0 lifts one")
+    option("group", metavar="GROUP", help="its name")
+    rate_options()
+    option("--delete", action="store_true", help="delete a group that has no disks")
+
+    option = command("top", show_top, "watch disks, NVMe paths and reactors")
+    option("--interval", **seconds, default=1.0, help="between reports (1)")
+    option("--once", action="store_true", help="print one report")
+
+    command("doctor", run_doctor, "check the host; exits with 1 if a check fails")
+
+    option = command("qemu", qemu, "print QEMU's arguments for disks")
+    guest_options()
+
+    option = command("xml", xml, "print libvirt's XML for disks")
+    guest_options()
+    option("--target", metavar="DEV", help="of the first disk (vdb; vda with --domain)")
+    option("--domain", metavar="NAME", help="print a whole domain of this name")
+    option("--cpus", type=number(int, 1, 4096), default=2, metavar="N", help="the domain's (2)")
+
+    option = command("rpc", raw_call, "call any method, and print its result as JSON")
+    option("method", metavar="METHOD", help="rpc_describe_methods lists them")
+    option("params", nargs="*", metavar="KEY=VALUE", help="or a JSON object, or - to read one")
+    return parsers
+
+
+def complete(words: list[str]) -> list[str]:
+    """What the last of a command line's words may become. None leaves it to file names."""
+    parsers, run = make_parsers(), Run(timeout=2.0)
+    parser, taken, waiting = parsers[""], 0, None
+    for word in words[:-1]:
+        flags = parser._option_string_actions
+        if waiting:
+            if word != "=":  # bash splits --flag=value in three
+                run.rpc_socket = word if waiting.metavar == "PATH" else run.rpc_socket
+                waiting = None
+        elif word in flags:
+            waiting = flags[word] if flags[word].nargs != 0 else None
+        elif parser is parsers[""]:
+            parser = parsers.get(word, parser)
+        else:
+            taken += 1
+    if waiting:
+        return []
+    places = [action for action in parser._actions if not action.option_strings]
+    places = places[taken:] or [place for place in places[-1:] if place.nargs in ("*", "+")]
+    kind = places[0].metavar if places else None
+    choices: list[str] = []
+    with contextlib.suppress(Failure):
+        if words[-1].startswith("-") or not kind:
+            choices = list(parser._option_string_actions)
+        elif kind == "COMMAND":
+            choices = list(filter(None, parsers))
+        elif kind == "DISK":
+            choices = [one["ctrlr"] for one in run.client.call("vhost_get_controllers")]
+        elif kind == "METHOD":
+            choices = run.client.call("rpc_get_methods")
+    return sorted(one for one in choices if one.startswith(words[-1]) and one.isprintable())
+
+
+def complain(message: str) -> None:
+    print(f"ferrulectl: {text.printable(message)}", file=sys.stderr)
+
+
+def main() -> int:
+    if sys.argv[1:2] == ["--complete"] and sys.argv[2:]:
+        sys.stdout.writelines(f"{choice}\n" for choice in complete(sys.argv[2:]))
+        return 0
+    run = make_parsers()[""].parse_args(namespace=Run())
+    try:
+        run.action(run)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as from `| head`: end as quietly as other commands do
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGPIPE)
+    except (Failure, OSError) as error:
+        complain(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

@@ -1,0 +1,150 @@
+"""A disk is a controller with the bdev that it serves. These are the calls behind one."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from ferrule_ctl import text
+from ferrule_ctl.rpc import Client, Failure, Json
+
+PINNING_TRANSPORTS = {"PCIe", "RDMA"}
+LIMITS = {
+    "iops": "rw_ios_per_sec",
+    "bandwidth": "rw_mbytes_per_sec",
+    "read_bandwidth": "r_mbytes_per_sec",
+    "write_bandwidth": "w_mbytes_per_sec",
+}
+FIELD = re.compile(r"(?:[^,]|,,)+")  # two commas in a row stand for one
+NOT_A_PATH = re.compile(r"ram:|null:|[a-z+]+://", re.IGNORECASE)
+KEY_OPTION = re.compile(r"( *dhchap[-_](?:ctrlr[-_])?key=)(?!DHHC-)(.+)", re.IGNORECASE | re.DOTALL)
+
+
+def resolve(specification: str) -> str:
+    """Makes the paths in NAME=SOURCE[,OPTION...] absolute, for a server that runs elsewhere."""
+
+    def absolute(path: str) -> str:
+        # Neither links nor ".." are resolved: /dev/disk/by-id/ names must stay as they are.
+        return os.path.join(os.getcwd().replace(",", ",,"), path.removeprefix("./"))
+
+    def resolve_field(field: re.Match[str]) -> str:
+        if field.start() == 0:
+            return field[0] if NOT_A_PATH.match(field[0]) else absolute(field[0])
+        key = KEY_OPTION.fullmatch(field[0])
+        return key[1] + absolute(key[2]) if key else field[0]
+
+    name, equals, source = specification.partition("=")
+    return name + equals + FIELD.sub(resolve_field, source)
+
+
+def uri(trid: Json) -> str:
+    if trid["trtype"] == "PCIe":
+        return f"pcie://{trid['traddr']}"
+    host = f"[{trid['traddr']}]" if ":" in trid["traddr"] else trid["traddr"]
+    return f"nvme+{trid['trtype'].lower()}://{host}:{trid['trsvcid']}/{trid['subnqn']}"
+
+
+def _stack(bdevs: dict[str, Json], name: str | None) -> Iterator[tuple[str, Json]]:
+    """The module and the details of a bdev, and of each one under it."""
+    while name in bdevs:
+        drivers: Json = bdevs[name]["driver_specific"]
+        module = "nvme" if "nvme" in drivers else next(iter(drivers), "")
+        details = drivers if module == "nvme" else drivers.get(module, {})
+        yield module, details
+        bases = (details.get(key) for key in ("base_bdev", "base_bdev_name", "base_name"))
+        name = next(filter(None, bases), None)
+
+
+def limits(rates: Json) -> Json:
+    """Those that are set, in requests or bytes a second."""
+    return {
+        name: rates[key] * (1 if name == "iops" else text.MIB)
+        for name, key in LIMITS.items()
+        if rates[key]
+    }
+
+
+def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
+    block = controller["backend_specific"]["block"]
+    disk = {
+        "name": controller["ctrlr"],
+        "state": "connected" if controller["sessions"] else "listening",
+        "socket": controller["socket"],
+        "bdev": block["bdev"],
+        "serial": block["serial"],
+        "read_only": block["readonly"],
+        "size": None,
+        "block_size": None,
+        "source": None,
+        "limits": {},
+        "group": None,
+    }
+    may_pin = True  # the safe guess for storage that is still to come
+    if bdev := bdevs.get(block["bdev"]):
+        *layers, (module, bottom) = _stack(bdevs, bdev["name"])
+        trids = [path["trid"] for path in bottom.get("nvme", ())]
+        source = bottom.get("filename") or " ".join(map(uri, trids))
+        source = source or {"malloc": "ram"}.get(module, module)
+        disk["source"] = " on ".join([*(layer for layer, _ in layers), source])
+        disk["size"] = bdev["num_blocks"] * bdev["block_size"]
+        disk["block_size"] = bdev["block_size"]
+        disk["read_only"] |= not bdev["supported_io_types"]["write"]
+        disk["limits"] = limits(bdev["assigned_rate_limits"])
+        if group := bdev.get("qos_group"):
+            disk["group"] = {"name": group["name"], "limits": limits(group)}
+        if trids or module != "nvme":
+            may_pin = any(trid["trtype"] in PINNING_TRANSPORTS for trid in trids)
+    else:
+        disk["state"] = "no-storage"
+    return disk | {"pins_guest_memory": may_pin and not block["copy"]}
+
+
+def fetch(client: Client, names: list[str] | None = None) -> list[Json]:
+    """These disks, or all."""
+    bdevs = {bdev["name"]: bdev for bdev in client.call("bdev_get_bdevs")}
+    controllers = client.call("vhost_get_controllers")
+    disks = {one["ctrlr"]: describe(one, bdevs) for one in controllers}
+    for name in names or ():
+        if name not in disks:
+            raise Failure(f"there is no disk named {name}; `ferrulectl list` shows them")
+    return [disks[name] for name in dict.fromkeys(names or sorted(disks))]
+
+
+def bdev_of(client: Client, name: str) -> str:
+    [disk] = fetch(client, [name])
+    if not disk["bdev"]:
+        raise Failure(f"disk {name}: its storage is missing; `ferrulectl doctor` says why")
+    return str(disk["bdev"])
+
+
+def _limits_text(rates: Json) -> str:
+    return ",".join(
+        f"{name.replace('_', '-')}={rate if name == 'iops' else text.size(rate)}"
+        for name, rate in rates.items()
+    )
+
+
+def render(disks: list[Json]) -> str:
+    def row(disk: Json) -> list[object]:
+        group = disk["group"]
+        shared = f" {group['name']}({_limits_text(group['limits'])})" if group else ""
+        return [
+            disk["name"],
+            text.size(disk["size"]),
+            "ro" if disk["read_only"] else "rw",
+            disk["state"],
+            (_limits_text(disk["limits"]) + shared).strip() or None,
+            disk["socket"],
+            disk["source"],
+        ]
+
+    heads = ["NAME", ">SIZE", "MODE", "STATE", "LIMITS", "SOCKET", "SOURCE"]
+    return text.table(heads, map(row, disks))
+
+
+def paths(client: Client) -> list[Json]:
+    """Each path of each NVMe controller."""
+    return [
+        {"controller": controller["name"], **path}
+        for controller in client.call("bdev_nvme_get_controllers")
+        for path in controller["ctrlrs"]
+    ]

@@ -1,0 +1,77 @@
+"""Finds a server, and calls it."""
+
+import json
+import os
+import socket
+from typing import Any
+
+# Those of the packaged service and of a server started by hand.
+USUAL_SOCKETS = ("/run/ferrule/rpc.sock", "/var/tmp/spdk.sock")
+
+Json = dict[str, Any]
+
+
+class Failure(Exception):
+    """Its message names the object, the cause and the remedy."""
+
+
+class NoServer(Failure):
+    pass
+
+
+class Refused(Failure):
+    """The server answered with an error."""
+
+
+def candidates(given: str | None) -> list[str]:
+    if path := given or os.environ.get("FERRULE_RPC_SOCKET"):
+        return [path]
+    return list(USUAL_SOCKETS)
+
+
+class Client:
+    """A connection to the first of `paths` that takes one."""
+
+    def __init__(self, paths: list[str], timeout: float) -> None:
+        self._timeout = timeout
+        denied = None
+        for self.path in paths:
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(timeout)
+            try:
+                connection.connect(self.path)
+            except OSError as error:
+                connection.close()
+                if isinstance(error, PermissionError):
+                    denied = denied or self.path
+                cause = error.strerror or error
+            else:
+                self._socket, self._replies = connection, connection.makefile("rb")
+                return
+        if denied:
+            raise Failure(f"{denied}: only the server's user and root may connect; use sudo")
+        raise NoServer(
+            f"no server answers at {' or '.join(paths)} ({cause}); start one, as with "
+            "`systemctl start ferrule`, or name its RPC socket with -r"
+        )
+
+    def call(self, method: str, /, **params: object) -> Any:
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        try:
+            self._socket.sendall(json.dumps(request, ensure_ascii=False).encode())
+            reply = json.loads(self._replies.readline())
+        except UnicodeEncodeError as error:
+            raise Failure(f"{method}: an argument is not UTF-8; rename it") from error
+        except TimeoutError as error:
+            raise Failure(
+                f"{self.path}: no answer to {method} in {self._timeout:g} s, and it may yet take "
+                "effect; see the server's log, or raise --timeout"
+            ) from error
+        except (OSError, ValueError) as error:
+            raise NoServer(
+                f"{self.path}: the server hung up during {method}; see its log, and check that "
+                "this is its RPC socket"
+            ) from error
+        if refusal := reply.get("error"):
+            raise Refused(refusal.get("data") or refusal["message"])
+        return reply["result"]
