@@ -51,5 +51,5 @@ subdir('bdev')
 subdir('vhost')
 subdir('app')
 subdir('tests')
-
-install_data('tools/ferrule-nvme', install_dir: get_option('bindir'), install_mode: 'rwxr-xr-x')
+subdir('configs')
+subdir('tools')

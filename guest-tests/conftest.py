@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from lab.kernel import CHECKOUT, host
+
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=50, help="how often the soak kills the server")
@@ -27,3 +29,9 @@ def image(folder):
         return folder / name
 
     return make
+
+
+@pytest.fixture(scope="session")
+def package():
+    """The Debian package, built from the checkout."""
+    return Path(host(CHECKOUT / "tools/package").strip())
