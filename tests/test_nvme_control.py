@@ -98,7 +98,7 @@ def test_a_uri_gives_the_address_and_detach_matches_any_spelling(serve, down):
     assert server.rpc("vhost_get_controllers")[0]["backend_specific"]["block"]["copy"]
     detach = "bdev_nvme_detach_controller"
     assert failure(server, detach, name="a", trtype="rdma")[0] == -errno.ENXIO
-    assert server.rpc(detach, name="a", trtype="tcp", traddr="0:0:0:0:0:FFFF:7f00:1")
+    assert server.rpc(detach, name="a", traddr="0:0:0:0:0:FFFF:7f00:1")
     assert failure(server, detach, name="a")[0] == -errno.ENODEV
     assert failure(server, "bdev_nvme_get_controllers", name="a")[0] == -errno.EINVAL
 

@@ -1,6 +1,7 @@
 /* Methods that attach, reset and detach NVMe controllers, and their end at shutdown. */
 #include <ctype.h>
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -38,23 +39,32 @@ static int attach(struct control_call *call)
 	return 0;
 }
 
+/* Spells an address as paths do, whichever kind it is. The fields left out stay empty. */
+static void respell_address(struct nvme_transport_id *trid)
+{
+	static const char *const kinds[] = { "PCIe", "TCP" };
+
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(kinds); i++) {
+		struct nvme_options probe = { .policy = nvme_default_policy, .admin_only = true };
+
+		snprintf(probe.trid.trtype, sizeof(probe.trid.trtype), "%s", kinds[i]);
+		memcpy(probe.trid.traddr, trid->traddr, sizeof(trid->traddr));
+		if (nvme_options_normalize(&probe) == 0) {
+			memcpy(trid->traddr, probe.trid.traddr, sizeof(trid->traddr));
+			return;
+		}
+	}
+}
+
 static int detach(struct control_call *call)
 {
-	struct nvme_options match = { .policy = nvme_default_policy };
-	struct nvme_transport_id *trid = &match.trid;
-	int rc = control_nvme_read_trid(call->params, trid);
+	struct nvme_transport_id match;
+	int rc = control_nvme_read_trid(call->params, &match);
 
 	if (rc < 0)
 		return rc;
-
-	/* An address matches however it is spelt, but the fields left out must stay empty. */
-	struct nvme_options respelt = match;
-
-	if (!trid->subnqn[0])
-		strcpy(respelt.trid.subnqn, NVME_DISC_SUBSYS_NAME);
-	if (trid->traddr[0] && nvme_options_normalize(&respelt) == 0)
-		memcpy(trid->traddr, respelt.trid.traddr, sizeof(trid->traddr));
-	return bdev_nvme_detach(control_get_string(call->params, "name"), trid);
+	respell_address(&match);
+	return bdev_nvme_detach(control_get_string(call->params, "name"), &match);
 }
 
 static int reset(struct control_call *call)
