@@ -50,6 +50,8 @@ def random_call(rng):
     rate = {rng.choice(["rw_ios_per_sec", "w_mbytes_per_sec"]): rng.choice([0, 1500, 3000])}
     coalescing = {"delay_base_us": rng.randrange(3), "iops_threshold": rng.randrange(99, 102)}
     kind = rng.choice(["null", "malloc", "delay", "error"])
+    rate = {rng.choice(["rw_ios_per_sec", "w_mbytes_per_sec"]): rng.randrange(3) * 1000}
+    spacing = {"delay_base_us": rng.randrange(3), "iops_threshold": 1000}
     calls = [
         ("bdev_null_create", memory),
         ("bdev_malloc_create", memory),
@@ -69,6 +71,11 @@ def random_call(rng):
         ("vhost_delete_controller", {"ctrlr": ctrlr}),
         ("ferrule_disk_add", {"disk": f"{plain}=null:2M,serial=s{rng.randrange(9)}"}),
         ("ferrule_disk_remove", {"name": plain}),
+        ("bdev_set_qos_limit", {"name": name, **rate}),
+        ("bdev_set_qos_limit", {"name": plain, "group": rng.choice(["g", ""])}),
+        ("ferrule_qos_group_set", {"group": "g", **rate}),
+        ("ferrule_qos_group_delete", {"group": "g"}),
+        ("vhost_controller_set_coalescing", {"ctrlr": rng.choice([ctrlr, plain]), **spacing}),
     ]
     return rng.choice(calls)
 
@@ -85,7 +92,7 @@ def test_any_history_is_restored_after_a_crash(serve, seed):
     rng = random.Random(seed)
     server = serve(STATE)
     for _ in range(3):
-        attempt(server, [random_call(rng) for _ in range(30)])
+        attempt(server, [random_call(rng) for _ in range(40)])
         before = everything(server)
         server.kill()
         server = serve(STATE)
