@@ -102,6 +102,10 @@ def xml(run: Run) -> None:
         elements = [guest.domain(run.domain, elements, run.memory, run.cpus, balloon)]
     else:
         warn_of_balloons(chosen)
+        complain(
+            "if you hot-plug this: libvirt 9.0 drops <reconnect>, and the disk then hangs when "
+            "the server restarts; follow with `virsh managedsave` and `virsh start`"
+        )
     run.show("\n".join(map(guest.xml, elements)), str)
 
 
