@@ -77,13 +77,14 @@ class Guest:
             size = memory.split(",")[0]
             self._machine += ["-m", memory, "-machine", "memory-backend=ram"]
             self._machine += ["-object", f"memory-backend-memfd,id=ram,size={size},share=on"]
-        exports = []
+        exports = {}
         if programs is None:
-            exports.append("path=/,mount_tag=root,readonly=on,multidevs=remap")
+            exports["root"] = "path=/,readonly=on,multidevs=remap"
         if share:
-            exports.append(f"path={_escape(share)},mount_tag=share")
-        for export in exports:
-            self._machine += ["-virtfs", f"local,security_model=none,{export}"]
+            exports["share"] = f"path={_escape(share)}"
+        for tag, export in exports.items():
+            self._machine += ["-fsdev", f"local,id={tag},security_model=none,{export}"]
+            self._machine += ["-device", f"virtio-9p-pci,bus=pcie.0,fsdev={tag},mount_tag={tag}"]
             needed += ["9pnet_virtio", "9p", "overlay"]
         if forward:
             rules = "".join(f",hostfwd=tcp:127.0.0.1:0-:{port}" for port in forward)

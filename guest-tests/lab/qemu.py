@@ -35,8 +35,8 @@ class Qemu:
             *("-chardev", f"socket,id=lab-qmp,fd={far_monitor.fileno()}"),
             *("-mon", "lab-qmp,mode=control"),
             *("-chardev", f"socket,id=lab-port,fd={far_port.fileno()}"),
-            *("-device", "virtio-serial-pci,max_ports=2"),
-            *("-device", "virtserialport,chardev=lab-port,name=commands"),
+            *("-device", "virtio-serial-pci,id=lab-serial,bus=pcie.0,max_ports=2"),
+            *("-device", "virtserialport,bus=lab-serial.0,chardev=lab-port,name=commands"),
         ]
         with far_monitor, far_port, monitor, log.open("ab") as output:
             self.process = subprocess.Popen(
