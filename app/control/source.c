@@ -237,7 +237,8 @@ static int apply_common_options(const struct source *source, struct control_expo
 		export->copy = control_get_bool(source->options, "copy");
 		snprintf(export->serial, sizeof(export->serial), "%s", serial ? serial : "");
 		for (size_t i = 0; i < CORE_ARRAY_SIZE(access); i++)
-			snprintf(export->socket_access[i], sizeof(export->socket_access[i]), "%s", control_get_string(source->options, access[i]) ?: "");
+			snprintf(export->socket_access[i], sizeof(export->socket_access[i]), "%s",
+				 control_get_string(source->options, access[i]) ?: "");
 	}
 	return 0;
 }

@@ -64,7 +64,9 @@ static int make_controller(const char *name, json_object *params)
 				 "one with no slash, and the directory with -S",
 				 name);
 	if ((cpumask && (rc = core_cpuset_parse(cpumask, &cores)) < 0) ||
-	    (rc = server_access_parse(control_get_string(params, "socket_owner"), control_get_string(params, "socket_group"), control_get_string(params, "socket_mode"), &access)) < 0)
+	    (rc = server_access_parse(control_get_string(params, "socket_owner"),
+				      control_get_string(params, "socket_group"),
+				      control_get_string(params, "socket_mode"), &access)) < 0)
 		return core_fail(rc, "controller %s: %s", name, core_error());
 	return vhost_controller_create(&(struct vhost_controller_options){
 		.name = name,
