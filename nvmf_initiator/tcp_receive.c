@@ -60,9 +60,16 @@ static struct tcp_slot *find_slot(struct tcp_stream *stream, uint16_t cid, const
 	return NULL;
 }
 
+/* Its length is only the room for a message: Linux's target fills that, and SPDK's does not. */
+static bool may_end_short(const struct nvme_sqe *sqe)
+{
+	return sqe->opcode == nvme_admin_fabrics && sqe->fctype == nvme_fabrics_type_auth_receive;
+}
+
 static int finish(struct tcp_stream *stream, struct tcp_slot *slot, const struct nvme_cqe *cqe)
 {
-	if (nvme_cqe_code(cqe) == 0 && slot->moved != slot->sqe.sgl.length)
+	if (nvme_cqe_code(cqe) == 0 && slot->moved != slot->sqe.sgl.length &&
+	    !may_end_short(&slot->sqe))
 		return tcp_stream_fail(stream,
 				       "the target claimed success for command %#x after %u of its "
 				       "%u bytes",
