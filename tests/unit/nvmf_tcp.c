@@ -497,6 +497,20 @@ UNIT_TEST(test_failure_may_come_before_all_data)
 	CU_ASSERT(receive_all(SIZE_MAX) == 0 && completions == 2 && last_status == 4);
 }
 
+UNIT_TEST(test_authentication_message_may_be_shorter_than_its_buffer)
+{
+	struct iovec room = { commands[0].host, 1024 };
+	struct nvme_sqe sqe = { .opcode = nvme_admin_fabrics,
+				.cid = READ,
+				.fctype = nvme_fabrics_type_auth_receive };
+
+	start(terms(0, 0, 4096));
+	tcp_stream_submit(stream, &(struct nvme_command){ sqe, &room, 1, room.iov_len });
+	transmit(SIZE_MAX);
+	reply(data(READ, 0, 48, TCP_LAST | TCP_SUCCESS), commands[0].target);
+	CU_ASSERT(receive_all(SIZE_MAX) == 0 && completions == 1 && last_status == 0);
+}
+
 UNIT_TEST(test_digests_catch_a_flipped_bit)
 {
 	start_busy(BOTH_DIGESTS);
