@@ -68,6 +68,8 @@ class Remote:
         self.relay.hold()
         request = disk.submit(Op.WRITE, 0, OLD)
         wait_for(lambda: any(OLD in link.held for link in self.relay.links), "the write")
+        for link in self.relay.links:
+            link.loses_close = True  # Linux's target may drop a command that has a close behind it
         return request, self.relay.links
 
     def deliver_late(self, links):
@@ -271,34 +273,44 @@ def test_held_write_does_land_if_it_comes_within_the_keep_alive_time(remote):
     wait_for(lambda: remote.namespace.contents().startswith(OLD), "the late write")
 
 
-def overwrite_then_deliver(remote, disk, links):
+# With a short keep-alive time, a busy machine alone may outwait the target's old connection.
+KEEP_ALIVES = pytest.mark.parametrize("seconds", [1, pytest.param(8, marks=pytest.mark.slow)])
+
+
+def overwrite_then_deliver(remote, disk, write, links, not_before):
+    disk.finish(write)
+    finished = time.monotonic()
     disk.write(0, NEW)
     remote.deliver_late(links)
-    assert remote.namespace.contents().startswith(NEW)
+    assert remote.namespace.contents().startswith(NEW), "the late write won"
+    assert finished >= not_before, "the write was not held for three keep-alive times"
 
 
-def test_late_write_does_not_overwrite_newer_data(remote):
-    remote.serve()
+@KEEP_ALIVES
+def test_late_write_does_not_overwrite_newer_data(remote, seconds):
+    remote.serve(QUICK | {"keep_alive_timeout_ms": 1000 * seconds})
     disk = remote.disk()
+    not_before = time.monotonic() + 3 * seconds
     write, links = remote.hold_write(disk)
     read = disk.submit(Op.READ, MIB, 512)
     # The host alone sees the connection end, long before the target gives up on it.
     for link in links:
         link.hang_up()
     assert disk.wait_any()[0] is read, "reads are not fenced"
-    disk.finish(write)
-    overwrite_then_deliver(remote, disk, links)
+    overwrite_then_deliver(remote, disk, write, links, not_before)
 
 
-def test_late_write_of_a_killed_server_does_not_overwrite_newer_data(remote):
-    remote.serve()
+@KEEP_ALIVES
+def test_late_write_of_a_killed_server_does_not_overwrite_newer_data(remote, seconds):
+    options = QUICK | {"keep_alive_timeout_ms": 1000 * seconds}
+    remote.serve(options)
     disk = remote.disk()
     write, links = remote.hold_write(disk)
     remote.server.kill()
-    remote.serve()
+    not_before = time.monotonic() + 3 * seconds
+    remote.serve(options)
     disk.reconnect()
-    disk.finish(write)
-    overwrite_then_deliver(remote, disk, links)
+    overwrite_then_deliver(remote, disk, write, links, not_before)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ class Link:
         self._ends = near, far
         self.flowing = threading.Event()
         self.held = b""  # what the client sent last, while it waits here
+        self.loses_close = False  # the server never learns that the client has gone
         self.tamper = None  # may change the next bytes from the server; None if it has not
         self.sent = 0  # bytes from the client
         self._rewrite = rewrite
@@ -51,8 +52,9 @@ class Link:
                 with contextlib.suppress(OSError):  # the other direction may still have bytes
                     sink.sendall(data)
         self.flowing.wait()
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_WR)
+        if not (outbound and self.loses_close):
+            with contextlib.suppress(OSError):
+                sink.shutdown(socket.SHUT_WR)
 
     def hang_up(self):
         """Only the client sees the connection end."""
