@@ -484,7 +484,7 @@ static void check_refusals(uint8_t digests)
 
 UNIT_TEST(test_bad_pdu_ends_the_stream_and_completes_nothing)
 {
-	for (uint8_t digests = 0; digests <= BOTH_DIGESTS; digests++)
+	for (unsigned digests = 0; digests <= BOTH_DIGESTS; digests++)
 		check_refusals(digests);
 }
 
