@@ -7,14 +7,6 @@
 #include "vhost/notify.h"
 #include "vhost/vhost.h"
 
-/* A guest reuses one queue's buffers on another, in an order that ThreadSanitizer cannot see. */
-#ifdef __SANITIZE_THREAD__
-#include <sanitizer/tsan_interface.h>
-#define THROUGH_GUEST(order, queue) __tsan_##order((void *)(queue)->options.memory_lost)
-#else
-#define THROUGH_GUEST(order, queue) (void)0
-#endif
-
 struct vhost_queue {
 	/* Owned by `reactor` while the poller is added. */
 	struct vhost_ring ring;
@@ -123,7 +115,6 @@ static void publish(struct core_task *task)
 	struct vhost_queue *queue = CORE_CONTAINER_OF(task, struct vhost_queue, publish);
 	unsigned completions = queue->ring.batch_end - queue->ring.batch;
 
-	THROUGH_GUEST(release, queue);
 	set_in_flight(queue, queue->in_flight - completions);
 	if (CORE_UNLIKELY(memory_is_lost(queue))) {
 		queue->ring.broken = "shared memory was truncated";
@@ -215,7 +206,6 @@ static bool poll_queue(struct core_poller *poller)
 		core_task_defer(&queue->publish);
 	if (count == 0)
 		return false;
-	THROUGH_GUEST(acquire, queue);
 	serve(queue, chains, count, replay ? BDEV_IO_REPLAY : 0);
 	return true;
 }

@@ -11,6 +11,15 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "virtio's fields are u
 #define BATCH_BYTES CORE_MIB
 #define SEGMENT_COST 1024
 
+/* A guest reuses one queue's buffers on another, in an order that ThreadSanitizer cannot see. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+static char guests;
+#define THROUGH_GUEST(order) __tsan_##order(&guests)
+#else
+#define THROUGH_GUEST(order) (void)0
+#endif
+
 static uint16_t load16(const uint16_t *field)
 {
 	return __atomic_load_n(field, __ATOMIC_RELAXED);
@@ -121,6 +130,7 @@ unsigned vhost_ring_take(struct vhost_ring *ring, struct vhost_chain *chains[VHO
 	if (ring->broken ||
 	    (ring->avail_seen == ring->avail_next && !vhost_ring_is_replaying(ring)))
 		return 0;
+	THROUGH_GUEST(acquire);
 	return take_batch(ring, chains);
 }
 
@@ -166,6 +176,7 @@ bool vhost_ring_publish(struct vhost_ring *ring)
 		used->ring[(from + i) & mask] = batch[i];
 		taken[batch[i].id] = false;
 	}
+	THROUGH_GUEST(release);
 	/* Release: a guest that sees this index must also see the data, statuses and entries. */
 	__atomic_store_n(&used->idx, to, __ATOMIC_RELEASE);
 	/* A mark cleared before the index has moved would lose its request in a crash. */
