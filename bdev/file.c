@@ -86,8 +86,10 @@ static int find_geometry(struct file_device *file, const struct statx *status,
 			 file->path, alignment);
 		direct = false;
 	}
-	/* Either call also clears O_NONBLOCK. */
-	file->use_engine = direct && fcntl(file->fd, F_SETFL, O_DIRECT) == 0;
+	/* Either fcntl() also clears O_NONBLOCK. overlayfs refuses O_DIRECT only at the next use.
+	 */
+	file->use_engine = direct && fcntl(file->fd, F_SETFL, O_DIRECT) == 0 &&
+			   lseek(file->fd, 0, SEEK_END) >= 0;
 	if (!file->use_engine && fcntl(file->fd, F_SETFL, 0) < 0)
 		return fail_errno(file, "set its flags");
 

@@ -38,7 +38,7 @@ struct core_reactor {
 	/* Shared with other threads; a line apart, so that they cost the loop nothing. */
 	_Alignas(CORE_CACHE_LINE) atomic_bool sleeping;
 	pthread_mutex_t control_senders; /* never taken by a reactor */
-	unsigned claims; /* under the set's lock */
+	unsigned claims;		 /* under the set's lock */
 };
 
 /* The thread of a reactor. */
