@@ -108,8 +108,11 @@ class Export:
         if self.socket.exists():
             self.wait_unused()
             self.delete_controller()
-        with contextlib.suppress(RpcError):
-            self.delete_bdev()
+        # A layer whose base goes first is remembered, and waits for the base to come back.
+        for create, _ in reversed(self._calls[:-1]):
+            name = self.name if create == self._calls[0][0] else self.top
+            with contextlib.suppress(RpcError):
+                self.rig.rpc(create.replace("_create", "_delete"), name=name)
         self.image.unlink(missing_ok=True)
 
 

@@ -92,11 +92,11 @@ static unsigned cut(struct vring_desc *table, unsigned most, uint64_t at, uint32
 		length = count + 2 >= most || unit_random(3) == 0
 				 ? left
 				 : unit_random(CORE_MIN(left, 700) + 1);
-		table[count] =
-			(struct vring_desc){ at + done, length,
-					     NEXT | (done < readable ? 0 : WRITE), count + 1 };
+		table[count] = (struct vring_desc){ at + done, length,
+						    (done + length < size ? NEXT : 0) |
+							    (done < readable ? 0 : WRITE),
+						    count + 1 };
 	}
-	table[count - 1].flags &= ~NEXT;
 	return count;
 }
 
