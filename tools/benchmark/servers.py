@@ -139,6 +139,10 @@ class Spdk(ConfiguredServer):
     name = "spdk"
 
     def command(self, instance: Instance) -> list[object]:
+        # Each disk's channel takes buffers for itself, and the default pools end below 64 disks.
+        pools = {"small_pool_count": 16384, "large_pool_count": 2048}
+        if instance.workload.disks > 1:
+            instance.settings.append({"method": "iobuf_set_options", "params": pools})
         return [*super().command(instance), *SPDK_UNPRIVILEGED]
 
 
