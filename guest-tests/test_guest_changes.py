@@ -96,14 +96,6 @@ def test_driver_is_reloaded(guest):
     assert Load(guest, "main").finish() > 0
 
 
-def test_guest_reboots(guest):
-    guest.run(f"echo kept | dd of=/dev/{guest.disk('growing')} conv=sync,fsync")
-    Load(guest, "main")
-    guest.reboot()
-    assert guest.run(f"head -c 4 /dev/{guest.disk('growing')}") == "kept"
-    assert Load(guest, "main").finish() > 0
-
-
 def test_deleted_bdev_gives_errors_and_no_hang(guest, server):
     neighbour, load, disk = Load(guest, "main"), Load(guest, "doomed"), guest.disk("doomed")
     server.rpc("bdev_aio_delete", name="doomed")
@@ -112,3 +104,12 @@ def test_deleted_bdev_gives_errors_and_no_hang(guest, server):
     assert status != 0
     assert "Input/output error" in output
     assert neighbour.finish() > 0
+
+
+# Last, because an emulated guest runs several times slower once it has rebooted.
+def test_guest_reboots(guest):
+    guest.run(f"echo kept | dd of=/dev/{guest.disk('growing')} conv=sync,fsync")
+    Load(guest, "main")
+    guest.reboot()
+    assert guest.run(f"head -c 4 /dev/{guest.disk('growing')}") == "kept"
+    assert Load(guest, "main").finish() > 0
