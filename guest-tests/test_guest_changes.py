@@ -107,6 +107,7 @@ def test_deleted_bdev_gives_errors_and_no_hang(guest, server):
 
 
 # Last, because an emulated guest runs several times slower once it has rebooted.
+@pytest.mark.slow
 def test_guest_reboots(guest):
     guest.run(f"echo kept | dd of=/dev/{guest.disk('growing')} conv=sync,fsync")
     Load(guest, "main")

@@ -103,6 +103,12 @@ def test_a_uri_gives_the_address_and_detach_matches_any_spelling(serve, down):
     assert failure(server, "bdev_nvme_get_controllers", name="a")[0] == -errno.EINVAL
 
 
+@pytest.mark.parametrize("given", [{}, {"trtype": "tcp"}])
+def test_detach_does_not_take_an_ipv4_address_for_a_pci_one(serve, down, given):
+    server = serve("--disk", f"a=nvme+tcp://127.0.0.1:{down}/{NQN}")
+    assert server.rpc("bdev_nvme_detach_controller", name="a", traddr="127.0.0.1", **given)
+
+
 def test_a_disk_whose_target_never_answered_can_be_removed(serve, down):
     server = serve("--disk", f"a=nvme+tcp://127.0.0.1:{down}/{NQN}")
     server.rpc("ferrule_disk_remove", name="a")

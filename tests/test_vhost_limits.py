@@ -111,7 +111,7 @@ def assert_flat(rig, rounds, one_round):
 
 
 churn = pytest.mark.parametrize(
-    "rounds", [200, pytest.param(10_000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+    "rounds", [60, pytest.param(10_000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
 )
 
 

@@ -1,4 +1,5 @@
 /* Methods that attach, reset and detach NVMe controllers, and their end at shutdown. */
+#include <arpa/inet.h>
 #include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
@@ -43,8 +44,12 @@ static int attach(struct control_call *call)
 static void respell_address(struct nvme_transport_id *trid)
 {
 	static const char *const kinds[] = { "PCIe", "TCP" };
+	/* A PCI address may be written with dots alone, and 10.0.0.1 would pass for one. */
+	bool remote = trid->trtype[0]
+			      ? strcasecmp(trid->trtype, "PCIe") != 0
+			      : inet_pton(AF_INET, trid->traddr, &(struct in_addr){ 0 }) == 1;
 
-	for (size_t i = 0; i < CORE_ARRAY_SIZE(kinds); i++) {
+	for (size_t i = remote; i < CORE_ARRAY_SIZE(kinds); i++) {
 		struct nvme_options probe = { .policy = nvme_default_policy, .admin_only = true };
 
 		snprintf(probe.trid.trtype, sizeof(probe.trid.trtype), "%s", kinds[i]);

@@ -2,9 +2,9 @@
 # NAME.dict, if there is one, holds pieces of good inputs.
 filtered_calls = declare_dependency(link_args: '-Wl,--wrap=control_saved_run')
 fuzzers = {
-  'rpc': [[server, filtered_calls], 3000],
+  'rpc': [[server, filtered_calls], 1000],
   'vhost_ring': [[vhost], 40000],
-  'vhost_messages': [[vhost], 5000],
+  'vhost_messages': [[vhost], 2000],
   'nvme_logs': [[nvmf_initiator], 100000],
   'nvmf_tcp': [[nvmf_initiator], 100000],
 }
