@@ -130,12 +130,16 @@ class Client:
 
     def boot_and_load(self, bdev):
         # Here, since imports take seconds in an emulated guest.
+        import lab.qemu
+
+        lab.qemu.TIMEOUT = 900  # without KVM, the inner guest is emulated twice over
         from lab.fio import Load
         from lab.guest import Guest, vhost_disk
 
         self.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name=bdev, serial="vm")
         disk = vhost_disk(self.server.socket("vm"), "vm")
-        self.inner = Guest(*disk, modules=["virtio_blk"], programs=["fio"], memory="384M")
+        cpu = "-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt"  # far quicker than "max" here
+        self.inner = Guest(*disk, *cpu, modules=["virtio_blk"], programs=["fio"], memory="384M")
         self.load = Load(self.inner, "vm")
 
     def advance_load(self):
