@@ -150,6 +150,8 @@ struct core_reactor;
 
 /* Starts one reactor on each core of the set. */
 int core_start(const cpu_set_t *cores);
+/* Starts reactors that have no cores of their own, for a program that will borrow them. */
+int core_start_unpinned(unsigned count);
 /* Stops the reactors. Every poller and timer has been removed by then. */
 void core_stop(void);
 
@@ -184,6 +186,26 @@ void core_reactor_unclaim(struct core_reactor *reactor);
 int core_reactor_send(struct core_reactor *reactor, void (*function)(void *), void *arg);
 /* Runs `function` on the reactor and waits for it. For control threads, and that reactor itself. */
 void core_reactor_call(struct core_reactor *reactor, void (*function)(void *), void *arg);
+
+/* ---- Loans: a thread with a loop of its own, such as a fio job, acts as a reactor ---- */
+
+/*
+ * From core_loan_enter() to core_loan_leave() the borrower is the reactor, and otherwise a control
+ * thread. If it stays away for some milliseconds the reactor's own thread takes turns, so that
+ * nobody waits on it for long: what callbacks write, the borrower touches only while it is inside.
+ */
+struct core_loan;
+
+/* For control threads. A reactor has one loan at most. */
+int core_loan_begin(struct core_reactor *reactor, struct core_loan **loan);
+/* Accepts NULL. */
+void core_loan_end(struct core_loan *loan);
+void core_loan_enter(struct core_loan *loan);
+/* Inside: takes one turn. With `may_sleep` it waits for work as an idle reactor does. */
+void core_loan_poll(struct core_loan *loan, bool may_sleep);
+/* Inside: ends a batch. It runs the tasks, and the messages and timers that are due. */
+void core_loan_settle(struct core_loan *loan);
+void core_loan_leave(struct core_loan *loan);
 
 /* ---- Pollers ---- */
 

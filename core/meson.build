@@ -5,6 +5,7 @@ core_sources = files(
   'dma_domain.c',
   'error.c',
   'histogram.c',
+  'loan.c',
   'log.c',
   'message.c',
   'reactor.c',

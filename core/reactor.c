@@ -305,26 +305,53 @@ static bool turn(struct core_reactor *reactor)
 	return worked;
 }
 
+static inline void step(struct core_reactor *reactor, bool may_sleep)
+{
+	uint64_t start_ns = now_ns;
+	bool worked = turn(reactor);
+
+	if (!worked && may_sleep && now_ns - reactor->last_work_ns > reactor->spin_limit_ns) {
+		worked = park_pollers(reactor, UINT64_MAX);
+		if (!worked && !reactor->tasks && TAILQ_EMPTY(&reactor->awake))
+			sleep_until_work(reactor);
+	}
+	now_ns = core_clock_read();
+	if (worked) {
+		reactor->busy_ns += now_ns - start_ns;
+		reactor->last_work_ns = now_ns;
+	}
+}
+
 void *core_reactor_run(void *arg)
 {
 	struct core_reactor *reactor = self = arg;
 
 	reactor->started_ns = now_ns = core_clock_read();
 	reactor->spin_limit_ns = SPIN_MIN_NS;
-	while (!reactor->stopping) {
-		uint64_t start_ns = now_ns;
-		bool worked = turn(reactor);
-
-		if (!worked && now_ns - reactor->last_work_ns > reactor->spin_limit_ns) {
-			worked = park_pollers(reactor, UINT64_MAX);
-			if (!worked && !reactor->tasks && TAILQ_EMPTY(&reactor->awake))
-				sleep_until_work(reactor);
-		}
-		now_ns = core_clock_read();
-		if (worked) {
-			reactor->busy_ns += now_ns - start_ns;
-			reactor->last_work_ns = now_ns;
-		}
-	}
+	while (!reactor->stopping)
+		step(reactor, true);
 	return NULL;
+}
+
+void core_reactor_become(struct core_reactor *reactor)
+{
+	self = reactor;
+	if (reactor)
+		now_ns = core_clock_read();
+}
+
+void core_reactor_step(struct core_reactor *reactor, bool may_sleep)
+{
+	step(reactor, may_sleep);
+}
+
+void core_reactor_settle(struct core_reactor *reactor)
+{
+	bool worked = core_messages_run(reactor);
+
+	run_timers(reactor);
+	if (worked || reactor->tasks) {
+		reactor->last_work_ns = now_ns;
+		run_tasks(reactor);
+	}
 }

@@ -44,6 +44,13 @@ struct core_reactor {
 /* The thread of a reactor. */
 void *core_reactor_run(void *reactor);
 
+/* For loans. Makes the calling thread this reactor, or with NULL a control thread again. */
+void core_reactor_become(struct core_reactor *reactor);
+/* One turn of the loop. */
+void core_reactor_step(struct core_reactor *reactor, bool may_sleep);
+/* A turn without the pollers. */
+void core_reactor_settle(struct core_reactor *reactor);
+
 int core_messages_create(struct core_reactor *reactor);
 /* Runs a batch of the messages that wait, and returns whether there were any. */
 bool core_messages_run(struct core_reactor *reactor);

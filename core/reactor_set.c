@@ -33,7 +33,6 @@ static void release(struct core_reactor *reactor)
 static int start_one(struct core_reactor *reactor, int cpu)
 {
 	char name[32];
-	cpu_set_t only;
 	int rc;
 
 	reactor->cpu = cpu;
@@ -57,7 +56,16 @@ static int start_one(struct core_reactor *reactor, int cpu)
 		return rc;
 	}
 	reactor_count++;
+	return 0;
+}
 
+static int start_pinned(struct core_reactor *reactor, int cpu)
+{
+	cpu_set_t only;
+	int rc = start_one(reactor, cpu);
+
+	if (rc < 0)
+		return rc;
 	CPU_ZERO(&only);
 	CPU_SET(cpu, &only);
 	if (pthread_setaffinity_np(reactor->thread, sizeof only, &only) == 0)
@@ -72,20 +80,33 @@ static int start_one(struct core_reactor *reactor, int cpu)
 		cpu, core_cpuset_format(&only, usable));
 }
 
-int core_start(const cpu_set_t *cores)
+/* With no `cores`, the reactors run wherever the caller may. */
+static int start_all(unsigned count, const cpu_set_t *cores)
 {
-	reactors = core_alloc_lines(CPU_COUNT(cores) * sizeof *reactors);
+	int rc = 0;
+
+	reactors = core_alloc_lines(count * sizeof *reactors);
 	if (!reactors)
 		return core_fail(-ENOMEM, "out of memory for the reactors");
-	for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-		int rc = CPU_ISSET(cpu, cores) ? start_one(&reactors[reactor_count], cpu) : 0;
-
-		if (rc < 0) {
-			core_stop();
-			return rc;
-		}
+	for (int cpu = 0; reactor_count < count && rc == 0; cpu++) {
+		if (!cores)
+			rc = start_one(&reactors[reactor_count], sched_getcpu());
+		else if (CPU_ISSET(cpu, cores))
+			rc = start_pinned(&reactors[reactor_count], cpu);
 	}
-	return 0;
+	if (rc < 0)
+		core_stop();
+	return rc;
+}
+
+int core_start(const cpu_set_t *cores)
+{
+	return start_all(CPU_COUNT(cores), cores);
+}
+
+int core_start_unpinned(unsigned count)
+{
+	return start_all(count, NULL);
 }
 
 static void stop_self(void *unused)

@@ -264,3 +264,38 @@ UNIT_TEST(test_queues_spread_over_the_allowed_reactors)
 	for (int i = 0; i < 4; i++)
 		core_reactor_unclaim(claimed[i]);
 }
+
+static void note_thread(void *thread)
+{
+	*(pthread_t *)thread = pthread_self();
+}
+
+UNIT_TEST(test_borrower_is_the_reactor_only_while_inside)
+{
+	struct core_reactor *reactor = core_reactor_at(0);
+	struct core_loan *loan;
+	pthread_t runner = 0;
+
+	CU_ASSERT_EQUAL_FATAL(core_loan_begin(reactor, &loan), 0);
+	core_loan_enter(loan);
+	CU_ASSERT_PTR_EQUAL(core_reactor_self(), reactor);
+	CU_ASSERT_EQUAL(core_reactor_send(reactor, note_thread, &runner), 0);
+	core_loan_poll(loan, true);
+	CU_ASSERT_TRUE(pthread_equal(runner, pthread_self()));
+	core_loan_leave(loan);
+	CU_ASSERT_PTR_NULL(core_reactor_self());
+	core_loan_end(loan);
+	core_reactor_call(reactor, note_thread, &runner);
+	CU_ASSERT_FALSE(pthread_equal(runner, pthread_self()));
+}
+
+UNIT_TEST(test_lent_reactor_answers_while_its_borrower_is_away)
+{
+	struct core_loan *loan;
+	pthread_t runner = pthread_self();
+
+	CU_ASSERT_EQUAL_FATAL(core_loan_begin(core_reactor_at(0), &loan), 0);
+	core_reactor_call(core_reactor_at(0), note_thread, &runner);
+	CU_ASSERT_FALSE(pthread_equal(runner, pthread_self()));
+	core_loan_end(loan);
+}
