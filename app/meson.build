@@ -69,3 +69,24 @@ perf_sources = files(
   'perf/vhost_link.c',
 )
 executable('ferrule-perf', perf_sources, dependencies: control, install: true)
+
+if get_option('fio_source') != ''
+  # After the system's headers, some of whose names fio also uses.
+  fio_source = meson.project_source_root() / get_option('fio_source')
+  if not import('fs').exists(fio_source / 'config-host.h')
+    error(fio_source, 'has no config-host.h; run tools/fio-source, or ./configure there')
+  endif
+  fio_exports = files('fio/exports.map')
+  shared_module(
+    'ferrule-fio',
+    files('fio/check.c', 'fio/engine.c', 'fio/job.c', 'fio/run.c'),
+    name_prefix: '',
+    c_args: ['-idirafter', fio_source],
+    # fio unloads an engine between jobs, while our threads go on.
+    link_args: ['-Wl,-z,nodelete', '-Wl,--version-script=' + meson.current_source_dir() / 'fio/exports.map'],
+    link_depends: fio_exports,
+    dependencies: control,
+    install: true,
+    install_dir: get_option('libdir') / 'ferrule',
+  )
+endif

@@ -39,5 +39,8 @@ struct nvme_options;
 int control_source_read_nvme(const char *name, const char *text, struct nvme_options *options,
 			     uint32_t *nsid);
 
+/* Whether another bdev is stacked on this one. */
+bool control_record_is_base(const char *name);
+
 /* Deletes every bdev, and forgets how they were made. Call it before core_stop(). */
 void control_stop(void);

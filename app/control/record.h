@@ -26,7 +26,6 @@ int control_bdev_delete(struct control_call *call);
 json_object *control_record_params(const char *name);
 /* Keeps a bdev's record true after a change. */
 void control_record_update(const char *name, const char *key, int64_t value);
-bool control_record_is_base(const char *name);
 /* Returns the name of a layer's base, to free(), or NULL. */
 char *control_record_base(const char *name);
 /* Makes each layer whose base is there. */

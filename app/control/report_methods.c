@@ -3,6 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "app/control/control.h"
 #include "app/control/nvme.h"
 #include "app/control/qos.h"
 #include "app/control/record.h"

@@ -1,0 +1,62 @@
+/* What fio loads: the engine's options and its table of calls. */
+#include "app/fio/engine.h"
+
+#include <optgroup.h>
+
+#define OPTION(field, option, other_name, text)                                               \
+	{                                                                                     \
+		.name = (option), .lname = (option), .alias = (other_name),                   \
+		.type = FIO_OPT_STR_STORE, .help = (text),                                    \
+		.off1 = offsetof(struct engine_options, field), .category = FIO_OPT_C_ENGINE, \
+		.group = FIO_OPT_G_INVALID,                                                   \
+	}
+#define IGNORED(option) OPTION(ignored, option, NULL, "Ignored; it sets up SPDK's engine")
+
+static struct fio_option options[] = {
+	OPTION(config, "ferrule_conf", NULL, "The JSON config that makes the bdevs"),
+	OPTION(config, "spdk_json_conf", "spdk_conf", "The same as ferrule_conf"),
+	IGNORED("spdk_mem"),
+	IGNORED("spdk_single_seg"),
+	IGNORED("env_context"),
+	IGNORED("log_flags"),
+	{ 0 },
+};
+
+/* It runs on fio's main thread before any job starts, unless create_serialize is 0. */
+static int setup(struct thread_data *td)
+{
+	int rc = engine_check_job(td);
+
+	/* fio would call fsync(2) on a descriptor that does not exist. */
+	td->o.end_fsync |= td->o.fsync_on_close;
+	td->o.fsync_on_close = 0;
+	return rc < 0 ? engine_run_fail(td, rc) : 0;
+}
+
+/* Without it, unlink=1 would delete a file that has the name of the bdev. */
+static int keep_file(struct thread_data *td, struct fio_file *file)
+{
+	return 0;
+}
+
+/* The one symbol that is exported. */
+struct ioengine_ops ioengine = {
+	.name = "ferrule",
+	.version = FIO_IOOPS_VERSION,
+	.flags = FIO_DISKLESSIO | FIO_NODISKUTIL | FIO_NOEXTEND | FIO_RAWIO | FIO_MEMALIGN |
+		 FIO_ASYNCIO_SETS_ISSUE_TIME,
+	.setup = setup,
+	.init = engine_job_init,
+	.post_init = engine_job_start,
+	.cleanup = engine_job_cleanup,
+	.open_file = engine_job_open_file,
+	.unlink_file = keep_file,
+	.iomem_alloc = engine_job_alloc_buffers,
+	.iomem_free = engine_job_free_buffers,
+	.queue = engine_job_queue,
+	.commit = engine_job_commit,
+	.getevents = engine_job_reap,
+	.event = engine_job_event,
+	.options = options,
+	.option_struct_size = sizeof(struct engine_options),
+};
