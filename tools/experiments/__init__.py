@@ -1,0 +1,1 @@
+"""The experiments behind tools/report. See docs/reports.md."""
