@@ -165,11 +165,12 @@ struct core_reactor_info {
 	int cpu;
 	int numa_node;
 	int tid;
-	unsigned claims;   /* queues placed here by core_reactor_claim() */
-	unsigned pollers;  /* awake or parked */
-	uint64_t busy_ns;  /* doing work */
-	uint64_t spin_ns;  /* polling and finding nothing */
-	uint64_t sleep_ns; /* in the kernel, off the core */
+	unsigned claims;       /* queues placed here by core_reactor_claim() */
+	unsigned pollers;      /* awake or parked */
+	unsigned load_percent; /* busy, in about the last quarter of a second */
+	uint64_t busy_ns;      /* doing work */
+	uint64_t spin_ns;      /* polling and finding nothing */
+	uint64_t sleep_ns;     /* in the kernel, off the core */
 };
 
 void core_reactor_get_info(struct core_reactor *reactor, struct core_reactor_info *info);

@@ -284,6 +284,18 @@ static bool run_pollers(struct core_reactor *reactor)
 	return worked;
 }
 
+static void take_load(struct core_reactor *reactor)
+{
+	uint64_t elapsed_ns = now_ns - reactor->load_taken_ns;
+
+	if (elapsed_ns < CORE_LOAD_PERIOD_NS)
+		return;
+	reactor->load_percent =
+		(reactor->busy_ns - reactor->busy_before_load_ns) * 100 / elapsed_ns;
+	reactor->load_taken_ns = now_ns;
+	reactor->busy_before_load_ns = reactor->busy_ns;
+}
+
 /* One turn of the loop. Returns whether it did any work. */
 static bool turn(struct core_reactor *reactor)
 {
@@ -293,6 +305,7 @@ static bool turn(struct core_reactor *reactor)
 	run_timers(reactor);
 	if (now_ns >= reactor->next_review_ns) {
 		reactor->next_review_ns = now_ns + REVIEW_PERIOD_NS;
+		take_load(reactor);
 		worked |= park_pollers(reactor, now_ns - PARK_AFTER_NS);
 		if (reactor->parked_count)
 			wake_fired_pollers(reactor, 0);
@@ -326,7 +339,7 @@ void *core_reactor_run(void *arg)
 {
 	struct core_reactor *reactor = self = arg;
 
-	reactor->started_ns = now_ns = core_clock_read();
+	reactor->load_taken_ns = reactor->started_ns = now_ns = core_clock_read();
 	reactor->spin_limit_ns = SPIN_MIN_NS;
 	while (!reactor->stopping)
 		step(reactor, true);

@@ -5,6 +5,9 @@
 
 #include "core/core.h"
 
+/* A reactor that is awake takes its load this often. */
+#define CORE_LOAD_PERIOD_NS (250 * CORE_MSEC)
+
 TAILQ_HEAD(core_poller_list, core_poller);
 TAILQ_HEAD(core_timer_list, core_timer);
 
@@ -25,6 +28,7 @@ struct core_reactor {
 	uint64_t started_ns;
 	uint64_t busy_ns;
 	uint64_t sleep_ns;
+	uint64_t busy_before_load_ns; /* busy_ns at `load_taken_ns` */
 
 	/* Fixed while it runs. */
 	struct rte_ring *messages;
@@ -39,6 +43,8 @@ struct core_reactor {
 	_Alignas(CORE_CACHE_LINE) atomic_bool sleeping;
 	pthread_mutex_t control_senders; /* never taken by a reactor */
 	unsigned claims;		 /* under the set's lock */
+	atomic_uint load_percent;	 /* of the time before `load_taken_ns` that was busy */
+	_Atomic uint64_t load_taken_ns;
 };
 
 /* The thread of a reactor. */

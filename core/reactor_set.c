@@ -11,6 +11,12 @@
 
 #include "core/reactor.h"
 
+/*
+ * Loads within one step count as equal, and the number of queues then decides. A guest starts its
+ * queues together and loads them later, so they must not all go where it is a little quieter.
+ */
+#define LOAD_STEP_PERCENT 20
+
 static struct core_reactor *reactors;
 static unsigned reactor_count;
 static pthread_mutex_t claims_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -147,6 +153,13 @@ static int node_of(const struct core_reactor *reactor)
 	return numa_node_of_cpu(reactor->cpu);
 }
 
+static unsigned load_of(const struct core_reactor *reactor)
+{
+	bool slept = core_clock() > reactor->load_taken_ns + 2 * CORE_LOAD_PERIOD_NS;
+
+	return slept ? 0 : CORE_MIN(reactor->load_percent, 100);
+}
+
 static void read_own_info(void *arg)
 {
 	const struct core_reactor *reactor = core_reactor_self();
@@ -167,6 +180,7 @@ void core_reactor_get_info(struct core_reactor *reactor, struct core_reactor_inf
 	info->cpu = reactor->cpu;
 	info->numa_node = CORE_MAX(node_of(reactor), 0);
 	info->claims = reactor->claims;
+	info->load_percent = load_of(reactor);
 }
 
 struct core_reactor *core_reactor_claim(const cpu_set_t *allowed, int numa_node)
@@ -178,7 +192,8 @@ struct core_reactor *core_reactor_claim(const cpu_set_t *allowed, int numa_node)
 	for (struct core_reactor *reactor = reactors; reactor < reactors + reactor_count;
 	     reactor++) {
 		bool remote = numa_node >= 0 && node_of(reactor) != numa_node;
-		uint64_t cost = (uint64_t)remote << 32 | reactor->claims;
+		uint64_t steps = load_of(reactor) / LOAD_STEP_PERCENT;
+		uint64_t cost = (uint64_t)remote << 48 | steps << 32 | reactor->claims;
 
 		if ((!allowed || CPU_ISSET(reactor->cpu, allowed)) && cost < best_cost) {
 			best = reactor;

@@ -138,6 +138,7 @@ static int get_reactors(struct control_call *call)
 		control_set_int(item, "idle", (int64_t)(info.spin_ns + info.sleep_ns));
 		control_set_int(item, "asleep", (int64_t)info.sleep_ns);
 		control_set_int(item, "queues", info.claims);
+		control_set_int(item, "load_percent", info.load_percent);
 		control_set_bool(item, "in_interrupt", false);
 		describe_core(item, info.cpu);
 		describe_thread(control_append_object(control_set_array(item, "lw_threads")), i,
@@ -215,7 +216,7 @@ const struct control_method control_runtime_methods[] = {
 		.params = CONTROL_NO_PARAMS,
 	}, {
 		.name = "framework_get_reactors",
-		.help = "Lists the reactors. `busy`, `idle` and `asleep` (a part of `idle`) are nanoseconds.",
+		.help = "Lists the reactors. `busy`, `idle` and `asleep` (a part of `idle`) are nanoseconds. `load_percent` is the recent share of `busy`, by which queues are placed.",
 		.run = get_reactors,
 		.early = true,
 		.params_code = CONTROL_INVALID_PARAMS,

@@ -299,3 +299,29 @@ UNIT_TEST(test_lent_reactor_answers_while_its_borrower_is_away)
 	CU_ASSERT_FALSE(pthread_equal(runner, pthread_self()));
 	core_loan_end(loan);
 }
+
+static unsigned load_at(unsigned index)
+{
+	struct core_reactor_info info;
+
+	usleep(2000);
+	core_reactor_get_info(core_reactor_at(index), &info);
+	return info.load_percent;
+}
+
+UNIT_TEST(test_a_queue_avoids_a_busy_reactor_until_it_is_idle_again)
+{
+	static struct source source = { .endless = true };
+	struct core_reactor *last = core_reactor_at(core_reactor_count() - 1);
+
+	source_add(&source);
+	UNIT_AWAIT(load_at(0) >= 80 && (last == core_reactor_at(0) || load_at(1) < 20));
+	for (int i = 0; i < 4; i++)
+		CU_ASSERT_PTR_EQUAL_FATAL(core_reactor_claim(NULL, -1), last);
+	source_remove(&source);
+	UNIT_AWAIT(load_at(0) < 20);
+	CU_ASSERT_PTR_EQUAL_FATAL(core_reactor_claim(NULL, -1), core_reactor_at(0));
+	core_reactor_unclaim(core_reactor_at(0));
+	for (int i = 0; i < 4; i++)
+		core_reactor_unclaim(last);
+}
