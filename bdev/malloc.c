@@ -8,10 +8,16 @@
 
 /* Copies run on the reactor, so a long one is done in pieces, between other disks' requests. */
 #define MAX_COPY (128 * CORE_KIB)
+#define SHORT_COPY (8 * CORE_KIB)
 
 struct ram_disk {
 	struct core_dma_region *memory;
 	struct core_workers *workers; /* for zeroing, which can take long */
+};
+
+struct ram_channel {
+	const struct ram_disk *disk;
+	struct bdev_io_queue batch; /* reads and writes, until the commit */
 };
 
 struct __attribute__((may_alias)) zeroing {
@@ -43,26 +49,89 @@ static void zeroed(struct core_job *job)
 	bdev_io_complete(io_of(job), 0);
 }
 
-static void malloc_submit(void *channel, struct bdev_io *io)
+static char *bytes_of(const struct ram_disk *disk, const struct bdev_io *io)
 {
-	const struct ram_disk *disk = channel;
-	char *bytes = (char *)disk->memory->addr + io->offset;
+	return (char *)disk->memory->addr + io->offset;
+}
 
-	if (io->op == BDEV_OP_DISCARD || io->op == BDEV_OP_WRITE_ZEROES) {
+static void malloc_submit(void *opened, struct bdev_io *io)
+{
+	struct ram_channel *channel = opened;
+
+	if (io->op == BDEV_OP_READ || io->op == BDEV_OP_WRITE) {
+		bdev_io_queue_push(&channel->batch, io);
+	} else if (io->op == BDEV_OP_FLUSH) {
+		bdev_io_complete(io, 0);
+	} else {
 		struct zeroing *zeroing = (struct zeroing *)io->scratch;
 
-		*zeroing = (struct zeroing){ { .run = zero, .done = zeroed }, bytes };
-		core_workers_submit(disk->workers, &zeroing->job);
-		return;
+		*zeroing = (struct zeroing){ { .run = zero, .done = zeroed },
+					     bytes_of(channel->disk, io) };
+		core_workers_submit(channel->disk->workers, &zeroing->job);
 	}
-	for (unsigned i = 0; io->op != BDEV_OP_FLUSH && i < io->iov_count; i++) {
-		if (io->op == BDEV_OP_READ)
-			memcpy(io->iov[i].iov_base, bytes, io->iov[i].iov_len);
+}
+
+/*
+ * A short copy ends before the CPU's prefetchers have got going, and so waits for memory from
+ * start to end. Fetching the next request's lines along with it keeps the memory busy instead.
+ */
+static void copy_and_fetch(char *to, const char *from, size_t size, const struct ram_disk *disk,
+			   const struct bdev_io *next)
+{
+	const char *bytes = bytes_of(disk, next), *buffer = next->iov->iov_base;
+	bool write = next->op == BDEV_OP_WRITE;
+	const char *next_to = write ? bytes : buffer, *next_from = write ? buffer : bytes;
+	size_t lines = CORE_MIN(size, next->iov->iov_len) / CORE_CACHE_LINE * CORE_CACHE_LINE;
+
+	for (size_t at = 0; at < lines; at += CORE_CACHE_LINE) {
+		__builtin_prefetch(next_to + at, 1);
+		__builtin_prefetch(next_from + at);
+		memcpy(to + at, from + at, CORE_CACHE_LINE);
+	}
+	memcpy(to + lines, from + lines, size - lines);
+}
+
+static void transfer(const struct ram_disk *disk, const struct bdev_io *io,
+		     const struct bdev_io *next)
+{
+	char *bytes = bytes_of(disk, io);
+
+	for (const struct iovec *iov = io->iov; iov < io->iov + io->iov_count; iov++) {
+		char *to = io->op == BDEV_OP_WRITE ? bytes : iov->iov_base;
+		const char *from = io->op == BDEV_OP_WRITE ? iov->iov_base : bytes;
+
+		if (next && io->length <= SHORT_COPY)
+			copy_and_fetch(to, from, iov->iov_len, disk, next);
 		else
-			memcpy(bytes, io->iov[i].iov_base, io->iov[i].iov_len);
-		bytes += io->iov[i].iov_len;
+			memcpy(to, from, iov->iov_len);
+		bytes += iov->iov_len;
 	}
-	bdev_io_complete(io, 0);
+}
+
+static void malloc_commit(void *opened)
+{
+	struct ram_channel *channel = opened;
+	struct bdev_io *io;
+
+	while ((io = bdev_io_queue_pop(&channel->batch))) {
+		transfer(channel->disk, io, channel->batch.head);
+		bdev_io_complete(io, 0);
+	}
+}
+
+static int malloc_open_channel(void *device, struct core_reactor *reactor, void **opened)
+{
+	struct ram_channel *channel = *opened = core_alloc_lines(sizeof *channel);
+
+	if (!channel)
+		return core_fail(-ENOMEM, "out of memory");
+	channel->disk = device;
+	return 0;
+}
+
+static void malloc_close_channel(void *device, void *opened)
+{
+	free(opened);
 }
 
 static void malloc_destroy(void *device)
@@ -78,6 +147,9 @@ static const struct bdev_module malloc_module = {
 	.name = "malloc",
 	.product = "Malloc disk",
 	.submit = malloc_submit,
+	.commit = malloc_commit,
+	.open_channel = malloc_open_channel,
+	.close_channel = malloc_close_channel,
 	.destroy = malloc_destroy,
 };
 
