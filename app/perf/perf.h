@@ -3,7 +3,6 @@
 
 #include "app/perf/target.h"
 
-#define PERF_DEPTH_MAX 4096
 #define PERF_HISTOGRAM_PRECISION 6
 
 /* ---- The command line ---- */

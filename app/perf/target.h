@@ -7,6 +7,8 @@
 
 #include "core/core.h"
 
+#define PERF_DEPTH_MAX 4096
+
 struct perf_request {
 	uint64_t offset;
 	uint64_t start_ns;

@@ -35,15 +35,16 @@ static void slot_done(struct bdev_io *io)
 static void queue_submit(struct perf_queue *queue, const uint16_t *slots, unsigned count)
 {
 	struct bdev_queue *state = queue->state;
+	struct bdev_io *batch[PERF_DEPTH_MAX];
 
 	for (unsigned i = 0; i < count; i++) {
 		const struct perf_request *request = &queue->requests[slots[i]];
-		struct bdev_io *io = &state->slots[slots[i]].io;
+		struct bdev_io *io = batch[i] = &state->slots[slots[i]].io;
 
 		io->offset = request->offset;
 		io->op = request->write ? BDEV_OP_WRITE : BDEV_OP_READ;
-		bdev_submit(state->channel, io);
 	}
+	bdev_submit_batch(state->channel, batch, count);
 }
 
 static void queue_close(struct perf_queue *queue)
