@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from benchmark.measure import Rounds, summarise
+from benchmark.measure import Round, summarise
 from benchmark.stats import Spread, ratio, spread
 from benchmark.workloads import WORKLOADS
 from harness.server import BUILD, ROOT
@@ -31,7 +31,7 @@ def test_a_drift_that_both_servers_share_cancels_out():
     [("null-qd128", 0.6, True), ("null-qd128", 0.97, False), ("null-qd1", 0.3, False)],
 )
 def test_a_server_left_waiting_under_a_deep_queue_is_flagged(workload, busy, limited):
-    rounds = {"ferrule": Rounds(iops=[8], busy=[busy]), "peer": Rounds(iops=[2])}
+    rounds = {"ferrule": [Round(8, 0, busy)], "peer": [Round(2, 0, 0)]}
     result = summarise(WORKLOADS[workload], rounds)
     assert result.client_limited == limited
     assert result.ratios == {"peer": Spread(4, 4, 4)}

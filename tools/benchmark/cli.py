@@ -8,17 +8,27 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-from benchmark import limits, report
+from benchmark import curve, limits, report, scaling
 from benchmark.fabrics import TCP_WORKLOADS, TcpBench
 from benchmark.measure import Bench
 from benchmark.process import BenchError
 from benchmark.servers import Ferrule, QemuStorageDaemon, Server, Spdk
-from benchmark.workloads import FOOTPRINT, RATE_LIMITS, WORKLOADS
+from benchmark.workloads import (
+    BDEV_ALONE,
+    CURVES,
+    FOOTPRINT,
+    IDLE_DISKS,
+    RATE_LIMITS,
+    SCALING,
+    WORKLOADS,
+)
 
 ROOT = Path(__file__).resolve().parents[2]
-CHOICES = {**WORKLOADS, FOOTPRINT.name: FOOTPRINT, RATE_LIMITS.name: RATE_LIMITS, **TCP_WORKLOADS}
+OTHERS = (BDEV_ALONE, SCALING, IDLE_DISKS, *CURVES, FOOTPRINT, RATE_LIMITS)
+CHOICES = {**WORKLOADS, **{it.name: it for it in OTHERS}, **TCP_WORKLOADS}
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -33,6 +43,7 @@ def _parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help="default: all")
     add("--spdk", metavar="PATH", help="also compare with this SPDK vhost program")
+    add("--bdevperf", metavar="PATH", help="SPDK's bdevperf, for bdev-null")
     add("--nvmf-tgt", metavar="PATH", help="SPDK's target, for the tcp-* workloads")
     add("--spdk-perf", metavar="PATH", help="spdk_nvme_perf, for the tcp-* workloads")
     add("--qsd", metavar="PATH", default="qemu-storage-daemon", help="default: the one on PATH")
@@ -97,9 +108,10 @@ def _run(args: argparse.Namespace) -> None:
         image_directory=args.directory,
         progress=_progress,
     )
+    remedy = "give the path of the program in SPDK's build directory"
+    bdevperf = _program(args.bdevperf, remedy) if args.bdevperf else None
     tcp = None
     if args.nvmf_tgt:
-        remedy = "give the path of the program in SPDK's build/bin"
         tcp = TcpBench(bench, _program(args.nvmf_tgt, remedy), _program(args.spdk_perf, remedy))
     machine = report.hardware()
     versions = {server.name: _version(server) for server in servers}
@@ -117,12 +129,23 @@ def _run(args: argparse.Namespace) -> None:
 
     names = list(dict.fromkeys(args.workloads or CHOICES))
     comparisons = [bench.compare(WORKLOADS[name]) for name in names if name in WORKLOADS]
+    contests = {
+        BDEV_ALONE: partial(scaling.bdev_alone, bench, bdevperf),
+        SCALING: partial(scaling.two_reactors, bench),
+        IDLE_DISKS: partial(scaling.idle_disks, bench),
+    }
+    figures = {it.name: measure() for it, measure in contests.items() if it.name in names}
+    curves = {it.name: curve.measure(bench, it) for it in CURVES if it.name in names}
     footprints = {it.name: bench.footprint(it) for it in servers if FOOTPRINT.name in names}
     initiators = [tcp.compare(TCP_WORKLOADS[it]) for it in names if tcp and it in TCP_WORKLOADS]
     accuracies = [limits.accuracy(bench, it) for it in limits.CASES if RATE_LIMITS.name in names]
     _progress("")
     if comparisons:
         print(f"\n{report.speed_table(comparisons, list(versions))}")
+    for name, figure in figures.items():
+        print(f"\n{report.figure_table(CHOICES[name].title, figure)}")
+    for name, points in curves.items():
+        print(f"\n{report.curve_table(CHOICES[name].title, points)}")
     if footprints:
         print(f"\n{report.footprint_table(footprints)}")
     if initiators:
@@ -135,6 +158,8 @@ def _run(args: argparse.Namespace) -> None:
             "versions": versions,
             "method": method,
             "workloads": {result.workload.name: result for result in comparisons},
+            "contests": figures,
+            "curves": curves,
             "footprint": footprints,
             "rate_limits": accuracies,
             "initiators": {result.workload.name: result for result in initiators},

@@ -1,22 +1,21 @@
 """NVMe/TCP initiators take turns on one core, against SPDK's target on another."""
 
 import contextlib
-import json
 import socket
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchmark.measure import WARMUP_SECONDS, Bench
 from benchmark.process import BenchError
-from benchmark.servers import BLOCK_BYTES, SPDK_UNPRIVILEGED, TIMEOUT, Instance
-from benchmark.stats import Spread, ratio, spread
+from benchmark.servers import BLOCK_BYTES, FOREVER_SECONDS, SPDK_UNPRIVILEGED, TIMEOUT, Instance
+from benchmark.stats import Figure
 from benchmark.workloads import DISK_BYTES, Workload
 
 NQN = "nqn.2014-08.org.example:bench"
 ADDRESS = "127.0.0.1"
-FOREVER_SECONDS = 86400
 
 # They have no vhost-user disk.
 TCP_WORKLOADS = {
@@ -27,19 +26,6 @@ TCP_WORKLOADS = {
         Workload("tcp-write", "NVMe/TCP null write, depth 128", "null", 128, "randwrite", disks=0),
     )
 }
-
-
-@dataclass
-class Figure:
-    rounds: dict[str, list[float]]
-    medians: dict[str, Spread]
-    ratio: Spread  # of the first initiator to the second
-
-    @classmethod
-    def of(cls, rounds: dict[str, list[float]]) -> "Figure":
-        return cls(
-            rounds, {name: spread(it) for name, it in rounds.items()}, ratio(*rounds.values())
-        )
 
 
 @dataclass
@@ -60,10 +46,7 @@ class Sample:
 
     @classmethod
     def take(cls, target: Instance, initiator: Instance) -> "Sample":
-        stats = target.rpc("bdev_get_iostat")
-        requests = sum(it["num_read_ops"] + it["num_write_ops"] for it in stats["bdevs"])
-        when = stats["ticks"] / stats["tick_rate"]
-        return cls(requests, when, initiator.cpu_seconds(), time.monotonic())
+        return cls(*target.count_requests(), initiator.cpu_seconds(), time.monotonic())
 
 
 @dataclass
@@ -83,9 +66,7 @@ class TcpBench:
             "nvmf_subsystem_add_ns": {"nqn": NQN, "namespace": {"bdev_name": "null"}},
             "nvmf_subsystem_add_listener": {"nqn": NQN, "listen_address": address},
         }
-        entries = [{"method": method, "params": params} for method, params in calls.items()]
-        config = target.directory / "config.json"
-        config.write_text(json.dumps({"subsystems": [{"subsystem": "nvmf", "config": entries}]}))
+        config = target.write_config(nvmf=[{"method": m, "params": p} for m, p in calls.items()])
         places = ["-r", target.rpc_socket, "-c", config]
         return [self.nvmf_tgt, "-m", f"[{target.cpu}]", *places, *SPDK_UNPRIVILEGED]
 
@@ -120,12 +101,11 @@ class TcpBench:
 
     def _round(self, target: Instance, initiator: Instance) -> tuple[float, float]:
         """Returns the requests in a second, and in a second of the initiator's CPU time."""
-        initiator.resume()
-        time.sleep(WARMUP_SECONDS)
-        start = Sample.take(target, initiator)
-        time.sleep(self.bench.round_seconds)
-        end = Sample.take(target, initiator)
-        initiator.pause()
+        with initiator.resumed():
+            time.sleep(WARMUP_SECONDS)
+            start = Sample.take(target, initiator)
+            time.sleep(self.bench.round_seconds)
+            end = Sample.take(target, initiator)
         if end.requests == start.requests:
             raise BenchError(f"an initiator sent nothing in a round:\n{initiator.log_tail()}")
         iops = (end.requests - start.requests) / (end.target_seconds - start.target_seconds)
@@ -144,20 +124,15 @@ class TcpBench:
             target.sockets = [target.rpc_socket]
             stack.enter_context(target.running(self._target_command(target, port)))
             target.rpc("framework_wait_init")
-            turns = []
+            turns = {}
             for name, command in self._initiator_commands(workload, port).items():
                 self.bench.progress(f"{workload.name}: starting {name}")
                 initiator = instance(self.bench.server_cpu)
                 stack.enter_context(initiator.running(command))
                 self._await_requests(target, initiator)
                 initiator.pause()
-                turns.append((name, initiator))
-            rounds: dict[str, list[tuple[float, float]]] = {name: [] for name, _ in turns}
-            for number in range(self.bench.rounds):
-                self.bench.progress(f"{workload.name}: round {number + 1} of {self.bench.rounds}")
-                for name, initiator in turns:
-                    rounds[name].append(self._round(target, initiator))
-                turns.reverse()
+                turns[name] = partial(self._round, target, initiator)
+            rounds = self.bench.alternate(workload.name, turns)
         iops, per_core = (
             Figure.of({name: [pair[i] for pair in pairs] for name, pairs in rounds.items()})
             for i in (0, 1)

@@ -7,14 +7,15 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from benchmark.process import BenchError, pinned
 from benchmark.servers import Instance, Server
-from benchmark.stats import Spread, ratio, spread
+from benchmark.stats import Figure, Spread
 from benchmark.workloads import DISK_BYTES, FOOTPRINT, Workload
 
 MIB = 1 << 20
@@ -23,20 +24,20 @@ STARTS_MAX = 5
 # A server that works for less of the time than this was left waiting for its client.
 BUSY_ENOUGH = 0.9
 
+T = TypeVar("T")
+
 
 @dataclass
-class Rounds:
-    """One server's figures, a round at a time."""
-
-    iops: list[float] = field(default_factory=list)
-    p99_ns: list[int] = field(default_factory=list)
-    busy: list[float] = field(default_factory=list)
+class Round:
+    iops: float
+    p99_ns: int
+    busy: float  # 0 for a server that does not tell
 
 
 @dataclass
 class Comparison:
     workload: Workload
-    rounds: dict[str, Rounds]
+    rounds: dict[str, list[Round]]
     iops: dict[str, Spread]
     ratios: dict[str, Spread]  # the first server against each of the others
     busy: float  # of the first server
@@ -50,17 +51,15 @@ class Footprint:
     resident_mib: float
 
 
-def summarise(workload: Workload, rounds: dict[str, Rounds]) -> Comparison:
-    (_, ours), *peers = rounds.items()
-    busy = statistics.median(ours.busy)
-    return Comparison(
-        workload,
-        rounds,
-        iops={name: spread(figures.iops) for name, figures in rounds.items()},
-        ratios={name: ratio(ours.iops, theirs.iops) for name, theirs in peers},
-        busy=busy,
-        client_limited=workload.saturates and busy < BUSY_ENOUGH,
-    )
+def iops_of(rounds: Mapping[str, list[Round]]) -> Figure:
+    return Figure.of({name: [it.iops for it in turns] for name, turns in rounds.items()})
+
+
+def summarise(workload: Workload, rounds: dict[str, list[Round]]) -> Comparison:
+    iops, ours = iops_of(rounds), next(iter(rounds.values()))
+    busy = statistics.median(it.busy for it in ours)
+    limited = workload.saturates and busy < BUSY_ENOUGH
+    return Comparison(workload, rounds, iops.medians, iops.ratios, busy, limited)
 
 
 @dataclass
@@ -76,7 +75,7 @@ class Bench:
     progress: Callable[[str], None]
 
     @contextlib.contextmanager
-    def _instance(self, workload: Workload) -> Iterator[Instance]:
+    def instance(self, workload: Workload) -> Iterator[Instance]:
         with (
             tempfile.TemporaryDirectory(prefix="bench-") as directory,
             tempfile.NamedTemporaryFile(prefix="bench-", dir=self.image_directory) as image,
@@ -88,65 +87,84 @@ class Bench:
                 os.fsync(image.fileno())
             yield Instance(Path(directory), Path(image.name), workload, self.server_cpu)
 
-    def _client(
+    def client(
         self, instance: Instance, *flags: object
     ) -> contextlib.AbstractContextManager[subprocess.Popen[str]]:
         command = [self.perf, "--json", "--wait", "-m", f"[{self.client_cpu}]", *flags]
         return pinned(self.client_cpu, [*command, *instance.sockets])
 
     @staticmethod
-    def _total(instance: Instance, client: subprocess.Popen[str]) -> Any:
+    def total(instance: Instance, client: subprocess.Popen[str]) -> Any:
         output, errors = client.communicate()
         if client.returncode != 0:
             raise BenchError(f"{errors.strip()}\nThe server's log ends:\n{instance.log_tail()}")
         return json.loads(output)["total"]
 
     def drive(self, instance: Instance, *flags: object) -> Any:
-        with self._client(instance, *flags) as client:
-            return self._total(instance, client)
+        with self.client(instance, *flags) as client:
+            return self.total(instance, client)
 
-    def _round(self, server: Server, instance: Instance, rounds: Rounds) -> None:
-        times = ["--warmup", WARMUP_SECONDS, "-t", self.round_seconds]
-        instance.resume()
-        before = server.busy_seconds(instance)
-        total = self.drive(instance, *instance.workload.client_flags, *times)
-        after = server.busy_seconds(instance)
-        instance.pause()
+    def alternate(self, title: str, turns: Mapping[str, Callable[[], T]]) -> dict[str, list[T]]:
+        """Gives each contestant a turn in every round, in an order that is reversed after each."""
+        results: dict[str, list[T]] = {name: [] for name in turns}
+        names = list(turns)
+        for number in range(self.rounds):
+            self.progress(f"{title}: round {number + 1} of {self.rounds}")
+            for name in names:
+                results[name].append(turns[name]())
+            names.reverse()
+        return results
+
+    @contextlib.contextmanager
+    def serving(self, server: Server, workload: Workload) -> Iterator[Instance]:
+        """The server has served requests, and is paused."""
+        self.progress(f"{workload.name}: starting {server.name}")
+        with self.instance(workload) as instance, instance.running(server.command(instance)):
+            if workload.storage == "ram":
+                # Unwritten pages would all be the kernel's one page of zeroes.
+                self.drive(instance, "-w", "write", "-o", 1 << 16, "--ios", DISK_BYTES >> 16)
+            else:
+                self.drive(instance, "--ios", 1)
+            instance.pause()
+            yield instance
+
+    @property
+    def round_flags(self) -> list[object]:
+        return ["--warmup", WARMUP_SECONDS, "-t", self.round_seconds]
+
+    def round(self, server: Server, instance: Instance) -> Round:
+        with instance.resumed():
+            before = server.busy_seconds(instance)
+            total = self.drive(instance, *instance.workload.client_flags, *self.round_flags)
+            busy = server.busy_seconds(instance) - before
         if not total["iops"]:
             raise BenchError(f"{server.name} served nothing in a round; raise --round-seconds")
-        rounds.iops.append(total["iops"])
-        rounds.p99_ns.append(total["latency_ns"]["p99"])
-        if before is not None and after is not None:
-            rounds.busy.append(min(1, (after - before) / (WARMUP_SECONDS + total["seconds"])))
+        share = min(1, busy / (WARMUP_SECONDS + total["seconds"]))
+        return Round(total["iops"], total["latency_ns"]["p99"], share)
 
     def compare(self, workload: Workload) -> Comparison:
-        servers = [server for server in self.servers if server.supports(workload)]
-        rounds = {server.name: Rounds() for server in servers}
         with contextlib.ExitStack() as stack:
-            turns = []
-            for server in servers:
-                self.progress(f"{workload.name}: starting {server.name}")
-                instance = stack.enter_context(self._instance(workload))
-                stack.enter_context(instance.running(server.command(instance)))
-                if workload.storage == "ram":
-                    # Unwritten pages would all be the kernel's one page of zeroes.
-                    fill = ["-w", "write", "-o", 1 << 16, "--ios", DISK_BYTES >> 16]
-                    self.drive(instance, *fill)
-                else:
-                    self.drive(instance, "--ios", 1)
-                instance.pause()
-                turns.append((server, instance))
-            for number in range(self.rounds):
-                self.progress(f"{workload.name}: round {number + 1} of {self.rounds}")
-                for server, instance in turns:
-                    self._round(server, instance, rounds[server.name])
-                turns.reverse()
-        return summarise(workload, rounds)
+            turns = {
+                it.name: partial(self.round, it, stack.enter_context(self.serving(it, workload)))
+                for it in self.servers
+                if it.supports(workload)
+            }
+            return summarise(workload, self.alternate(workload.name, turns))
+
+    @contextlib.contextmanager
+    def idle_client(self, instance: Instance) -> Iterator[None]:
+        """One request, then silence. The first line of progress comes when that has settled."""
+        with self.client(instance, "--interrupts", "--rate", 1e-3, "-t", 1e5, "-S", 0.25) as client:
+            assert client.stderr
+            first_line = client.stderr.readline()
+            yield
+            if client.poll() is not None:
+                raise BenchError(f"the idle client ended: {first_line}{client.stderr.read()}")
 
     def _start_seconds(self, server: Server) -> float:
         with (
-            self._instance(FOOTPRINT) as instance,
-            self._client(instance, "--ios", 1) as client,
+            self.instance(FOOTPRINT) as instance,
+            self.client(instance, "--ios", 1) as client,
         ):
             assert client.stdout and client.stderr
             command = server.command(instance)
@@ -156,23 +174,15 @@ class Bench:
                 served = client.stdout.readline()
                 seconds = time.monotonic() - start
                 if not served:
-                    self._total(instance, client)
+                    self.total(instance, client)
                 return seconds
 
     def footprint(self, server: Server) -> Footprint:
         self.progress(f"{FOOTPRINT.name}: {server.name}")
         starts = [self._start_seconds(server) for _ in range(min(self.rounds, STARTS_MAX))]
-        with self._instance(FOOTPRINT) as instance, instance.running(server.command(instance)):
+        with self.instance(FOOTPRINT) as instance, instance.running(server.command(instance)):
             self.drive(instance, *FOOTPRINT.client_flags, "-t", self.round_seconds)
-            # One request, then silence. The first line of progress comes when that has settled.
-            idle = ["--rate", 0.001, "-t", 1000, "-S", 0.25]
-            with self._client(instance, *FOOTPRINT.client_flags, *idle) as client:
-                assert client.stderr
-                first_line = client.stderr.readline()
-                start, used = time.monotonic(), instance.cpu_seconds()
-                time.sleep(self.idle_seconds)
-                share = (instance.cpu_seconds() - used) / (time.monotonic() - start)
+            with self.idle_client(instance):
+                share = instance.cpu_share(self.idle_seconds)
                 resident = instance.resident_bytes()
-                if client.poll() is not None:
-                    raise BenchError(f"the idle client ended: {first_line}{client.stderr.read()}")
         return Footprint(statistics.median(starts) * 1000, share * 100, resident / MIB)

@@ -5,10 +5,11 @@ import platform
 import re
 from pathlib import Path
 
+from benchmark.curve import Curves
 from benchmark.fabrics import Initiators
 from benchmark.limits import Accuracy
 from benchmark.measure import Comparison, Footprint
-from benchmark.stats import Spread
+from benchmark.stats import Figure, Spread
 
 
 def hardware() -> dict[str, object]:
@@ -38,10 +39,12 @@ def _table(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
+def rate(iops: float) -> str:
+    return f"{iops / 1e6:.2f}M" if iops >= 1e6 else f"{iops / 1e3:.1f}k"
+
+
 def _iops(figure: Spread | None) -> str:
-    if figure is None:
-        return "-"
-    return f"{figure.median / 1e6:.2f}M" if figure.median >= 1e6 else f"{figure.median / 1e3:.1f}k"
+    return rate(figure.median) if figure else "-"
 
 
 def _ratio(figure: Spread | None) -> str:
@@ -70,7 +73,25 @@ def initiator_table(results: list[Initiators]) -> str:
     for result in results:
         for unit, figure in (("IOPS", result.iops), ("IOPS a core", result.iops_per_core)):
             medians = map(_iops, figure.medians.values())
-            rows.append([result.workload.title, unit, *medians, _ratio(figure.ratio)])
+            rows.append(
+                [result.workload.title, unit, *medians, *map(_ratio, figure.ratios.values())]
+            )
+    return _table(rows)
+
+
+def figure_table(title: str, figure: Figure) -> str:
+    rows = [[title, "IOPS", "the first row's ratio (quartiles)"]]
+    rows += [[it, _iops(figure.medians[it]), _ratio(figure.ratios.get(it))] for it in figure.rounds]
+    return _table(rows)
+
+
+def curve_table(title: str, curves: Curves) -> str:
+    rows = [[title, "Server", "Served", "Median, µs", "99%, µs", "CPU"]]
+    for points in zip(*curves.values(), strict=True):
+        for name, it in zip(curves, points, strict=True):
+            figures = [f"{it.p50_us:.1f}", f"{it.p99_us:.1f}", f"{it.cpu_percent:.1f}%"]
+            offered = rate(it.offered) if it.offered else "no limit"
+            rows.append([offered, name, rate(it.iops), *figures])
     return _table(rows)
 
 

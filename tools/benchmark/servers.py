@@ -17,6 +17,7 @@ from benchmark.workloads import DISK_BYTES, Workload
 
 BLOCK_BYTES = 512
 TIMEOUT = 60
+FOREVER_SECONDS = 86400
 SPDK_UNPRIVILEGED = ["--no-huge", "-s", "1024", "--no-pci", "--disable-cpumask-locks"]
 GUEST_MEMORY = "memfd:ferrule-perf-guest"
 
@@ -34,6 +35,7 @@ class Instance:
         self.sockets = [directory / f"disk{i}" for i in range(workload.disks)]
         self.rpc_socket = directory / "rpc.sock"
         self.log = directory / "log"
+        self.log.touch()
         self.pid = 0
 
     @contextlib.contextmanager
@@ -58,12 +60,33 @@ class Instance:
         os.kill(self.pid, signal.SIGSTOP)
         os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
-    def resume(self) -> None:
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
         os.kill(self.pid, signal.SIGCONT)
+        yield
+        self.pause()
 
     def cpu_seconds(self) -> float:
         """Of all threads. The clock's id is what clock_getcpuclockid() computes."""
         return time.clock_gettime(~self.pid << 3 | 2)
+
+    def cpu_share(self, seconds: float) -> float:
+        """Waits so long, and returns the share of a core that the process has used meanwhile."""
+        start, used = time.monotonic(), self.cpu_seconds()
+        time.sleep(seconds)
+        return (self.cpu_seconds() - used) / (time.monotonic() - start)
+
+    def count_requests(self) -> tuple[int, float]:
+        """What its bdevs have served, and when that was by its own clock."""
+        stats = self.rpc("bdev_get_iostat")
+        requests = sum(it["num_read_ops"] + it["num_write_ops"] for it in stats["bdevs"])
+        return requests, stats["ticks"] / stats["tick_rate"]
+
+    def write_config(self, **subsystems: object) -> Path:
+        listed = [{"subsystem": name, "config": calls} for name, calls in subsystems.items()]
+        config = self.directory / "config.json"
+        config.write_text(json.dumps({"subsystems": listed}))
+        return config
 
     def resident_bytes(self) -> int:
         """Leaves out the client's memory, which stands for the guest's."""
@@ -93,9 +116,9 @@ class Server(ABC):
     def command(self, instance: Instance) -> list[object]:
         """Writes any file that the command needs."""
 
-    def busy_seconds(self, instance: Instance) -> float | None:
+    def busy_seconds(self, instance: Instance) -> float:
         """Time spent on requests, as opposed to looking for them, if the server tells."""
-        return None
+        return 0
 
 
 class ConfiguredServer(Server):
@@ -117,12 +140,7 @@ class ConfiguredServer(Server):
             {"method": "vhost_create_blk_controller", "params": {"ctrlr": name, "dev_name": name}}
             for name in names
         ]
-        subsystems = [
-            {"subsystem": "bdev", "config": bdevs + instance.settings},
-            {"subsystem": "vhost_blk", "config": controllers},
-        ]
-        config = instance.directory / "config.json"
-        config.write_text(json.dumps({"subsystems": subsystems}))
+        config = instance.write_config(bdev=bdevs + instance.settings, vhost_blk=controllers)
         places = ["-S", instance.directory, "-r", instance.rpc_socket, "-c", config]
         return [self.program, "-m", f"[{instance.cpus}]", *places]
 
@@ -144,6 +162,13 @@ class Spdk(ConfiguredServer):
         if instance.workload.disks > 1:
             instance.settings.append({"method": "iobuf_set_options", "params": pools})
         return [*super().command(instance), *SPDK_UNPRIVILEGED]
+
+
+class SleepingSpdk(Spdk):
+    name = "spdk-interrupt-mode"
+
+    def command(self, instance: Instance) -> list[object]:
+        return [*super().command(instance), "--interrupt-mode"]
 
 
 class QemuStorageDaemon(Server):

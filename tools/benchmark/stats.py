@@ -24,3 +24,18 @@ def spread(values: Sequence[float]) -> Spread:
 def ratio(ours: Sequence[float], theirs: Sequence[float]) -> Spread:
     """Divides round by round, so that a drift which both servers share cancels out."""
     return spread([a / b for a, b in zip(ours, theirs, strict=True)])
+
+
+@dataclass
+class Figure:
+    """One quantity, for each contestant, and the first one's ratio to each of the others."""
+
+    rounds: dict[str, list[float]]
+    medians: dict[str, Spread]
+    ratios: dict[str, Spread]
+
+    @classmethod
+    def of(cls, rounds: dict[str, list[float]]) -> "Figure":
+        (_, first), *others = rounds.items()
+        medians = {name: spread(values) for name, values in rounds.items()}
+        return cls(rounds, medians, {name: ratio(first, values) for name, values in others})

@@ -1,6 +1,6 @@
 """What can be measured. Every request is 4 KiB, at a random offset."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Storage = Literal["null", "ram", "aio", "uring"]
@@ -48,4 +48,14 @@ FOOTPRINT = Workload("footprint", "start-up, idle CPU and memory", "null", 128, 
 # The client sleeps on interrupts, since it shares its CPU with the second reactor.
 RATE_LIMITS = Workload(
     "rate-limits", "accuracy of rate limits", "null", 128, disks=4, interrupts=True
+)
+BDEV_ALONE = Workload(
+    "bdev-null", "null read, the bdev layer alone, depth 128", "null", 128, disks=0
+)
+SCALING = replace(BDEV_ALONE, name="scaling", title="the bdev layer on two reactors, against one")
+IDLE_DISKS = Workload("idle-disks", "null read, depth 128, beside 255 idle disks", "null", 128)
+# SPDK's interrupt mode still spins on a null or RAM disk, so only the file shows it at its best.
+CURVES = (
+    Workload("null-curve", "null read against offered load", "null", 32, interrupts=True),
+    Workload("file-curve", "file read against offered load", "aio", 32, interrupts=True),
 )
