@@ -1,0 +1,190 @@
+"""tools/report on files and memory. No test here says how fast anything is."""
+
+import contextlib
+import ctypes
+import json
+import os
+import random
+import signal
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+
+from benchmark.process import BenchError
+from experiments.storage import Disk, parse_disk
+from harness.server import BUILD, ROOT
+
+AWKWARD = "<img src=x>a:b,c ${HOME}$\\frac$ 'é\".img"
+QUICK = ["--seconds", 0.05, "--warmup", 0, "--rounds", 1, "--depths", 2]
+IN_CLOSE_WRITE = 8
+
+
+def command(*args, build=BUILD):
+    return list(map(str, [ROOT / "tools/report", "--build", build, *QUICK, "-o", "r.html", *args]))
+
+
+def report(folder, *args, status=0, **options):
+    words = command(*args, **options)
+    done = subprocess.run(words, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == status, done.stderr
+    return done.stderr
+
+
+def runs(folder):
+    """fio's engine is an optional part of the build."""
+    found = json.loads((folder / "r.json").read_text())["runs"]
+    return [run for run in found if "ferrule-fio.so is not built" not in run["reason"]]
+
+
+def writes(run):
+    return run["job"]["load"]["read_percent"] < 100
+
+
+@pytest.fixture
+def image(workdir):
+    (workdir / AWKWARD).write_bytes(os.urandom(1 << 20))
+    return workdir / AWKWARD
+
+
+def source(path):
+    return path.name.replace(",", ",,")
+
+
+@contextlib.contextmanager
+def untouched(path):
+    """The file keeps its bytes, and nothing so much as opens it for writing."""
+    libc, before = ctypes.CDLL(None), path.read_bytes()
+    with open(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "rb", buffering=0) as events:
+        assert libc.inotify_add_watch(events.fileno(), bytes(path), IN_CLOSE_WRITE) > 0
+        yield
+        assert events.read(4096) is None
+    assert path.read_bytes() == before
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.links += [value for key, value in attrs if key.endswith(("href", "src"))]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_without_the_flag_nothing_opens_the_storage_for_writing(workdir, image):
+    with untouched(image):
+        progress = report(workdir, source(image), "--only", "depths,backends", "--json-only")
+    done = [run for run in runs(workdir) if run["status"] == "done"]
+    assert {run["job"]["tool"] for run in done} >= {"bdev", "libaio", "io_uring"}
+    assert {run["job"]["engine"] for run in done} >= {"aio", "uring"}
+    assert f"step {len(done)} of {len(done)}, " in progress
+    for run in runs(workdir):
+        if writes(run):
+            assert run["status"] == "skipped"
+            assert "--allow-writes" in run["reason"]
+        else:
+            [sample] = run["rounds"]
+            latency = sample["latency_ns"]
+            assert sample["iops"] > 0 < latency["p50"] <= latency["p99.99"]
+            assert sum(count for _, count in sample["histogram_ns"]) > 0
+
+
+def test_the_option_ro_outranks_the_flag(workdir, image):
+    flags = ["--allow-writes", "--precondition", "--only", "backends", "--json-only"]
+    with untouched(image):
+        report(workdir, f"{source(image)},RO", *flags)
+    assert all(("option ro" in run["reason"]) == writes(run) for run in runs(workdir))
+
+
+def test_the_page_stands_alone_and_names_stay_text(workdir, image):
+    before = image.read_bytes()
+    flags = ["--allow-writes", "--precondition", "--only", "backends", "--json-only"]
+    report(workdir, source(image), *flags)
+    assert {run["status"] for run in runs(workdir)} == {"done"}
+    after = image.read_bytes()
+    assert all(before[at : at + 512] != after[at : at + 512] for at in range(0, len(after), 512))
+
+    image.unlink()
+    raw = workdir / "r.json"
+    raw.write_text(raw.read_text(), encoding="utf-8-sig", newline="\r\n")
+    report(workdir, "--from-json", raw)
+    page = Page(workdir / "r.html")
+    assert page.tags.count("svg") == 4
+    assert "img" not in page.tags
+    assert all(link.startswith("#") for link in page.links)
+    assert source(image) in page.text
+    assert "ferrule-perf -w randwrite" in page.text
+    assert page.text.count("it was not chosen") == 6
+
+
+def test_a_failure_and_an_interrupt_lose_no_other_result(workdir, image):
+    programs = workdir / "build/app"
+    programs.mkdir(parents=True)
+    (programs / "ferrule").symlink_to(BUILD / "app/ferrule")
+    (programs / "ferrule-perf").write_text(
+        '#!/bin/sh\ncase "$*" in\n'
+        '*"-q 2 "*uring*) echo "ferrule-perf: out of luck" >&2; exit 1 ;;\n'
+        '*"-q 4 "*aio*) exec sleep 600 ;;\n'
+        f'esac\nexec {BUILD}/app/ferrule-perf "$@"\n'
+    )
+    (programs / "ferrule-perf").chmod(0o755)
+    flags = ["--only", "backends", "--depths", "2,4"]
+    words = command(source(image), *flags, build=programs.parent)
+    with subprocess.Popen(words, cwd=workdir, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "aio, 4 KiB random read, depth 4" in line)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+    statuses = [run["status"] for run in runs(workdir) if not writes(run)]
+    assert statuses == ["failed", "done", "done", "unfinished"]
+    page = Page(workdir / "r.html")
+    assert page.tags.count("svg") == 2
+    assert "out of luck" in page.text
+    assert "was interrupted" in page.text
+
+
+def test_an_image_that_a_server_has_open_is_refused(workdir, image, serve):
+    serve("--disk", f"vm={source(image)},ro")
+    assert "it is open in ferrule" in report(workdir, source(image), "--allow-writes", status=1)
+    assert not (workdir / "r.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "words"),
+    [
+        (["null:1G", "--precondition"], 2, "add --allow-writes"),
+        (["null:1G", "--allow"], 2, "unrecognized"),
+        (["null:1G", "--only", "dpeths"], 2, "is none of scaling"),
+        (["missing.img"], 1, "no such file or block device"),
+        (["null:1X", "--json-only"], 1, "is not a size"),
+    ],
+)
+def test_a_mistake_gets_its_cause(workdir, args, status, words):
+    assert words in report(workdir, *args, status=status)
+
+
+def test_any_source_survives_being_read_and_written_again():
+    choices = random.Random(1)
+    for _ in range(500):
+        nqn = "".join(choices.choices("a,=: $", k=6)) + "z"
+        disk = Disk("d", "tcp", f"host/{nqn}", {"hostnqn": nqn, "ro": ""})
+        assert parse_disk(disk.source(), "d") == disk
+
+
+def test_a_key_on_the_command_line_stays_out_of_the_report():
+    with pytest.raises(BenchError, match="give the file"):
+        parse_disk("nvme+tcp://host/nqn,dhchap-key=DHHC-1:00:secret:", "d")
+
+
+@pytest.mark.slow
+def test_both_guests_get_the_storage_read_only(workdir, image):
+    with untouched(image):
+        report(workdir, source(image), "--only", "guest", "--seconds", 0.3)
+    done = [run for run in runs(workdir) if run["status"] == "done"]
+    assert [run["job"]["route"] for run in done] == ["ferrule-guest", "qemu-guest"] * 3
+    emulated = not os.access("/dev/kvm", os.R_OK | os.W_OK)
+    assert ("IOPS (emulated)" in Page(workdir / "r.html").text) == emulated

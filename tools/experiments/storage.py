@@ -1,0 +1,118 @@
+"""The storage that the user gives, in the spelling of `ferrule --disk`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmark.process import BenchError
+
+PREFIXES = {
+    "ram:": "ram",
+    "null:": "null",
+    "pcie://": "pcie",
+    "nvme+tcp://": "tcp",
+    "nvme+rdma://": "rdma",
+}
+TITLES = {
+    "file": "File",
+    "block": "Block device",
+    "ram": "RAM disk",
+    "null": "Null disk",
+    "pcie": "PCIe NVMe",
+    "tcp": "NVMe/TCP",
+    "rdma": "NVMe/RDMA",
+}
+PATHS, MEMORY, FABRICS = ("file", "block"), ("ram", "null"), ("tcp", "rdma")
+NVME = ("pcie", *FABRICS)
+PCI_ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.I)
+
+
+@dataclass
+class Facts:
+    """What Ferrule finds when it opens a disk."""
+
+    size: int = 0
+    block_size: int = 0
+    model: str = ""
+    firmware: str = ""
+    serial: str = ""
+    nqn: str = ""
+    nsid: int = 0
+    host_nqn: str = ""
+    transport: dict[str, str] = field(default_factory=dict)
+    config: list[dict[str, Any]] = field(default_factory=list)  # the calls that make its bdev
+
+
+@dataclass
+class Disk:
+    name: str  # of its bdev
+    kind: str
+    address: str  # a path, or what follows the prefix
+    options: dict[str, str]
+    facts: Facts = field(default_factory=Facts)
+
+    def has(self, switch: str) -> bool:
+        return self.options.get(switch, "off").lower() not in ("off", "false", "no")
+
+    def source(self, writable: bool | None = None, engine: str | None = None) -> str:
+        options = self.options | ({"engine": engine} if engine else {})
+        if writable is False:
+            options["ro"] = ""
+        prefix = next((prefix for prefix, kind in PREFIXES.items() if kind == self.kind), "")
+        fields = [f"{key}={value}" if value else key for key, value in options.items()]
+        return ",".join(text.replace(",", ",,") for text in [prefix + self.address, *fields])
+
+    def flag(self, writable: bool, engine: str | None = None) -> list[str]:
+        return ["--disk", f"{self.name}={self.source(writable, engine)}"]
+
+
+@dataclass
+class Storage:
+    """Disks of one kind. Some experiments drive them together, and the others use the first."""
+
+    disks: list[Disk]
+    problem: str = ""  # why it cannot be opened
+
+    @property
+    def first(self) -> Disk:
+        return self.disks[0]
+
+    @property
+    def kind(self) -> str:
+        return self.first.kind
+
+
+def parse_disk(text: str, name: str) -> Disk:
+    fields = [one.replace(",,", ",") for one in re.findall(r"(?:[^,]|,,)+", text)]
+    address, *rest = fields or [""]
+    options = {}
+    for option in rest:
+        key, _, value = option.partition("=")
+        options[key.strip().lower().replace("_", "-").removeprefix("allow-")] = value
+    if any(value.upper().startswith("DHHC-") for value in options.values()):
+        raise BenchError("a key would end up in the report; give the file that holds it")
+    if PCI_ADDRESS.fullmatch(address) and not Path(address).exists():
+        address = f"pcie://{address}"
+    for prefix, kind in PREFIXES.items():
+        if address.lower().startswith(prefix):
+            return Disk(name, kind, address[len(prefix) :], options)
+    path = Path(address)
+    if not path.is_file() and not path.is_block_device():
+        raise BenchError(
+            f"{address}: there is no such file or block device; give one, a PCI address, "
+            "ram:SIZE, null:SIZE, nvme+tcp://HOST/NQN or nvme+rdma://HOST/NQN"
+        )
+    disk = Disk(name, "file" if path.is_file() else "block", str(path.absolute()), options)
+    if disk.has("mounted") or disk.has("shared"):
+        raise BenchError(f"{address}: storage in use is never measured; drop mounted and shared")
+    return disk
+
+
+def parse(texts: Sequence[str]) -> list[Storage]:
+    kinds: dict[str, list[Disk]] = {}
+    for number, text in enumerate(texts):
+        disk = parse_disk(text, f"disk{number}")
+        kinds.setdefault(disk.kind, []).append(disk)
+    return [Storage(disks) for disks in kinds.values()]
