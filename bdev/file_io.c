@@ -136,16 +136,23 @@ void file_channel_submit(void *opened, struct bdev_io *io)
 		give_to_worker(channel->file, io);
 }
 
+/*
+ * The kernel shows the device none of a system call's requests until it has prepared them all. So a
+ * call takes no more than the device has already: an idle one starts at once, and a busy one gets
+ * the whole batch in one call.
+ */
 void file_channel_commit(void *opened)
 {
 	struct file_channel *channel = opened;
 	const struct file_engine *engine = channel->file->engine;
 
 	while (channel->waiting.head && channel->in_engine < engine->depth) {
+		unsigned end = CORE_MIN(2 * channel->in_engine, engine->depth);
+
 		do {
 			channel->in_engine++;
 			engine->queue(channel, bdev_io_queue_pop(&channel->waiting));
-		} while (channel->waiting.head && channel->in_engine < engine->depth);
+		} while (channel->waiting.head && channel->in_engine < end);
 		engine->commit(channel); /* what the kernel refuses makes room for more */
 		core_poller_wake(&channel->poller);
 	}
