@@ -240,6 +240,17 @@ void core_poller_remove(struct core_poller *poller);
 /* On the poller's reactor: work is expected, so poll for it. Cheap enough for every batch. */
 void core_poller_wake(struct core_poller *poller);
 
+/* What a queue of requests has learnt of its waits, to keep its reactor polling. Zero it to start.
+ */
+struct core_patience {
+	uint64_t since_ns;
+	uint64_t spin_ns[2];
+	unsigned wait;
+};
+
+/* On the queue's reactor, whenever requests have come or gone and `under_way` are left. */
+void core_patience_renew(struct core_patience *patience, unsigned under_way);
+
 /* ---- Tasks and timers: for reactors only, each on the reactor that started it ---- */
 
 /* Work that is done once a batch, such as ringing a doorbell. */

@@ -8,6 +8,7 @@ core_sources = files(
   'loan.c',
   'log.c',
   'message.c',
+  'patience.c',
   'reactor.c',
   'reactor_set.c',
   'scope.c',

@@ -9,11 +9,7 @@
 
 #include "core/clock.h"
 
-/*
- * Polling through a gap saves a wake-up, which costs both sides some microseconds. That pays for
- * gaps as long as a guest's think time or a drive's read, and not beyond.
- */
-#define SPIN_MAX_NS (128 * CORE_USEC)
+/* After any work. Queues ask for more: see patience.c. */
 #define SPIN_MIN_NS (2 * CORE_USEC)
 /* A reactor that is kept awake parks a poller after this long with no work... */
 #define PARK_AFTER_NS (2 * CORE_MSEC)
@@ -258,14 +254,6 @@ static void sleep_until_work(struct core_reactor *reactor)
 	core_messages_disarm(reactor);
 	reactor->sleep_ns += now_ns - asleep_ns;
 	reactor->next_review_ns = now_ns + REVIEW_PERIOD_NS;
-
-	/* Poll for longer next time if that would have spared this sleep, and for less if not. */
-	uint64_t gap = now_ns - reactor->last_work_ns;
-
-	if (gap < SPIN_MAX_NS)
-		reactor->spin_limit_ns = CORE_MIN(2 * gap, SPIN_MAX_NS);
-	else
-		reactor->spin_limit_ns = CORE_MAX(reactor->spin_limit_ns / 2, SPIN_MIN_NS);
 }
 
 static bool run_pollers(struct core_reactor *reactor)
@@ -323,7 +311,8 @@ static inline void step(struct core_reactor *reactor, bool may_sleep)
 	uint64_t start_ns = now_ns;
 	bool worked = turn(reactor);
 
-	if (!worked && may_sleep && now_ns - reactor->last_work_ns > reactor->spin_limit_ns) {
+	if (!worked && may_sleep && now_ns > reactor->spin_until_ns &&
+	    now_ns - reactor->last_work_ns > SPIN_MIN_NS) {
 		worked = park_pollers(reactor, UINT64_MAX);
 		if (!worked && !reactor->tasks && TAILQ_EMPTY(&reactor->awake))
 			sleep_until_work(reactor);
@@ -340,7 +329,6 @@ void *core_reactor_run(void *arg)
 	struct core_reactor *reactor = self = arg;
 
 	reactor->load_taken_ns = reactor->started_ns = now_ns = core_clock_read();
-	reactor->spin_limit_ns = SPIN_MIN_NS;
 	while (!reactor->stopping)
 		step(reactor, true);
 	return NULL;

@@ -22,7 +22,9 @@ struct core_reactor {
 	unsigned parked_count;
 	bool stopping;
 	uint64_t last_work_ns;
-	uint64_t spin_limit_ns; /* how long to poll in vain before sleeping */
+	uint64_t spin_until_ns;	       /* no sleep before then */
+	uint64_t others_spin_until_ns; /* the same, for all queues but the next line's */
+	const struct core_patience *last_patience; /* compared, and never followed */
 	uint64_t next_review_ns;
 	uint64_t alarm_ns; /* what alarm_fd is set to, or 0 */
 	uint64_t started_ns;
@@ -56,6 +58,9 @@ void core_reactor_become(struct core_reactor *reactor);
 void core_reactor_step(struct core_reactor *reactor, bool may_sleep);
 /* A turn without the pollers. */
 void core_reactor_settle(struct core_reactor *reactor);
+
+/* Learns from the wait that has ended, and returns how long to poll in the one that begins. */
+uint64_t core_patience_step(struct core_patience *patience, unsigned under_way, uint64_t now_ns);
 
 int core_messages_create(struct core_reactor *reactor);
 /* Runs a batch of the messages that wait, and returns whether there were any. */

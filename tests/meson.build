@@ -6,7 +6,7 @@ unit = declare_dependency(
 
 # Each suite is one program, made of unit/NAME.c for each of its names.
 suites = {
-  'core': [[core], ['core_basics', 'core_reactor']],
+  'core': [[core], ['core_basics', 'core_patience', 'core_reactor']],
   'vhost': [[vhost], ['vhost_coalesce', 'vhost_ring', 'vhost_transport']],
   'bdev': [[bdev], ['bdev_layer', 'bdev_rate', 'bdev_support']],
   'backends': [[bdev], ['bdev_file', 'bdev_stack', 'bdev_support']],

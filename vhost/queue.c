@@ -11,6 +11,7 @@ struct vhost_queue {
 	/* Owned by `reactor` while the poller is added. */
 	struct vhost_ring ring;
 	struct core_poller poller;
+	struct core_patience patience;
 	struct core_task publish;
 	struct bdev_channel *channel;
 	struct vhost_blk_policy policy;
@@ -45,6 +46,7 @@ static void set_in_flight(struct vhost_queue *queue, unsigned count)
 {
 	queue->in_flight = count;
 	atomic_store_explicit(&queue->options.status->in_flight, count, memory_order_relaxed);
+	core_patience_renew(&queue->patience, count);
 }
 
 static void signal_front_end(struct vhost_queue *queue, int *fd)

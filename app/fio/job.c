@@ -37,6 +37,7 @@ struct job {
 	unsigned completed;
 
 	/* Owned by the reactor. */
+	struct core_patience patience;
 	struct core_timer tick;
 	unsigned completed_at_tick;
 	unsigned silent_ticks;
@@ -175,17 +176,25 @@ static void abandon(struct job *job)
 			complete(slot, -ECANCELED);
 }
 
-/* Polls at least once, and until `wanted` completions wait for fio. */
-static void poll_for(struct job *job, unsigned wanted)
+static void wait_for(struct job *job, unsigned wanted)
 {
-	core_loan_enter(job->loan);
-	core_loan_poll(job->loan, false);
+	core_patience_renew(&job->patience, job->submitted - job->completed);
 	while (job->completed - job->reaped < wanted) {
 		if (CORE_UNLIKELY(job->silent_ticks >= GRACE_TICKS))
 			abandon(job);
 		else
 			core_loan_poll(job->loan, true);
 	}
+	core_patience_renew(&job->patience, 0);
+}
+
+/* Polls at least once, and until `wanted` completions wait for fio. */
+static void poll_for(struct job *job, unsigned wanted)
+{
+	core_loan_enter(job->loan);
+	core_loan_poll(job->loan, false);
+	if (job->completed - job->reaped < wanted)
+		wait_for(job, wanted);
 	core_loan_leave(job->loan);
 }
 

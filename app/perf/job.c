@@ -15,6 +15,7 @@ enum phase { PHASE_WARMUP, PHASE_MEASURE, PHASE_DRAIN, PHASE_SWEEP, PHASE_FINISH
 struct perf_job {
 	/* Owned by the reactor once the job has started. */
 	struct core_poller poller;
+	struct core_patience patience;
 	struct perf_queue queue;
 	const struct perf_target_ops *ops;
 	struct perf_request *requests;
@@ -257,7 +258,14 @@ static bool job_poll(struct core_poller *poller)
 			 (turn == 0 && (job->idle_count > 0 || core_now() >= job->phase_end_ns)))
 			advance(job, count, core_clock());
 	}
-	return job->queue.must_poll || job->submitted + job->completed != before;
+	if (job->submitted + job->completed == before)
+		return job->queue.must_poll;
+
+	unsigned under_way = job->submitted - job->completed;
+
+	/* A guest's halt polling takes no account of depth, and so favours no server. */
+	core_patience_renew(&job->patience, job->queue.is_guest ? !!under_way : under_way);
+	return true;
 }
 
 /* Before the job is parked: the clock must wake it too. */

@@ -25,6 +25,7 @@ struct perf_queue {
 	char *buffers;	/* slot after slot, of io_size bytes each */
 	int fd;		/* fires when there is something to reap; or -1 */
 	bool must_poll; /* neither `fd` nor a wake-up tells of completions */
+	bool is_guest;	/* it stands for a guest, and not for the server */
 	void *state;
 };
 

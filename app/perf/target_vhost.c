@@ -253,6 +253,7 @@ static int queue_open(struct perf_target *target, unsigned index, struct perf_qu
 	vq->ring.avail->flags = self->interrupts ? 0 : VRING_AVAIL_F_NO_INTERRUPT;
 	queue->state = vq;
 	queue->buffers = self->memory + vq->buffers_address;
+	queue->is_guest = true;
 	queue->must_poll = !self->interrupts;
 	queue->fd = self->interrupts ? vq->call_fd : -1;
 
