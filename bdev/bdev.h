@@ -336,6 +336,8 @@ struct bdev_nvme_options {
 	 * whatever came of it, and the bdevs appear when the target answers.
 	 */
 	uint64_t wait_ns;
+	/* Optional. Without `path.keep_trying`, true ends the wait for the first attempt. */
+	bool (*stopping)(void);
 };
 
 /* Makes the controller, or adds a path to it (-EALREADY if it has that one), and its bdevs. */

@@ -8,6 +8,7 @@
 #include "bdev/nvme.h"
 
 #define NAME_ROOM (BDEV_NAME_MAX - 11) /* leaves room for "n" and any namespace id */
+#define WAIT_STEP_NS (20 * CORE_MSEC)
 
 pthread_mutex_t bdev_nvme_lock = PTHREAD_MUTEX_INITIALIZER;
 struct bdev_nvme_ctrlr_list bdev_nvme_controllers = TAILQ_HEAD_INITIALIZER(bdev_nvme_controllers);
@@ -119,10 +120,27 @@ static struct bdev_nvme_path *path_share(const struct nvme_transport_id *trid)
 	return NULL;
 }
 
+static int path_await(const struct bdev_nvme_options *options, struct bdev_nvme_path *path)
+{
+	int rc;
+
+	if (options->path.keep_trying) {
+		nvme_ctrlr_wait(path->ctrlr, options->wait_ns);
+		return 0;
+	}
+	while ((rc = nvme_ctrlr_wait(path->ctrlr, WAIT_STEP_NS)) == -EINPROGRESS) {
+		if (options->stopping && options->stopping())
+			return core_fail(
+				-ECANCELED,
+				"nvme controller %s: not attached, as the server is stopping",
+				options->name);
+	}
+	return rc;
+}
+
 static int path_open(const struct bdev_nvme_options *options, struct bdev_nvme_path **opened)
 {
 	struct bdev_nvme_path *path = options->single ? path_share(&options->path.trid) : NULL;
-	bool patient = options->path.keep_trying;
 	int rc;
 
 	if (!path) {
@@ -136,8 +154,7 @@ static int path_open(const struct bdev_nvme_options *options, struct bdev_nvme_p
 			return rc;
 		}
 	}
-	rc = nvme_ctrlr_wait(path->ctrlr, patient ? options->wait_ns : NVME_FOREVER);
-	if (rc < 0 && !patient) {
+	if ((rc = path_await(options, path)) < 0) {
 		path_stop_using(path);
 		path_put(path);
 		return rc;

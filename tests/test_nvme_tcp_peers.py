@@ -83,3 +83,15 @@ def test_connection_comes_from_hostaddr_and_a_silent_peer_delays_no_other_call(s
             assert server.rpc("bdev_get_bdevs") == []
             server.rpc("bdev_null_create", name="other", num_blocks=8, block_size=512)
         assert "closed before any answer" in client.receive()["error"]["data"]
+
+
+def test_attach_that_waits_for_a_silent_peer_does_not_delay_the_stop(serve):
+    server = serve()
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        listener.settimeout(TIMEOUT)
+        port = listener.getsockname()[1]
+        call = pool.submit(attach, server, port, fabrics_connect_timeout_us=3600 * 10**6)
+        with listener.accept()[0]:
+            server.stop()
+        with pytest.raises(RpcError, match="the server is stopping"):
+            call.result()

@@ -22,6 +22,7 @@ static int attach(struct control_call *call)
 		.name = control_get_string(call->params, "name"),
 		.single = json_object_object_get(call->params, "nsid") != NULL,
 		.nsid = control_get_int(call->params, "nsid", 0),
+		.stopping = control_waits_ended,
 	};
 	int rc;
 
