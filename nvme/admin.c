@@ -160,7 +160,8 @@ static int admin_step(struct nvme_ctrlr *ctrlr, int fd, short events, uint64_t d
 		return rc;
 	busy = queue_serve(queue);
 	busy |= queue_serve(other);
-	if (queue && !queue->failed) {
+	/* A controller that shuts down takes no more commands, and expects no Keep Alive. */
+	if (queue && !queue->failed && !NVME_CC_SHN(ctrlr->cc)) {
 		admin_tend(ctrlr);
 		if (admin->keep_alive_ns)
 			deadline_ns = CORE_MIN(deadline_ns, admin->keep_alive_ns);

@@ -245,7 +245,7 @@ static void publish(struct nvme_ctrlr *ctrlr)
 	info->version = ctrlr->version;
 	info->io_queues = ctrlr->queue_count;
 	info->queue_depth = ctrlr->queue_count ? ctrlr->queues[0]->depth : 0;
-	info->fence_ns = fence_time(ctrlr);
+	__atomic_store_n(&info->fence_ns, fence_time(ctrlr), __ATOMIC_RELAXED); /* for reactors */
 	info->id = ctrlr->link->id;
 	copy_text(info->model, info->id.mn, sizeof(info->id.mn));
 	copy_text(info->serial, info->id.sn, sizeof(info->id.sn));

@@ -139,7 +139,6 @@ int nvme_ctrlr_attach(const struct nvme_options *options, nvme_notify_fn *notify
 	ctrlr->options = *options;
 	ctrlr->notify = notify;
 	ctrlr->notify_arg = arg;
-	ctrlr->attach_ns = core_clock();
 	ctrlr->wake_fd = ctrlr->admin.epoll_fd = -1;
 	pthread_mutex_init(&ctrlr->lock, NULL);
 	pthread_cond_init(&ctrlr->changed, NULL);

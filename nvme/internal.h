@@ -75,7 +75,6 @@ struct nvme_ctrlr {
 	struct core_dma_region *ranges; /* one discard range for each slot of each queue pair */
 	nvme_notify_fn *notify;
 	void *notify_arg;
-	uint64_t attach_ns;
 	int wake_fd;
 	pthread_t thread;
 

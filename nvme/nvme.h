@@ -241,7 +241,7 @@ enum nvme_op {
 enum nvme_request_flag {
 	NVME_REQUEST_FUA = 1 << 0,   /* for writes and zeroing */
 	NVME_REQUEST_UNMAP = 1 << 1, /* zeroing may deallocate */
-	/* A dead process may have sent this write: hold it for one fence from the attach. */
+	/* A dead process may have sent this write: hold it for one fence. */
 	NVME_REQUEST_REPLAY = 1 << 3,
 };
 

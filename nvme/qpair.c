@@ -191,9 +191,6 @@ void nvme_qpair_route(struct nvme_qpair *qpair, struct nvme_request *request)
 {
 	if (qpair_ns_removed(request)) {
 		nvme_qpair_end(qpair, request, -ENODEV);
-	} else if (request->flags & NVME_REQUEST_REPLAY && nvme_request_changes_data(request) &&
-		   core_now() < qpair->replay_until_ns) {
-		nvme_qpair_hold(qpair, request, qpair->replay_until_ns);
 	} else if (!qpair->live && nvme_request_fails_fast(request)) {
 		nvme_qpair_end(qpair, request, -EAGAIN);
 	} else if (!qpair->live && core_now() >= qpair->give_up_ns) {
@@ -215,6 +212,8 @@ void nvme_qpair_submit(struct nvme_qpair *qpair, struct nvme_request *request)
 	if (CORE_LIKELY(qpair_has_room(qpair) && !qpair->waiting.head &&
 			!(request->flags & NVME_REQUEST_REPLAY) && !qpair_ns_removed(request)))
 		qpair_send(qpair, request);
+	else if (request->flags & NVME_REQUEST_REPLAY)
+		nvme_qpair_replay(qpair, request);
 	else
 		nvme_qpair_route(qpair, request);
 }

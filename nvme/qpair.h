@@ -79,6 +79,7 @@ struct nvme_qpair {
 	struct core_timer knock_timer;
 	uint64_t give_up_ns;	  /* while not live: when requests stop waiting */
 	uint64_t replay_until_ns; /* see NVME_REQUEST_REPLAY */
+	uint64_t replay_over_ns;  /* a replay after this is of another death */
 	struct core_ratelimit log_limit;
 	struct nvme_dsm_range *ranges; /* by slot */
 	struct iovec *range_iovs;
@@ -104,6 +105,8 @@ void nvme_qpair_route(struct nvme_qpair *qpair, struct nvme_request *request);
 void nvme_qpair_end(struct nvme_qpair *qpair, struct nvme_request *request, int status);
 /* Routes the request once `until_ns` has passed. */
 void nvme_qpair_hold(struct nvme_qpair *qpair, struct nvme_request *request, uint64_t until_ns);
+/* Takes a request that has NVME_REQUEST_REPLAY. */
+void nvme_qpair_replay(struct nvme_qpair *qpair, struct nvme_request *request);
 /* The command was answered with an error: retries or ends its request. */
 void nvme_qpair_answer_error(struct nvme_qpair *qpair, struct nvme_request *request,
 			     const struct nvme_cqe *cqe, bool timed_out);

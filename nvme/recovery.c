@@ -29,6 +29,25 @@ void nvme_qpair_hold(struct nvme_qpair *qpair, struct nvme_request *request, uin
 	hold_timer_start_by(qpair, until_ms * CORE_MSEC);
 }
 
+/*
+ * All that is known of the other server's death is that it came before the first replay: this one
+ * may have stood by, attached, for long. What follows soon, such as the rest of a large request,
+ * shares that fence.
+ */
+void nvme_qpair_replay(struct nvme_qpair *qpair, struct nvme_request *request)
+{
+	uint64_t fence_ns = __atomic_load_n(&qpair->ctrlr->info.fence_ns, __ATOMIC_RELAXED);
+
+	if (core_now() >= qpair->replay_over_ns) {
+		qpair->replay_until_ns = core_now() + fence_ns;
+		qpair->replay_over_ns = qpair->replay_until_ns + fence_ns;
+	}
+	if (nvme_request_changes_data(request) && core_now() < qpair->replay_until_ns)
+		nvme_qpair_hold(qpair, request, qpair->replay_until_ns);
+	else
+		nvme_qpair_route(qpair, request);
+}
+
 static void count_retry(struct nvme_request *request)
 {
 	if (request->retries < UINT8_MAX)
@@ -282,7 +301,6 @@ static void take_queue(struct nvme_qpair *qpair, struct qpair_call *call)
 		if (ctrlr->queues[i]->qpair == qpair)
 			queue = ctrlr->queues[i];
 	}
-	qpair->replay_until_ns = ctrlr->attach_ns + ctrlr->info.fence_ns;
 	qpair->home = queue ? qpair : ctrlr->queues[qpair->index % ctrlr->queue_count]->qpair;
 	if (!queue)
 		return;

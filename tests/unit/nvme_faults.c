@@ -267,17 +267,36 @@ UNIT_TEST(test_reads_and_unsent_writes_wait_for_no_fence)
 	rig_destroy(&rig);
 }
 
-UNIT_TEST(test_a_replayed_write_waits_out_the_fence)
+/* A server that stands by has attached long before the one that it replaces dies. */
+UNIT_TEST(test_a_replayed_write_waits_out_the_fence_through_a_layer_and_on_an_old_connection)
 {
 	struct rig rig = { 0 };
 	struct rig_request write;
-	uint64_t start_ns = core_clock();
 
 	create_fabric(&rig);
 	rig_attach(&rig);
+	unit_disk_close(&rig.disk);
+	CU_ASSERT_FATAL(bdev_error_create("layer", "cn1", (uuid_t){ 0 }) == 0);
+	unit_disk_open(&rig.disk, "layer", 1);
+	UNIT_AWAIT(SIM_GET(rig.sim, keep_alives) >= 2);
+
+	uint64_t start_ns = core_clock();
+
 	rig_start(&rig, &write, BDEV_OP_WRITE, BDEV_IO_REPLAY);
 	CU_ASSERT_EQUAL(unit_disk_finish(&write.request), 0);
 	CU_ASSERT(SIM_GET(rig.sim, last_write_ns) >= start_ns + FENCE_NS);
+	rig_destroy(&rig);
+}
+
+/* The simulator aborts at a command that comes after the shutdown has begun. */
+UNIT_TEST(test_keep_alive_ends_before_a_slow_shutdown)
+{
+	struct rig rig = { .state.shutdown_ns = KEEP_ALIVE_NS };
+
+	create_fabric(&rig);
+	rig_attach(&rig);
+	CU_ASSERT_EQUAL(bdev_nvme_detach("c", NULL), 0);
+	CU_ASSERT_EQUAL(SIM_GET(rig.sim, shutdowns), 1);
 	rig_destroy(&rig);
 }
 

@@ -40,6 +40,8 @@ struct sim {
 	pthread_mutex_t lock;
 	struct sim_state state;
 	bool stopping, handed_over, bus_master, ready, shut_down;
+	uint32_t last_admin_tail; /* at the shutdown */
+	uint64_t shutdown_end_ns;
 	uint32_t registers[2 * PAGE / 4];
 	uint32_t masks[SIM_QUEUES];
 	struct nvme_pci_vector vectors[SIM_QUEUES];
@@ -469,16 +471,21 @@ static void step(struct sim *sim)
 		state->enables++;
 	} else if (NVME_CC_SHN(cc) && sim->ready && !sim->shut_down) {
 		sim->shut_down = true;
+		sim->shutdown_end_ns = core_clock() + state->shutdown_ns;
+		sim->last_admin_tail = nvme_mmio_read(doorbell(sim, 0));
 		state->shutdowns++;
 	}
+	REQUIRE(!sim->shut_down || nvme_mmio_read(doorbell(sim, 0)) == sim->last_admin_tail);
+
+	bool down = sim->shut_down && core_clock() >= sim->shutdown_end_ns;
+
 	if (sim->ready && sim->bus_master && !sim->shut_down && !state->fatal && !state->silent &&
 	    !state->unplugged)
 		serve_queues(sim);
 	nvme_mmio_write(reg(sim, NVME_REG_CAP), state->unplugged ? UINT32_MAX : cap);
 	nvme_mmio_write(reg(sim, NVME_REG_CSTS),
-			state->unplugged
-				? UINT32_MAX
-				: (uint32_t)(sim->ready | state->fatal << 1 | sim->shut_down << 3));
+			state->unplugged ? UINT32_MAX
+					 : (uint32_t)(sim->ready | state->fatal << 1 | down << 3));
 }
 
 static void *run(void *arg)

@@ -32,6 +32,7 @@ struct sim_state {
 	bool sgl;
 	bool plain; /* neither deallocate nor write-zeroes */
 	bool no_interrupts;
+	uint64_t shutdown_ns; /* how long one takes */
 
 	/* Faults. */
 	unsigned hold;	    /* so many I/O commands are taken and then left alone */
