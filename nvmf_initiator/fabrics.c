@@ -108,8 +108,11 @@ int nvmf_queue_open(struct nvme_queue *queue, nvmf_dial_fn *dial)
 				 link->name);
 	if (result & CONNECT_NEEDS_AUTHENTICATION)
 		return nvmf_authenticate(queue);
-	/* Or an impostor could pass by not asking. Linux's target asks on the admin queue alone. */
-	if (queue->id == 0 && link->options->dhchap_ctrlr_key.path[0])
+	/*
+	 * Or an impostor could pass by not asking. Linux's target asks on the admin queue alone,
+	 * and never for discovery; what a service lists must still prove itself.
+	 */
+	if (queue->id == 0 && !link->options->admin_only && link->options->dhchap_ctrlr_key.path[0])
 		return core_fail(
 			-EKEYREJECTED,
 			"%s: the target offers no authentication, so it cannot prove that "

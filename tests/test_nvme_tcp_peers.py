@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.server import TIMEOUT, RpcError
+from harness.server import TIMEOUT, RpcError, wait_for
 
 NQN = "nqn.2014-08.org.example:disk"
 
@@ -95,3 +95,46 @@ def test_attach_that_waits_for_a_silent_peer_does_not_delay_the_stop(serve):
             server.stop()
         with pytest.raises(RpcError, match="the server is stopping"):
             call.result()
+
+
+def play_impostor(connection):
+    """Asks for authentication, takes any answer to its challenge, and gives no proof of its own."""
+    stream = connection.makefile("rb")
+
+    def receive():
+        common = stream.read(8)
+        return common + stream.read(struct.unpack("<4xI", common)[0] - 8)
+
+    def answer(command, result=0, data=b""):
+        [cid] = struct.unpack_from("<H", command, 10)
+        if data:
+            header = struct.pack("<BBBBIH6xI4x", 7, 4, 24, 24, 24 + len(data), cid, len(data))
+            connection.sendall(header + data)
+        connection.sendall(struct.pack("<BBBBIQ4xHH", 5, 0, 24, 0, 24, result, cid, 0))
+
+    with stream:
+        receive()
+        connection.sendall(greeting())
+        answer(receive(), result=1 << 17 | 1)
+        answer(negotiate := receive())
+        rest = bytes(2) + negotiate[76:78] + bytes([32, 0])  # the transaction, and a hash's size
+        answer(receive(), data=b"\1\1" + rest + b"\1" + bytes(39))  # Challenge: SHA-256, no DH
+        answer(receive())
+        answer(receive(), data=b"\1\3" + rest + bytes(40))  # Success1
+        answer(receive())
+
+
+def test_discovery_service_that_authenticates_must_prove_itself_too(serve, workdir):
+    server, key = serve(), workdir / "key"
+    key.touch(0o600)
+    key.write_text("DHHC-1:00:ia6zGodOr4SEG0Zzaw398rpY0wqipUWj4jWjUh4HWUz6aQ2n:")
+    server.rpc("keyring_file_add_key", name="k", path=str(key))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(TIMEOUT)
+        where = {"trtype": "tcp", "traddr": "127.0.0.1", "trsvcid": str(listener.getsockname()[1])}
+        server.rpc(
+            "bdev_nvme_start_discovery", name="d", dhchap_key="k", dhchap_ctrlr_key="k", **where
+        )
+        with listener.accept()[0] as connection:
+            play_impostor(connection)
+            wait_for(lambda: "does not prove that it has controller key k" in server.log())

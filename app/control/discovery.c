@@ -372,8 +372,6 @@ static int service_init(struct service *service, json_object *params, struct nvm
 	options->policy.ctrlr_loss_ns = NVME_FOREVER;
 	options->policy.fast_io_fail_ns = 0;
 	options->policy.reconnect_delay_ns = CORE_MAX(options->policy.reconnect_delay_ns, CORE_SEC);
-	/* Targets that authenticate subsystems seldom do so for discovery. */
-	options->dhchap_ctrlr_key = (struct nvme_key){ 0 };
 	rc = nvme_options_normalize(options);
 	service->trid = options->trid;
 	return rc;

@@ -228,7 +228,7 @@ const struct control_method control_multipath_methods[] = {
 			CONTROL_PARAM("hdgst", BOOL, OPTIONAL, "TCP header digests"),
 			CONTROL_PARAM("ddgst", BOOL, OPTIONAL, "TCP data digests"),
 			CONTROL_PARAM("dhchap_key", STRING, OPTIONAL, "the name of our key"),
-			CONTROL_PARAM("dhchap_ctrlr_key", STRING, OPTIONAL, "the name of the subsystems' key"),
+			CONTROL_PARAM("dhchap_ctrlr_key", STRING, OPTIONAL, "the name of the target's key"),
 			CONTROL_NVME_RECONNECT_PARAMS),
 	}, {
 		.name = "bdev_nvme_stop_discovery",
