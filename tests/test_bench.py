@@ -56,3 +56,21 @@ def test_one_round_gives_every_figure(workdir):
     assert 0 < speed["busy"] <= 1
     assert list(figures["footprint"]) == ["ferrule", "qemu-storage-daemon"]
     assert all(it["start_ms"] > 0 < it["resident_mib"] for it in figures["footprint"].values())
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+def test_the_contests_and_a_curve_are_measured_and_plotted(workdir):
+    names = ["bdev-null", "scaling", "idle-disks"]
+    result = bench(*names, "null-qd1", "null-curve", "--rounds", 1, "--json", workdir / "out.json")
+    assert result.returncode == 0, result.stderr
+    figures = json.loads((workdir / "out.json").read_text())
+    assert list(figures["contests"]) == names
+    assert list(figures["contests"]["scaling"]["ratios"]) == ["one reactor", "two processes"]
+    for points in figures["curves"]["null-curve"].values():
+        assert (points[0]["offered"], points[-1]["offered"]) == (100, 0)
+        assert all(0 < it["p50_us"] <= it["p99_us"] for it in points)
+
+    subprocess.run([ROOT / "tools" / "bench-plots", workdir / "out.json", workdir], check=True)
+    plots = {path.stem: path.read_text() for path in workdir.glob("*.svg")}
+    assert plots.keys() == {"headline", "null-curve-latency", "null-curve-cpu"}
+    assert all("qemu-storage-daemon" in text for text in plots.values())
