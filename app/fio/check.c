@@ -101,7 +101,6 @@ static int name_all_bdevs(struct thread_data *td)
 			td->files_index = td->o.nr_files = 0;
 		}
 		first = false;
-		td->o.numjobs = 1; /* or fio notes the name as one that later jobs must not add */
 		add_file(td, info.name, 0, 1);
 		td->o.open_files = td->o.nr_files;
 	}
@@ -113,6 +112,13 @@ int engine_check_job(struct thread_data *td)
 {
 	int rc;
 
+	/* fio checks only the version of the table of calls. This field lies past most that move.
+	 */
+	if (td->io_ops != &ioengine) {
+		log_err("fio: error: the engine was built for another fio; rebuild it with this "
+			"one's source\n");
+		exit(EXIT_FAILURE);
+	}
 	if (!td->o.use_thread)
 		return core_fail(-EINVAL,
 				 "jobs share their bdevs, so they must be threads; add thread=1");

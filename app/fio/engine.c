@@ -39,7 +39,6 @@ static int keep_file(struct thread_data *td, struct fio_file *file)
 	return 0;
 }
 
-/* The one symbol that is exported. */
 struct ioengine_ops ioengine = {
 	.name = "ferrule",
 	.version = FIO_IOOPS_VERSION,

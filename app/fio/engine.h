@@ -17,6 +17,9 @@ struct engine_options {
 	char *ignored;
 };
 
+/* The one symbol that is exported. */
+extern struct ioengine_ops ioengine;
+
 /* run.c: what the jobs of one fio process share. */
 
 /* The first call starts the reactors and loads the config; it lasts until fio exits. */

@@ -15,7 +15,7 @@ static atomic_bool interrupted;
 static void (*fio_handler)(int signal);
 
 /* An NVMe controller gets a queue for each reactor, so jobs that never overlap share one. */
-static unsigned most_jobs_at_once(const struct ioengine_ops *engine)
+static unsigned most_jobs_at_once(void)
 {
 	unsigned total = 0, group = 0, most = 0;
 	bool reordered = false; /* fio starts later jobs past one that waits, stonewall or not */
@@ -26,8 +26,8 @@ static unsigned most_jobs_at_once(const struct ioengine_ops *engine)
 		reordered |= td->o.start_delay || td->o.wait_for;
 		if (td->o.stonewall)
 			group = 0;
-		group += td->io_ops == engine;
-		total += td->io_ops == engine;
+		group += td->io_ops == &ioengine;
+		total += td->io_ops == &ioengine;
 		most = CORE_MAX(most, group);
 	}
 	return reordered ? total : most;
@@ -61,9 +61,9 @@ static void stop(void)
 	core_stop();
 }
 
-static int start(const struct thread_data *td)
+static int start(void)
 {
-	int rc = core_start_unpinned(most_jobs_at_once(td->io_ops));
+	int rc = core_start_unpinned(most_jobs_at_once());
 
 	if (rc < 0)
 		return rc;
@@ -85,7 +85,7 @@ int engine_run_prepare(struct thread_data *td)
 	if (!config) {
 		if (!(config = strdup(wanted)))
 			return core_fail(-ENOMEM, "out of memory");
-		if ((config_rc = start(td)) < 0)
+		if ((config_rc = start()) < 0)
 			config_error = strdup(core_error());
 	}
 	if (wanted && strcmp(wanted, config) != 0)
