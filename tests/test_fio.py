@@ -101,7 +101,7 @@ def test_jobs_verify_every_kind_of_bdev_at_once(fio):
     )
     batches = "iodepth_batch_submit=7 iodepth_batch_complete_min=0 iodepth_batch_complete_max=9"
     jobs = fio.run(
-        "filename=ram bs=512 iodepth=1 sync=1",
+        "filename=ram bs=512 iodepth=1 sync=1 pre_read=1",
         "filename=4k bs=64k iodepth=5 verify_async=2",
         f"filename=aio bs=8k fsync=32 {batches}",
         "filename=uring bs=16k end_fsync=1 verify_backlog=16",
@@ -194,6 +194,10 @@ def test_verification_finds_changed_data(fio):
         (GLOBALS, "filename=4k offset=512", "offset=512 splits"),
         (GLOBALS, "filename=ro rw=rw", "bdev ro is read-only"),
         (GLOBALS, "filename=4k io_submit_mode=offload", "remove io_submit_mode"),
+        (GLOBALS, "filename=4k iomem=mmap", "remove iomem"),
+        (GLOBALS, "filename=4k zonemode=zbd", "a bdev has no zones"),
+        (GLOBALS, "filename=4k rw=read:512", "the skip of rw=512 splits"),
+        (GLOBALS, "filename=4k bsrange=4k-1024g iodepth=1024", "cannot allocate"),
     ],
     ids=lambda value: "" if "ioengine" in value else value,
 )

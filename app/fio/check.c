@@ -56,6 +56,8 @@ static int check_alignment(struct thread_data *td, struct fio_file *file,
 		    (td_random(td) && (rc = check_multiple(info, "blockalign", o->ba[ddir])) < 0))
 			return rc;
 	}
+	if ((rc = check_multiple(info, "the skip of rw", llabs(o->ddir_seq_add))) < 0)
+		return rc;
 	return check_multiple(info, "offset", get_start_offset(td, file));
 }
 
@@ -108,6 +110,22 @@ static int name_all_bdevs(struct thread_data *td)
 	return 0;
 }
 
+static int check_options(struct thread_options *o)
+{
+	if (!o->use_thread)
+		return core_fail(-EINVAL,
+				 "jobs share their bdevs, so they must be threads; add thread=1");
+	if (o->io_submit_mode == IO_MODE_OFFLOAD)
+		return core_fail(-EINVAL,
+				 "each job submits on its own thread; remove io_submit_mode");
+	if (fio_option_is_set(o, mem_type))
+		return core_fail(-EINVAL,
+				 "the engine makes buffers that devices can reach; remove iomem");
+	if (o->zone_mode == ZONE_MODE_ZBD)
+		return core_fail(-EINVAL, "a bdev has no zones; remove zonemode=zbd");
+	return 0;
+}
+
 int engine_check_job(struct thread_data *td)
 {
 	int rc;
@@ -119,13 +137,7 @@ int engine_check_job(struct thread_data *td)
 			"one's source\n");
 		exit(EXIT_FAILURE);
 	}
-	if (!td->o.use_thread)
-		return core_fail(-EINVAL,
-				 "jobs share their bdevs, so they must be threads; add thread=1");
-	if (td->o.io_submit_mode == IO_MODE_OFFLOAD)
-		return core_fail(-EINVAL,
-				 "each job submits on its own thread; remove io_submit_mode");
-	if ((rc = engine_run_prepare(td)) < 0)
+	if ((rc = check_options(&td->o)) < 0 || (rc = engine_run_prepare(td)) < 0)
 		return rc;
 	if (td->files_index == 1 && strcmp(td->files[0]->file_name, "*") == 0)
 		rc = name_all_bdevs(td);

@@ -27,13 +27,15 @@ static int setup(struct thread_data *td)
 {
 	int rc = engine_check_job(td);
 
-	/* fio would call fsync(2) on a descriptor that does not exist. */
+	/* For these two, fio would use a descriptor that does not exist. A bdev has no cache to
+	 * fill. */
+	td->o.pre_read = 0;
 	td->o.end_fsync |= td->o.fsync_on_close;
 	td->o.fsync_on_close = 0;
 	return rc < 0 ? engine_run_fail(td, rc) : 0;
 }
 
-/* Without it, unlink=1 would delete a file that has the name of the bdev. */
+/* Closing needs nothing, and unlink=1 must not delete a file that has the name of the bdev. */
 static int keep_file(struct thread_data *td, struct fio_file *file)
 {
 	return 0;
@@ -49,6 +51,7 @@ struct ioengine_ops ioengine = {
 	.post_init = engine_job_start,
 	.cleanup = engine_job_cleanup,
 	.open_file = engine_job_open_file,
+	.close_file = keep_file,
 	.unlink_file = keep_file,
 	.iomem_alloc = engine_job_alloc_buffers,
 	.iomem_free = engine_job_free_buffers,

@@ -344,9 +344,12 @@ int engine_job_init(struct thread_data *td)
 int engine_job_start(struct thread_data *td)
 {
 	struct job *job = td->io_ops_data;
-	int rc = core_loan_begin(job->reactor, &job->loan);
+	int rc;
 
-	if (rc < 0)
+	/* fio goes on when it could not get buffers. */
+	if (td->error)
+		return 1;
+	if ((rc = core_loan_begin(job->reactor, &job->loan)) < 0)
 		return engine_run_fail(td, rc);
 	core_loan_enter(job->loan);
 	tick(&job->tick);
