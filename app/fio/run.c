@@ -10,6 +10,7 @@ static int config_rc;	   /* what came of loading it... */
 static char *config_error; /* ...and why */
 static char *last_shown;
 static unsigned claims;
+static bool claimed[REAL_MAX_JOBS]; /* by the index of the reactor */
 
 static atomic_bool interrupted;
 static void (*fio_handler)(int signal);
@@ -98,19 +99,23 @@ int engine_run_prepare(struct thread_data *td)
 int engine_run_claim(struct core_reactor **reactor)
 {
 	CORE_LOCK_SCOPE(&lock);
+	unsigned index = 0;
 
 	if (claims == core_reactor_count())
 		return core_fail(-EBUSY,
 				 "an earlier job still holds its reactor; run this job alone");
+	while (claimed[index])
+		index++;
+	claimed[index] = true;
 	claims++;
-	*reactor = core_reactor_claim(NULL, -1); /* the least loaded, so one with no claim */
+	*reactor = core_reactor_at(index);
 	return 0;
 }
 
 void engine_run_unclaim(struct core_reactor *reactor)
 {
 	CORE_LOCK_SCOPE(&lock);
-	core_reactor_unclaim(reactor);
+	claimed[core_reactor_index(reactor)] = false;
 	claims--;
 }
 
