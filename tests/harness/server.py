@@ -81,7 +81,7 @@ class Server:
     `prefix` is a command to run it under; other keywords go to subprocess.Popen.
     """
 
-    def __init__(self, directory, *args, prefix=(), program=FERRULE, **popen):
+    def __init__(self, directory, *args, prefix=(), program=FERRULE, timeout=TIMEOUT, **popen):
         self.directory = Path(directory).absolute()
         self.rpc_path = self.directory / "rpc.sock"
         self._log = self.directory / "ferrule.log"
@@ -96,7 +96,7 @@ class Server:
             self.process = subprocess.Popen([str(word) for word in command], **defaults | popen)
         self.pid = self.process.pid
         try:
-            wait_for(self._ready, "ferrule to start")
+            wait_for(self._ready, "ferrule to start", timeout)
         except BaseException:
             self.kill()
             raise
