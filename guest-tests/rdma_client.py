@@ -23,23 +23,22 @@ def head(file, length):
 
 
 class Client:
-    server = disk = workload = inner = load = None
+    server = disk = workload = load = None
 
-    def start(self, prefix=(), **environment):
+    def start(self, prefix=(), flags=(), **environment):
         self.server = Server(
-            tempfile.mkdtemp(dir="/run"), prefix=prefix, env=os.environ | environment
+            tempfile.mkdtemp(dir="/run"), *flags, prefix=prefix, env=os.environ | environment
         )
 
     def stop(self):
-        """Returns the log."""
+        """Returns the log, after the console of any guest."""
         if self.disk:
             self.disk.close()
-        if self.inner:
-            self.inner.stop()
-        server, self.server, self.disk, self.inner = self.server, None, None, None
+        console = self.load.stop() if self.load else ""
+        server, self.server, self.disk, self.load = self.server, None, None, None
         if server:
             server.stop()
-        return server.log() if server else ""
+        return console + server.log() if server else ""
 
     def rpc(self, method, **params):
         return self.server.rpc(method, **params)
@@ -57,14 +56,23 @@ class Client:
     def await_log(self, text):
         wait_for(lambda: text in self.log(), f"{text!r} in the log")
 
+    def await_paths(self, key, *values):
+        """Waits until every reactor has these values in one field of its paths."""
+
+        def rows():
+            groups = self.rpc("bdev_nvme_get_io_paths")["poll_groups"]
+            return {tuple(path[key] for path in group["io_paths"]) for group in groups}
+
+        wait_for(lambda: rows() == {values}, f"{key} {values}")
+
     def pinned_kib(self):
         status = Path(f"/proc/{self.server.pid}/status").read_text()
         return int(status.partition("VmPin:")[2].split()[0])
 
-    def plug(self, bdev):
+    def plug(self, bdev, queues=1):
         self.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name=bdev)
         memory = GuestMemory.adjacent([4 * MIB] * 3)
-        self.disk = Disk(self.server.socket("vm"), queue_size=512, memory=memory)
+        self.disk = Disk(self.server.socket("vm"), queues=queues, queue_size=512, memory=memory)
 
     def unplug(self):
         """Waits until ferrule has let go of the guest's memory."""
@@ -128,22 +136,12 @@ class Client:
         self.disk.finish(write)
         return early
 
-    def boot_and_load(self, bdev):
+    def start_load(self, bdev, package):
         # Here, since imports take seconds in an emulated guest.
-        import lab.qemu
+        from lab.uml import UserModeLoad
 
-        lab.qemu.TIMEOUT = 900  # without KVM, the inner guest is emulated twice over
-        from lab.fio import Load
-        from lab.guest import Guest, vhost_disk
-
-        self.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name=bdev, serial="vm")
-        disk = vhost_disk(self.server.socket("vm"), "vm")
-        cpu = "-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt"  # far quicker than "max" here
-        self.inner = Guest(*disk, *cpu, modules=["virtio_blk"], programs=["fio"], memory="384M")
-        self.load = Load(self.inner, "vm")
-
-    def advance_load(self):
-        self.load.advance()
+        self.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name=bdev)
+        self.load = UserModeLoad(Path(package), self.server.socket("vm"))
 
     def finish_load(self):
         return self.load.finish()

@@ -4,13 +4,16 @@ import json
 import os
 import shlex
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from harness.memory import GIB, KIB, MIB
-from lab import roce
+from harness.server import wait_for
+from lab import roce, uml
 from lab.guest import Guest
+from lab.kernel import host
 from lab.target import Target
 
 FAULTS = "/run/faults"
@@ -43,11 +46,11 @@ class Client:
 class Rig:
     """One subsystem with one namespace on one port, and a ferrule to attach it."""
 
-    def __init__(self, guest, faults_library):
+    def __init__(self, guest, faults_library=None):
         self.guest, self.faults_library = guest, faults_library
         self.client = Client(guest)
         self.network = roce.Network(guest)
-        target = Target(guest, transport="rdma", address=roce.TARGET)
+        self.target = target = Target(guest, transport="rdma", address=roce.TARGET)
         self.subsystem = target.subsystem()
         self.namespace = self.subsystem.namespace(size=GIB // 2)
         self.file = self.namespace.file
@@ -60,14 +63,14 @@ class Rig:
             "subnqn": self.subsystem.nqn,
         }
 
-    def start(self, faults=None, prefix=(), keep_alive_ms=10_000):
+    def start(self, faults=None, prefix=(), keep_alive_ms=10_000, flags=()):
         """With `faults`, even an empty list, rdma_faults.c is preloaded."""
         environment = {}
         if faults is not None:
             self.guest.run("\n".join([":", *(f": >{FAULTS}/{name}" for name in faults)]))
             environment["LD_PRELOAD"] = str(self.faults_library)
             environment["ASAN_OPTIONS"] = "verify_asan_link_order=0"
-        self.client.start(prefix, **environment)
+        self.client.start(prefix, flags, **environment)
         self.client.rpc(
             "bdev_nvme_set_options", keep_alive_timeout_ms=keep_alive_ms, reconnect_delay_sec=1
         )
@@ -94,7 +97,8 @@ def booted(folder):
     library = folder / "rdma_faults.so"
     source = Path(__file__).with_name("rdma_faults.c")
     subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, source], check=True)
-    with Guest(modules=roce.MODULES, memory="2G") as guest:
+    # A plain model is quicker to emulate than "max".
+    with Guest("-cpu", "Westmere", modules=roce.MODULES, memory="2G") as guest:
         yield Rig(guest, library)
 
 
@@ -197,11 +201,103 @@ def test_requests_ride_out_a_restarted_target_a_cut_link_and_a_change_of_device(
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_a_nested_guests_fio_verifies_while_the_link_is_cut_and_restored(rig):
-    rig.start(keep_alive_ms=5000)
-    rig.client.boot_and_load(*rig.client.rpc("bdev_nvme_attach_controller", **rig.path))
-    rig.network.cut()
-    rig.client.await_log("no answer")
-    rig.network.restore()
-    rig.client.advance_load()
-    print(rig.client.finish_load(), "blocks verified")
+def test_a_nested_guests_fio_verifies_while_the_link_is_cut_and_restored(rig, folder):
+    client, began = rig.client, time.monotonic()
+
+    def counts():
+        [stats] = client.rpc("bdev_get_iostat")["bdevs"]
+        reads, writes, waiting = (
+            stats[key] for key in ("num_read_ops", "num_write_ops", "queue_depth")
+        )
+        print(f"{time.monotonic() - began:4.0f} s: {reads=} {writes=} {waiting=}", flush=True)
+        return reads, waiting
+
+    def await_verification():
+        """Until fio has read back more than it can have had outstanding."""
+        goal = counts()[0] + 2 * uml.BACKLOG
+        wait_for(lambda: time.sleep(10) or counts()[0] >= goal, "fio to verify", timeout=900)
+
+    rig.start(keep_alive_ms=3000)
+    [bdev] = client.rpc("bdev_nvme_attach_controller", **rig.path)
+    client.start_load(bdev, str(uml.unpack(folder)))
+    await_verification()
+    for cuts in (1, 2):
+        rig.network.cut()
+        wait_for(lambda n=cuts: client.log().count("; reconnecting") >= n, "the cut to be noticed")
+        assert counts()[1] > 0, "no request was in flight"
+        rig.network.restore()
+        await_verification()
+    print(client.finish_load(), "blocks verified")
+
+
+# ---- Two reactors, and a kernel whose target authenticates ----
+
+
+@pytest.fixture(scope="module")
+def booted_wide():
+    with Guest(modules=roce.MODULES, memory="2G", cpus=2, kernel="linux-image-6.12-amd64") as guest:
+        yield Rig(guest)
+
+
+@pytest.fixture
+def wide(booted_wide):
+    booted_wide.start(keep_alive_ms=3000, flags=["-m", "[0,1]"])
+    yield booted_wide
+    print(booted_wide.client.stop())
+    kernel_log = booted_wide.guest.run("dmesg -c")
+    assert "while CC.EN == 0" not in kernel_log
+
+
+@pytest.mark.slow
+def test_two_paths_on_two_devices_follow_ana_and_ride_out_a_cut(wide):
+    client, ports = wide.client, [wide.port, wide.target.port(wide.subsystem)]
+    for port, address in zip(ports, roce.HOSTS.values(), strict=True):
+        path = wide.path | {"trsvcid": str(port.service), "hostaddr": address}
+        [bdev] = client.rpc("bdev_nvme_attach_controller", **path)
+    assert all(f"using RDMA device rxe_{name}" in client.log() for name in roce.HOSTS)
+    client.plug(bdev, queues=2)
+    client.begin(6)
+    for state, first in ("inaccessible", False), ("optimized", True):
+        client.run(60)
+        ports[0].set_ana(state)
+        client.await_paths("current", first, not first)
+    client.rpc("bdev_nvme_set_multipath_policy", name=bdev, policy="active_active")
+    client.run(60)
+    wide.assert_never_reset()
+
+    wide.network.cut("host0")
+    client.run(200)
+    client.await_paths("connected", False, True)
+    wide.network.restore("host0")
+    client.await_paths("connected", True, True)
+    client.run(60)
+    client.finish(wide.file)
+    channels = client.rpc("bdev_get_iostat", name=bdev, per_channel=True)["channels"]
+    assert [channel["num_write_ops"] > 0 for channel in channels] == [True, True]
+
+
+@pytest.mark.slow
+def test_discovery_attaches_a_subsystem_that_authenticates_both_ways(wide):
+    client, hostnqn = wide.client, "nqn.2014-08.org.example:host"
+    keys = {name: host("nvme", "gen-dhchap-key").strip() for name in ("ours", "theirs", "wrong")}
+    for name, key in keys.items():
+        wide.guest.run(f"umask 077; echo {key} >/run/{name}.key")
+        client.rpc("keyring_file_add_key", name=name, path=f"/run/{name}.key")
+    subsystem = wide.target.subsystem()
+    file = subsystem.namespace().file
+    subsystem.allow(hostnqn, dhchap_key=keys["ours"], dhchap_ctrl_key=keys["theirs"])
+    where = {"trsvcid": str(wide.target.port(subsystem).service), "hostnqn": hostnqn}
+    where |= {"dhchap_key": "ours", "dhchap_ctrlr_key": "theirs"}
+    for key in "dhchap_key", "dhchap_ctrlr_key":
+        assert "key wrong" in wide.refusal(**where | {key: "wrong"}, subnqn=subsystem.nqn)
+
+    client.rpc("log_set_level", level="INFO")
+    service = {"name": "san", "trtype": "rdma", "traddr": roce.TARGET, **where}
+    client.rpc("bdev_nvme_start_discovery", **service, wait_for_attach=True)
+    assert "authenticated both ways" in client.log()
+    client.plug("san0n1", queues=2)
+    client.begin(7)
+    client.run(60)
+    client.rpc("bdev_nvme_reset_controller", name="san0")
+    client.run(60)
+    client.finish(file)

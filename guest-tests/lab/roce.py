@@ -34,6 +34,8 @@ class Network:
             "ip",
             *lines,
             *(f"route add {host} dev target0 {_TABLE}" for host in HOSTS.values()),
+            # For a connection that is bound to one link.
+            *(f"route append {TARGET} dev {name} metric 1 {_TABLE}" for name in HOSTS),
             f"rule add priority 1 iif lo {_TABLE}",
             f"rule add priority 1 oif target0 {_TABLE}",  # for the connection manager's check
             "rule add priority 2 table local",
@@ -49,9 +51,9 @@ class Network:
         """New connections to the target leave by this link."""
         self._batch("ip", f"route replace {TARGET} dev {name} src {HOSTS[name]} {_TABLE}")
 
-    def cut(self) -> None:
+    def cut(self, name: str = "target0") -> None:
         """At the switch: Soft-RoCE does not recover from having had no route."""
-        self._batch("ip", "link set to_target0 down")
+        self._batch("ip", f"link set to_{name} down")
 
-    def restore(self) -> None:
-        self._batch("ip", "link set to_target0 up")
+    def restore(self, name: str = "target0") -> None:
+        self._batch("ip", f"link set to_{name} up")
