@@ -19,6 +19,7 @@ SYSFS = f"/sys/bus/pci/devices/{DRIVE}"
 RULE = f"/etc/udev/rules.d/70-ferrule-nvme-{DRIVE}.rules"
 ON_KERNEL = f"[ -b /dev/$(basename {SYSFS}/nvme/nvme*/nvme*n1) ]"
 NODE = f"/dev/$(basename {SYSFS}/nvme/nvme*/nvme*n1)"
+UDEV = "SYSTEMD_IGNORE_CHROOT=1"  # or udevadm does nothing in the guest's root
 QUICK = ["--seconds", "0.3", "--warmup", "0", "--rounds", "1", "--depths", "4", "--json-only"]
 
 
@@ -48,6 +49,7 @@ def command(folder, *words):
     cache = [f"{k}={v}" for k, v in os.environ.items() if k == "FERRULE_CACHE"]
     words = [
         "env",
+        UDEV,
         *cache,
         "tools/report",
         "--build",
@@ -108,13 +110,14 @@ def test_mounted_drive_is_refused_by_address_and_by_name(guest, folder, drive):
 
 
 def test_interrupt_gives_a_bound_drive_back_to_its_user(guest, folder, drive):
-    guest.run(f"mkfs.ext4 -qF {NODE}; udevadm settle")
-    assert "ID_FS_TYPE=ext4" in guest.run(f"udevadm info {NODE}")
+    guest.run(f"mkfs.ext4 -qF {NODE}")
+    guest.until(f"udevadm info {NODE} | grep -q ID_FS_TYPE=ext4")
     guest.run(f"tools/ferrule-nvme bind --user 1234 --persist {DRIVE}")
     before = state(guest)
     job = guest.start("exec " + command(folder, DRIVE, "--only", "depths", "--seconds", "8"))
     guest.until(f"{ON_KERNEL} || {job.ended}", timeout=600)
-    found = guest.run(f"udevadm settle; udevadm info {NODE}")
+    guest.until(f"udevadm info {NODE} | grep -q USEC_INITIALIZED || {job.ended}")
+    found = guest.run(f"udevadm info {NODE}")
     job.signal("INT")
     status, output = job.wait()
     assert status == 130, output

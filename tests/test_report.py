@@ -12,6 +12,7 @@ from html.parser import HTMLParser
 import pytest
 
 from benchmark.process import BenchError
+from experiments.busy import check_free
 from experiments.storage import Disk, parse_disk
 from harness.server import BUILD, ROOT
 
@@ -151,6 +152,16 @@ def test_an_image_that_a_server_has_open_is_refused(workdir, image, serve):
     serve("--disk", f"vm={source(image)},ro")
     assert "it is open in ferrule" in report(workdir, source(image), "--allow-writes", status=1)
     assert not (workdir / "r.json").exists()
+
+
+def test_a_path_that_has_come_to_name_other_storage_is_refused(workdir):
+    for name in ("given", "other"):
+        (workdir / name).write_bytes(bytes(4096))
+    disk = parse_disk(str(workdir / "given"), "d")
+    check_free(disk)
+    (workdir / "other").replace(workdir / "given")
+    with pytest.raises(BenchError, match="no longer leads"):
+        check_free(disk)
 
 
 @pytest.mark.parametrize(

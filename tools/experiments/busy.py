@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmark.process import BenchError
 from experiments import drives, kernel
 from experiments.drives import tool
-from experiments.storage import FABRICS, Disk
+from experiments.storage import FABRICS, Disk, identify
 
 
 def _device_uses(node: Path) -> Iterator[str]:
@@ -63,6 +63,11 @@ def _uses(disk: Disk) -> Iterator[str]:
 
 
 def check_free(disk: Disk, patience: float = 0) -> None:
+    if disk.identity and identify(Path(disk.address)) != disk.identity:
+        raise BenchError(
+            f"{disk.address} no longer leads to the storage that was given; run this again, and "
+            "name a device as in /dev/disk/by-id"
+        )
     deadline = time.monotonic() + patience
     while (use := next(_uses(disk), None)) and time.monotonic() < deadline:
         time.sleep(0.2)

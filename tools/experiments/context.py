@@ -82,7 +82,7 @@ def context(storages: list[Storage], settings: Settings) -> dict[str, Any]:
         },
         "versions": {
             "Ferrule": _first_line(settings.server, "--version"),
-            "Commit": _first_line("git", "-C", ROOT, "describe", "--always", "--dirty"),
+            "Commit": _first_line("git", "-C", ROOT, "rev-parse", "--short", "HEAD"),
             "Build": ", ".join(f"{k}={v}" for k, v in _build_options(settings).items()),
             "fio": _first_line("fio", "--version"),
             "QEMU": _first_line(qemu(), "--version"),

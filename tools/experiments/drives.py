@@ -4,13 +4,14 @@ import contextlib
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
 from benchmark.process import BenchError
-from experiments.programs import Unsupported, run, spell, uninterrupted
+from experiments.programs import PATIENCE, Unsupported, run, spell, uninterrupted
 from experiments.settings import ROOT
 from experiments.storage import Disk
 
@@ -47,6 +48,7 @@ def _restored(drive: Any) -> Iterator[None]:
     """`ferrule-nvme unbind` would also forget a --persist, and a new bind a --user."""
     driver, override = drive.driver, tool.read(drive.path / "driver_override")
     node = Path("/dev/vfio", drive.group)
+    disks = len(drive.disks())
     access = node.stat() if driver == VFIO else None
     try:
         yield
@@ -57,6 +59,11 @@ def _restored(drive: Any) -> Iterator[None]:
                     run([TOOL, "bind", drive.address])  # which refuses a drive that is in use
                 else:
                     drive.move_to(driver, "")
+                    deadline = time.monotonic() + PATIENCE
+                    while len(drive.disks()) < disks:  # the kernel scans in the background
+                        if time.monotonic() > deadline:
+                            raise BenchError("its disks have not appeared; see dmesg")
+                        time.sleep(0.1)
                 (drive.path / "driver_override").write_text(override.replace("(null)", "") + "\n")
                 if access:
                     os.chown(node, access.st_uid, access.st_gid)

@@ -40,7 +40,9 @@ LATENCIES = {key: _latency(key) for key in ("mean", *(f"p{p:g}" for p in PERCENT
 METRICS = LATENCIES | {
     "iops": Metric("IOPS", lambda sample, _: sample["iops"]),
     "iops_per_core": Metric("IOPS a core", lambda sample, job: sample["iops"] / job["cores"]),
-    "ns_per_request": Metric("Time a request", lambda sample, _: 1e9 / sample["iops"], duration),
+    "ns_per_request": Metric(
+        "Time for each request", lambda sample, _: 1e9 / sample["iops"], duration
+    ),
     "mib_per_second": Metric("MiB/s", lambda sample, _: sample["mib_per_second"], "{:,.0f}".format),
 }
 

@@ -61,7 +61,7 @@ def _booted(devices: list[str], before: list[str], settings: Settings) -> Iterat
                 result = guest.attempt(command, settings.seconds + settings.warmup + PATIENCE)
                 if result.status:
                     raise BenchError(tail(result.output.partition("{")[0]))
-                return fio_sample(result.output)
+                return fio_sample(job, result.output)
 
             commands = [*before, spell(arguments), f"{command}  # in the guest"]
             return Prepared(commands, measure, guest.emulated)

@@ -43,16 +43,17 @@ def _fio(job: Job, settings: Settings, before: list[str], *target: str) -> Prepa
     command = fio_command(job, settings, cpus, *target)
     seconds = settings.seconds + settings.warmup
     return Prepared(
-        [*before, spell(command, cpus)], lambda: fio_sample(run(command, cpus, seconds))
+        [*before, spell(command, cpus)], lambda: fio_sample(job, run(command, cpus, seconds))
     )
 
 
 def _fio_on_bdevs(job: Job, storage: Storage, settings: Settings, before: list[str]) -> Prepared:
     disks = storage.disks[: job.disks]
-    calls = [call for disk in disks for call in disk.facts.config]
-    if storage.kind in PATHS:
-        access = {"readonly": not job.load.writes}
-        calls = [call | {"params": call["params"] | access} for call in calls]
+    calls = []
+    for disk in disks:
+        path = {"filename": disk.address, "readonly": not job.load.writes}
+        changes = path if disk.kind in PATHS else {}
+        calls += [call | {"params": call["params"] | changes} for call in disk.facts.config]
     config = settings.scratch / "fio.json"
     text = json.dumps({"subsystems": [{"subsystem": "bdev", "config": calls}]})
     config.write_text(text)

@@ -10,6 +10,7 @@ from experiments.programs import cpu_list, tail
 from experiments.settings import Settings
 
 PERCENTILES = (50, 90, 99, 99.9, 99.99)
+TOO_SHORT = "no request was completed in a round; raise --seconds"
 Sample = dict[str, Any]  # iops, mib_per_second, latency_ns and histogram_ns, as ferrule-perf has
 
 
@@ -79,6 +80,8 @@ def perf_options(job: Job, settings: Settings) -> list[object]:
 
 def perf_sample(output: str) -> Sample:
     reply = json.loads(output)
+    if not reply["total"]["iops"]:
+        raise BenchError(TOO_SHORT)
     kept = {key: reply["total"][key] for key in ("iops", "mib_per_second", "latency_ns")}
     return kept | {"histogram_ns": reply["histogram_ns"]}
 
@@ -105,16 +108,20 @@ def fio_command(job: Job, settings: Settings, cpus: list[int], *target: str) -> 
     return ["fio", *(f"--{option}" for option in options)]
 
 
-def fio_sample(output: str) -> Sample:
+def fio_sample(job: Job, output: str) -> Sample:
     messages, brace, rest = output.partition("{")
     result = json.JSONDecoder().raw_decode(brace + rest)[0]["jobs"][0] if brace else {}
-    if result.get("error", True) or not result["mixed"]["total_ios"]:
-        raise BenchError(tail(messages) or "fio completed no request; raise --seconds")
+    if result.get("error", True):
+        raise BenchError(tail(messages) or "fio reported an error; run its command by hand")
     total = result["mixed"]
+    latency = total["lat_ns"]
+    if not total["iops"] or (job.timed and not latency["N"]):
+        raise BenchError(TOO_SHORT)
     sample = {"iops": total["iops"], "mib_per_second": total["bw_bytes"] / 2**20}
-    if "percentile" in (latency := total["lat_ns"]):
+    if job.timed:
         figures = {key: latency[key] for key in ("min", "mean", "max")}
-        figures |= {f"p{one:g}": latency["percentile"][f"{one:f}"] for one in PERCENTILES}
+        for percent in PERCENTILES:  # a bucket's middle can lie past the largest value in it
+            figures[f"p{percent:g}"] = min(latency["percentile"][f"{percent:f}"], latency["max"])
         buckets = sorted([int(value), count] for value, count in latency["bins"].items())
         sample |= {"latency_ns": figures, "histogram_ns": buckets}
     return sample

@@ -106,4 +106,9 @@ class Runner:
 
     def run(self) -> None:
         for _, runs in itertools.groupby(self._runs, lambda run: run.stage):
-            self._stage(list(runs))
+            try:
+                self._stage(list(runs))
+            except NotRestored:
+                raise
+            except Exception as error:  # in its clean-up; the next stage checks for itself
+                say(f"report: {_explain(error)}")

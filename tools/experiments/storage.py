@@ -1,5 +1,6 @@
 """The storage that the user gives, in the spelling of `ferrule --disk`."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -52,6 +53,7 @@ class Disk:
     address: str  # a path, or what follows the prefix
     options: dict[str, str]
     facts: Facts = field(default_factory=Facts)
+    identity: str = ""  # of what a path led to at the start
 
     def has(self, switch: str) -> bool:
         return self.options.get(switch, "off").lower() not in ("off", "false", "no")
@@ -84,6 +86,19 @@ class Storage:
         return self.first.kind
 
 
+def identify(path: Path) -> str:
+    """Device names pass from one NVMe drive to another when they leave the kernel and return."""
+    try:
+        status = path.stat()
+        if not path.is_block_device():
+            return f"{status.st_dev}:{status.st_ino}"
+        folder = Path(f"/sys/dev/block/{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}")
+        files = (folder / name for name in ("wwid", "../wwid", "start", "size"))
+        return repr([file.read_bytes() for file in files if file.exists()])
+    except OSError:
+        return ""
+
+
 def parse_disk(text: str, name: str) -> Disk:
     fields = [one.replace(",,", ",") for one in re.findall(r"(?:[^,]|,,)+", text)]
     address, *rest = fields or [""]
@@ -105,6 +120,7 @@ def parse_disk(text: str, name: str) -> Disk:
             "ram:SIZE, null:SIZE, nvme+tcp://HOST/NQN or nvme+rdma://HOST/NQN"
         )
     disk = Disk(name, "file" if path.is_file() else "block", str(path.absolute()), options)
+    disk.identity = identify(path)
     if disk.has("mounted") or disk.has("shared"):
         raise BenchError(f"{address}: storage in use is never measured; drop mounted and shared")
     return disk
