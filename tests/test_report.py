@@ -13,6 +13,7 @@ import pytest
 
 from benchmark.process import BenchError
 from experiments.busy import check_free
+from experiments.jobs import TOO_SHORT
 from experiments.storage import Disk, parse_disk
 from harness.server import BUILD, ROOT
 
@@ -26,8 +27,12 @@ def command(*args, build=BUILD):
 
 
 def report(folder, *args, status=0, **options):
-    words = command(*args, **options)
-    done = subprocess.run(words, cwd=folder, capture_output=True, text=True, check=False)
+    """On a loaded machine a short round may complete nothing, and then the remedy is followed."""
+    for longer in ([], ["--seconds", 1], ["--seconds", 10]):
+        words = command(*args, *longer, **options)
+        done = subprocess.run(words, cwd=folder, capture_output=True, text=True, check=False)
+        if TOO_SHORT not in done.stderr:
+            break
     assert done.returncode == status, done.stderr
     return done.stderr
 
@@ -131,7 +136,7 @@ def test_a_failure_and_an_interrupt_lose_no_other_result(workdir, image):
         '#!/bin/sh\ncase "$*" in\n'
         '*"-q 2 "*uring*) echo "ferrule-perf: out of luck" >&2; exit 1 ;;\n'
         '*"-q 4 "*aio*) exec sleep 600 ;;\n'
-        f'esac\nexec {BUILD}/app/ferrule-perf "$@"\n'
+        f'esac\nexec {BUILD}/app/ferrule-perf "$@" -t 100 --ios 50\n'
     )
     (programs / "ferrule-perf").chmod(0o755)
     flags = ["--only", "backends", "--depths", "2,4"]
