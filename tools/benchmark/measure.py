@@ -132,11 +132,13 @@ class Bench:
     def round_flags(self) -> list[object]:
         return ["--warmup", WARMUP_SECONDS, "-t", self.round_seconds]
 
-    def round(self, server: Server, instance: Instance) -> Round:
+    def round(self, server: Server, instance: Instance, tries: int = 3) -> Round:
         with instance.resumed():
             before = server.busy_seconds(instance)
             total = self.drive(instance, *instance.workload.client_flags, *self.round_flags)
             busy = server.busy_seconds(instance) - before
+        if not total["iops"] and tries > 1:  # a drive or the whole machine can stall that long
+            return self.round(server, instance, tries - 1)
         if not total["iops"]:
             raise BenchError(f"{server.name} served nothing in a round; raise --round-seconds")
         share = min(1, busy / (WARMUP_SECONDS + total["seconds"]))
