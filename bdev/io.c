@@ -142,7 +142,7 @@ void bdev_submit(struct bdev_channel *channel, struct bdev_io *io)
 static struct bdev_io *finish_run(struct bdev_channel *channel, struct bdev_io *io)
 {
 	uint64_t start_ns = io->start_ns, count = 0, bytes = 0;
-	enum bdev_op op = io->op;
+	uint8_t op = io->op, flags = io->flags; /* so no part of a request joins the run */
 
 	do {
 		struct bdev_io *next = io->next;
@@ -151,7 +151,8 @@ static struct bdev_io *finish_run(struct bdev_channel *channel, struct bdev_io *
 		bytes += io->length;
 		io->done(io);
 		io = next;
-	} while (io && io->start_ns == start_ns && io->op == op && io->status == 0);
+	} while (io && io->start_ns == start_ns && io->op == op && io->flags == flags &&
+		 io->status == 0);
 	channel->in_flight -= count;
 	bdev_counters_add(&channel->counters, op, count, bytes, core_now() - start_ns);
 	return io;

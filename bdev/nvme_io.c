@@ -40,6 +40,8 @@ static inline void send_by(struct bdev_nvme_route *route, struct bdev_io *io)
 	request->iov_count = io->iov_count;
 	request->op = io->op;
 	request->flags = io->flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_REPLAY);
+	if (CORE_UNLIKELY(io->flags & BDEV_IO_REPLAY))
+		request->replayed_ms = io->start_ns / CORE_MSEC;
 	route->in_flight++;
 	nvme_qpair_submit(route->qpair, request);
 }

@@ -217,6 +217,7 @@ static bool carve(struct bdev_channel *channel, struct part *part, struct bdev_i
 		.op = progress->as_writes ? BDEV_OP_WRITE : parent->op,
 		.flags = (parent->flags | BDEV_IO_PART) & ~(progress->flush_due ? BDEV_IO_FUA : 0),
 		.channel = channel,
+		.start_ns = parent->start_ns,
 	};
 	if (io->length == 0) {
 		io->op = BDEV_OP_FLUSH;

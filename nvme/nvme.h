@@ -241,7 +241,7 @@ enum nvme_op {
 enum nvme_request_flag {
 	NVME_REQUEST_FUA = 1 << 0,   /* for writes and zeroing */
 	NVME_REQUEST_UNMAP = 1 << 1, /* zeroing may deallocate */
-	/* A dead process may have sent this write: hold it for one fence. */
+	/* A dead process may have sent this write: hold it for one fence from `replayed_ms`. */
 	NVME_REQUEST_REPLAY = 1 << 3,
 };
 
@@ -268,7 +268,8 @@ struct nvme_request {
 		 * disk.
 		 */
 		int32_t status;
-		uint32_t release_ms; /* the driver's, while it holds the request back */
+		uint32_t replayed_ms; /* with NVME_REQUEST_REPLAY: when it came, by core_now() */
+		uint32_t release_ms;  /* the driver's, while it holds the request back */
 	};
 
 	/* Owned by the driver. */

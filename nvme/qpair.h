@@ -77,9 +77,7 @@ struct nvme_qpair {
 	struct nvme_request_list held; /* each until its `release_ms` */
 	struct core_timer hold_timer;
 	struct core_timer knock_timer;
-	uint64_t give_up_ns;	  /* while not live: when requests stop waiting */
-	uint64_t replay_until_ns; /* see NVME_REQUEST_REPLAY */
-	uint64_t replay_over_ns;  /* a replay after this is of another death */
+	uint64_t give_up_ns; /* while not live: when requests stop waiting */
 	struct core_ratelimit log_limit;
 	struct nvme_dsm_range *ranges; /* by slot */
 	struct iovec *range_iovs;

@@ -30,20 +30,17 @@ void nvme_qpair_hold(struct nvme_qpair *qpair, struct nvme_request *request, uin
 }
 
 /*
- * All that is known of the other server's death is that it came before the first replay: this one
- * may have stood by, attached, for long. What follows soon, such as the rest of a large request,
- * shares that fence.
+ * All that is known of the other server's death is that it came before this replay did: we may have
+ * stood by, attached, for long, and each disk may come from a server of its own.
  */
 void nvme_qpair_replay(struct nvme_qpair *qpair, struct nvme_request *request)
 {
 	uint64_t fence_ns = __atomic_load_n(&qpair->ctrlr->info.fence_ns, __ATOMIC_RELAXED);
+	uint32_t age_ms = (uint32_t)(core_now() / CORE_MSEC) - request->replayed_ms;
+	uint64_t waited_ns = age_ms ? (age_ms - 1) * CORE_MSEC : 0; /* at least */
 
-	if (core_now() >= qpair->replay_over_ns) {
-		qpair->replay_until_ns = core_now() + fence_ns;
-		qpair->replay_over_ns = qpair->replay_until_ns + fence_ns;
-	}
-	if (nvme_request_changes_data(request) && core_now() < qpair->replay_until_ns)
-		nvme_qpair_hold(qpair, request, qpair->replay_until_ns);
+	if (nvme_request_changes_data(request) && waited_ns < fence_ns)
+		nvme_qpair_hold(qpair, request, core_now() + fence_ns - waited_ns);
 	else
 		nvme_qpair_route(qpair, request);
 }

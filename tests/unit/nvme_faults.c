@@ -1,6 +1,7 @@
 /* The NVMe driver on a controller that errs, stalls, dies or is out of reach. */
 #include <errno.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "tests/unit/nvme_rig.h"
 
@@ -284,6 +285,29 @@ UNIT_TEST(test_a_replayed_write_waits_out_the_fence_through_a_layer_and_on_an_ol
 
 	rig_start(&rig, &write, BDEV_OP_WRITE, BDEV_IO_REPLAY);
 	CU_ASSERT_EQUAL(unit_disk_finish(&write.request), 0);
+	CU_ASSERT(SIM_GET(rig.sim, last_write_ns) >= start_ns + FENCE_NS);
+	rig_destroy(&rig);
+}
+
+/* Disks that share a controller may come from servers that died at different times. */
+UNIT_TEST(test_each_replayed_write_waits_a_whole_fence_of_its_own)
+{
+	struct rig rig = { 0 };
+	struct rig_request first, during, after;
+
+	create_fabric(&rig);
+	rig_attach(&rig);
+	rig_start(&rig, &first, BDEV_OP_WRITE, BDEV_IO_REPLAY);
+	usleep(FENCE_NS / 2 / CORE_USEC);
+
+	uint64_t start_ns = core_clock();
+
+	rig_start(&rig, &during, BDEV_OP_WRITE, BDEV_IO_REPLAY);
+	CU_ASSERT_EQUAL(unit_disk_finish(&first.request) + unit_disk_finish(&during.request), 0);
+	CU_ASSERT(SIM_GET(rig.sim, last_write_ns) >= start_ns + FENCE_NS);
+	start_ns = core_clock();
+	rig_start(&rig, &after, BDEV_OP_WRITE, BDEV_IO_REPLAY);
+	CU_ASSERT_EQUAL(unit_disk_finish(&after.request), 0);
 	CU_ASSERT(SIM_GET(rig.sim, last_write_ns) >= start_ns + FENCE_NS);
 	rig_destroy(&rig);
 }
