@@ -117,6 +117,7 @@ static void malloc_commit(void *opened)
 		transfer(channel->disk, io, channel->batch.head);
 		bdev_io_complete(io, 0);
 	}
+	core_now_refresh(); /* so that the requests' latency includes the copies */
 }
 
 static int malloc_open_channel(void *device, struct core_reactor *reactor, void **opened)

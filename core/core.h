@@ -121,6 +121,8 @@ bool core_ratelimit_pass(struct core_ratelimit *limit);
 uint64_t core_clock(void);
 /* On a reactor: the clock as read once for this batch. */
 uint64_t core_now(void);
+/* On a reactor: reads that clock again, after work in a task that has taken long. */
+void core_now_refresh(void);
 
 /* ---- Sets of cores ---- */
 

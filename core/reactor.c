@@ -32,6 +32,11 @@ uint64_t core_now(void)
 	return now_ns;
 }
 
+void core_now_refresh(void)
+{
+	now_ns = core_clock_read();
+}
+
 void core_task_defer(struct core_task *task)
 {
 	if (task->queued)

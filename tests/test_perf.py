@@ -98,6 +98,13 @@ def test_results_add_up():
     assert latency["min"] <= latency["mean"] <= latency["max"]
 
 
+def test_a_ram_disk_s_latency_in_the_server_includes_the_copy(serve):
+    server = serve("--disk", "vm=ram:4M")
+    measure(server.socket("vm"), "-w", "write", "-o", "128k", "-q", 1, "--ios", 200)
+    [stats] = server.rpc("bdev_get_iostat")["bdevs"]
+    assert stats["min_write_latency_ticks"] > 1000  # or one core would copy 128 GB a second
+
+
 def test_the_table_has_a_row_for_each_target_and_a_total():
     with start("--disk", "null:1G", "--disk", "null:1G", "-t", 0.02, "--warmup", 0.01) as process:
         rows = ended(process, 0)[0].splitlines()[1:]
