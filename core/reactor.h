@@ -45,6 +45,7 @@ struct core_reactor {
 	_Alignas(CORE_CACHE_LINE) atomic_bool sleeping;
 	pthread_mutex_t control_senders; /* never taken by a reactor */
 	unsigned claims;		 /* under the set's lock */
+	unsigned new_claims;		 /* likewise: those that its load may not show yet */
 	atomic_uint load_percent;	 /* of the time before `load_taken_ns` that was busy */
 	_Atomic uint64_t load_taken_ns;
 };

@@ -11,15 +11,18 @@
 
 #include "core/reactor.h"
 
-/*
- * Loads within one step count as equal, and the number of queues then decides. A guest starts its
- * queues together and loads them later, so they must not all go where it is a little quieter.
- */
+/* Loads within one step count as equal, and the number of queues then decides. */
 #define LOAD_STEP_PERCENT 20
+/*
+ * A guest starts its queues together and loads them later. So that they do not all go where it is a
+ * little quieter, each counts as half a step for this long.
+ */
+#define NEW_CLAIM_NS CORE_SEC
 
 static struct core_reactor *reactors;
 static unsigned reactor_count;
 static pthread_mutex_t claims_lock = PTHREAD_MUTEX_INITIALIZER;
+static uint64_t new_claims_end_ns;
 
 static int watch(struct core_reactor *reactor, int *fd)
 {
@@ -189,19 +192,26 @@ struct core_reactor *core_reactor_claim(const cpu_set_t *allowed, int numa_node)
 	struct core_reactor *best = NULL;
 	uint64_t best_cost = UINT64_MAX;
 
+	if (core_clock() > new_claims_end_ns) {
+		new_claims_end_ns = core_clock() + NEW_CLAIM_NS;
+		for (unsigned i = 0; i < reactor_count; i++)
+			reactors[i].new_claims = 0;
+	}
 	for (struct core_reactor *reactor = reactors; reactor < reactors + reactor_count;
 	     reactor++) {
 		bool remote = numa_node >= 0 && node_of(reactor) != numa_node;
-		uint64_t steps = load_of(reactor) / LOAD_STEP_PERCENT;
-		uint64_t cost = (uint64_t)remote << 48 | steps << 32 | reactor->claims;
+		uint64_t load = load_of(reactor) / LOAD_STEP_PERCENT * 2 + reactor->new_claims;
+		uint64_t cost = (uint64_t)remote << 48 | load << 32 | reactor->claims;
 
 		if ((!allowed || CPU_ISSET(reactor->cpu, allowed)) && cost < best_cost) {
 			best = reactor;
 			best_cost = cost;
 		}
 	}
-	if (best)
+	if (best) {
 		best->claims++;
+		best->new_claims++;
+	}
 	return best;
 }
 
@@ -209,4 +219,5 @@ void core_reactor_unclaim(struct core_reactor *reactor)
 {
 	CORE_LOCK_SCOPE(&claims_lock);
 	reactor->claims--;
+	reactor->new_claims = CORE_MIN(reactor->new_claims, reactor->claims);
 }

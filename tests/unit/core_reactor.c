@@ -249,12 +249,22 @@ UNIT_TEST(test_a_blocked_job_holds_up_no_other)
 	core_workers_destroy(workers);
 }
 
+static unsigned load_at(unsigned index)
+{
+	struct core_reactor_info info;
+
+	usleep(2000);
+	core_reactor_get_info(core_reactor_at(index), &info);
+	return info.load_percent;
+}
+
 UNIT_TEST(test_queues_spread_over_the_allowed_reactors)
 {
 	struct core_reactor *claimed[4];
 	struct core_reactor_info info;
 	cpu_set_t allowed;
 
+	UNIT_AWAIT(load_at(0) + load_at(core_reactor_count() - 1) < 10);
 	for (int i = 0; i < 4; i++)
 		claimed[i] = core_reactor_claim(NULL, -1);
 	core_reactor_get_info(core_reactor_at(0), &info);
@@ -300,13 +310,20 @@ UNIT_TEST(test_lent_reactor_answers_while_its_borrower_is_away)
 	core_loan_end(loan);
 }
 
-static unsigned load_at(unsigned index)
+UNIT_TEST(test_queues_that_start_together_do_not_all_go_to_the_quieter_reactor)
 {
-	struct core_reactor_info info;
+	static struct source source = { .endless = true };
+	struct core_reactor *claimed[64];
+	unsigned on_busy = 0;
 
-	usleep(2000);
-	core_reactor_get_info(core_reactor_at(index), &info);
-	return info.load_percent;
+	source_add(&source);
+	UNIT_AWAIT(load_at(0) >= 80);
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(claimed); i++)
+		on_busy += (claimed[i] = core_reactor_claim(NULL, -1)) == core_reactor_at(0);
+	CU_ASSERT(on_busy >= 16);
+	source_remove(&source);
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(claimed); i++)
+		core_reactor_unclaim(claimed[i]);
 }
 
 UNIT_TEST(test_a_queue_avoids_a_busy_reactor_until_it_is_idle_again)
