@@ -37,8 +37,12 @@ static unsigned peek(struct vhost_ring *ring, uint16_t heads[VHOST_RING_BATCH])
 	const struct vring_avail *avail = ring->setup.avail;
 	const struct vring_desc *table = ring->setup.desc;
 	unsigned next = ring->avail_next, mask = ring->size - 1;
-	unsigned ready = (uint16_t)(ring->avail_seen - next),
-		 count = CORE_MIN(ready, VHOST_RING_BATCH);
+	unsigned ready = (uint16_t)(ring->avail_seen - next);
+	/*
+	 * A guest that waits for a whole batch and answers with another takes turns with us. Given
+	 * half of one early, it works on that while we serve the rest.
+	 */
+	unsigned count = CORE_MIN(ready, (unsigned)VHOST_RING_BATCH >> ring->was_empty);
 
 	if (CORE_UNLIKELY(ready > ring->size))
 		return fail(ring, "the avail index jumped");
@@ -118,6 +122,7 @@ __attribute__((noinline)) static unsigned take_batch(struct vhost_ring *ring,
 	} else {
 		vhost_inflight_take(&ring->inflight, heads, count);
 		ring->avail_next += count;
+		ring->was_empty = false;
 	}
 	return count;
 }
@@ -128,8 +133,10 @@ unsigned vhost_ring_take(struct vhost_ring *ring, struct vhost_chain *chains[VHO
 	if (ring->avail_seen == ring->avail_next)
 		ring->avail_seen = __atomic_load_n(&ring->setup.avail->idx, __ATOMIC_ACQUIRE);
 	if (ring->broken ||
-	    (ring->avail_seen == ring->avail_next && !vhost_ring_is_replaying(ring)))
+	    (ring->avail_seen == ring->avail_next && !vhost_ring_is_replaying(ring))) {
+		ring->was_empty = true;
 		return 0;
+	}
 	THROUGH_GUEST(acquire);
 	return take_batch(ring, chains);
 }

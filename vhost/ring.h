@@ -33,6 +33,7 @@ struct vhost_ring {
 	uint16_t used_shown;
 	uint16_t replay_next;
 	uint16_t replay_count;
+	bool was_empty;	    /* at the last look */
 	const char *broken; /* why the ring takes no more requests, or NULL */
 
 	char *chains; /* one for each head, `chain_stride` apart */
