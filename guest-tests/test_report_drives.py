@@ -90,6 +90,17 @@ def test_drive_goes_to_vfio_and_back_with_its_bytes(guest, folder, drive):
     assert (state(guest), drive.read_bytes()) == before
 
 
+def test_udev_starts_nothing_on_a_drive_that_goes_back_to_the_kernel(guest, folder, drive):
+    guest.run(f"mkfs.ext4 -qF {NODE}")
+    guest.until(f"udevadm info {NODE} | grep -q ID_FS_TYPE=ext4")
+    report(guest, folder, DRIVE, "--only", "layers")
+    found = guest.run(f"udevadm info {NODE}")
+    assert "SYSTEMD_READY=0" in found
+    assert "ID_FS_TYPE=ext4" not in found
+    guest.run(f"{UDEV} udevadm trigger {NODE}")
+    guest.until(f"udevadm info {NODE} | grep -q ID_FS_TYPE=ext4")
+
+
 def test_preconditioning_overwrites_every_block(guest, folder, drive):
     before = drive.read_bytes()
     runs = report(guest, folder, DRIVE, "--only", "layers", "--allow-writes", "--precondition")

@@ -16,6 +16,7 @@ from experiments.busy import check_free
 from experiments.catalogue import EXPERIMENTS
 from experiments.context import FORMAT, context
 from experiments.drives import NotRestored, tool
+from experiments.kernel import kept_from_udev
 from experiments.plan import Plan
 from experiments.programs import interrupt_once, uninterrupted
 from experiments.progress import say
@@ -151,9 +152,16 @@ def _measure(options: argparse.Namespace, scratch: Path, html: Path) -> int:
             for name in ("cpus", "depths", "seconds", "rounds", "allow_writes", "precondition")
         },
     )
-    storages, raw = parse(options.storage), html.with_suffix(".json")
-    _check(storages, settings, [html, raw])
-    about = context(storages, settings)
+    storages = parse(options.storage)
+    _check(storages, settings, [html, html.with_suffix(".json")])
+    with kept_from_udev(disk for storage in storages for disk in storage.disks):
+        return _run_plan(options, storages, settings, html)
+
+
+def _run_plan(
+    options: argparse.Namespace, storages: list[Storage], settings: Settings, html: Path
+) -> int:
+    about, raw = context(storages, settings), html.with_suffix(".json")
     for storage in storages:
         examine(storage, settings)
     plan, status = Plan(storages, options.only, settings), 0

@@ -17,6 +17,7 @@ from experiments.storage import Disk
 
 KERNEL, VFIO = "nvme", "vfio-pci"
 TOOL = ROOT / "tools/ferrule-nvme"
+SETTLING_SECONDS = 10  # for the helpers that udev runs on a disk that has appeared or been written
 
 
 def _import_tool() -> Any:
@@ -43,6 +44,19 @@ def find(disk: Disk) -> Any:
         raise BenchError(str(refusal)) from refusal
 
 
+def _bind(addresses: list[str]) -> None:
+    """The tool refuses a drive that is in use, as one may be for a moment by a helper of udev's."""
+    deadline = time.monotonic() + SETTLING_SECONDS
+    while True:
+        try:
+            run([TOOL, "bind", *addresses])
+            return
+        except BenchError as error:
+            if "it is in use" not in str(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(0.2)
+
+
 @contextlib.contextmanager
 def _restored(drive: Any) -> Iterator[None]:
     """`ferrule-nvme unbind` would also forget a --persist, and a new bind a --user."""
@@ -56,7 +70,7 @@ def _restored(drive: Any) -> Iterator[None]:
         with uninterrupted():
             try:
                 if driver == VFIO:
-                    run([TOOL, "bind", drive.address])  # which refuses a drive that is in use
+                    _bind([drive.address])
                 else:
                     drive.move_to(driver, "")
                     deadline = time.monotonic() + PATIENCE
@@ -94,7 +108,7 @@ def bound(disks: Sequence[Disk], driver: str) -> Iterator[list[str]]:
             for drive in moving:
                 restorers.enter_context(_restored(drive))
             if moving and driver == VFIO:
-                run([TOOL, "bind", *addresses])
+                _bind(addresses)
             elif moving:
                 tool.load_module(KERNEL)
                 for drive in moving:

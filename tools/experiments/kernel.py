@@ -1,6 +1,7 @@
 """Gives an NVMe namespace to the kernel's driver or initiator for a while, as a block device."""
 
 import contextlib
+import itertools
 import os
 import re
 import socket
@@ -10,11 +11,12 @@ from pathlib import Path
 
 from benchmark.process import BenchError
 from experiments import drives
-from experiments.drives import NotRestored, tool
+from experiments.drives import SETTLING_SECONDS, NotRestored, tool
 from experiments.programs import PATIENCE, Unsupported, run, spell, uninterrupted
 from experiments.storage import PATHS, Disk
 
 UDEV = Path("/run/udev")
+_rule_numbers = itertools.count()
 
 
 def controllers(nqn: str) -> set[Path]:
@@ -41,7 +43,7 @@ def _left_alone(attribute: str, value: str) -> Iterator[None]:
     if not (UDEV / "control").exists():
         yield
         return
-    rule = UDEV / f"rules.d/61-ferrule-report-{os.getpid()}.rules"
+    rule = UDEV / f"rules.d/61-ferrule-report-{os.getpid()}-{next(_rule_numbers)}.rules"
     match = re.sub(r"[^\w.:-]", "?", value, flags=re.ASCII)
     rule.parent.mkdir(exist_ok=True)
     try:
@@ -52,7 +54,20 @@ def _left_alone(attribute: str, value: str) -> Iterator[None]:
         run(["udevadm", "control", "--reload"])
         yield
     finally:
-        rule.unlink(missing_ok=True)
+        with uninterrupted():
+            with contextlib.suppress(BenchError):  # it may not have seen the last arrival yet
+                run(["udevadm", "settle", f"--timeout={SETTLING_SECONDS}"])
+            rule.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def kept_from_udev(disks: Iterable[Disk]) -> Iterator[None]:
+    """A PCIe drive of the kernel's goes back to it after each stage, as if it were plugged in."""
+    with contextlib.ExitStack() as stack:
+        for drive in {drives.find(disk) for disk in disks if disk.kind == "pcie"}:
+            if drive.driver == drives.KERNEL and os.geteuid() == 0:
+                stack.enter_context(_left_alone("serial", drive.attribute("serial")))
+        yield
 
 
 def _connect_command(disk: Disk) -> list[object]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from benchmark.process import BenchError
 from experiments import guest, host, server
 from experiments.busy import check_free
-from experiments.drives import NotRestored, tool
+from experiments.drives import SETTLING_SECONDS, NotRestored, tool
 from experiments.host import Rig
 from experiments.jobs import Route
 from experiments.plan import Plan, Run
@@ -16,8 +16,6 @@ from experiments.progress import Progress, say
 from experiments.settings import Settings
 from experiments.storage import Storage
 from lab.qemu import GuestError
-
-SETTLING_SECONDS = 10  # for the helpers that udev runs on a disk that has appeared or been written
 
 
 def _explain(error: Exception) -> str:
