@@ -176,6 +176,7 @@ UNIT_TEST(test_a_full_file_system_fails_only_the_write_that_needs_space)
 
 	CU_ASSERT_FATAL(CREATE(1, "disk", image) == 0);
 	unit_disk_open(&disk, "disk", 0);
+	CU_ASSERT(unit_disk_do(&disk, BDEV_OP_WRITE, 0, 4096, data, 0) == 0);
 	CU_ASSERT(unit_disk_do(&disk, BDEV_OP_WRITE, 0, SIZE, data, 0) == -ENOSPC);
 	CU_ASSERT(unit_disk_do(&disk, BDEV_OP_WRITE, 0, 4096, data, 0) == 0);
 	CU_ASSERT(unit_disk_do(&disk, BDEV_OP_FLUSH, 0, 0, NULL, 0) == 0);
