@@ -21,6 +21,7 @@ class Point:
     p50_us: float
     p99_us: float
     cpu_percent: float
+    requests: int
 
     @property
     def saturated(self) -> bool:
@@ -41,7 +42,7 @@ def _round(bench: Bench, instance: Instance, rate: int) -> Point:
         share = instance.cpu_share(seconds)
         total = bench.total(instance, client)
     p50, p99 = (total["latency_ns"][it] / 1000 for it in ("p50", "p99"))
-    return Point(rate, total["iops"], p50, p99, share * 100)
+    return Point(rate, total["iops"], p50, p99, share * 100, total["reads"])
 
 
 def _median(points: list[Point]) -> Point:

@@ -137,7 +137,8 @@ class Bench:
             before = server.busy_seconds(instance)
             total = self.drive(instance, *instance.workload.client_flags, *self.round_flags)
             busy = server.busy_seconds(instance) - before
-        if not total["iops"] and tries > 1:  # a drive or the whole machine can stall that long
+        # A drive can stall for a whole round, whichever server has its turn.
+        if not total["iops"] and tries > 1 and instance.workload.storage in ("aio", "uring"):
             return self.round(server, instance, tries - 1)
         if not total["iops"]:
             raise BenchError(f"{server.name} served nothing in a round; raise --round-seconds")

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from benchmark.curve import Point
 from experiments import charts
 
-HEADLINE = ("null-qd1", "null-qd32", "null-qd128", "ram-write", "file-aio")
+HEADLINE = ("null-qd1", "null-qd32", "null-qd128", "null-interrupts", "file-aio")
 NAMES = {"ferrule": "Ferrule", "spdk": "SPDK", "spdk-interrupt-mode": "SPDK, interrupt mode"}
 CURVE_SIZE = (4.4, 3.3)
 

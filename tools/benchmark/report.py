@@ -11,6 +11,8 @@ from benchmark.limits import Accuracy
 from benchmark.measure import Comparison, Footprint
 from benchmark.stats import Figure, Spread
 
+REQUESTS_FOR_P99 = 500
+
 
 def hardware() -> dict[str, object]:
     cpuinfo = Path("/proc/cpuinfo").read_text()
@@ -65,6 +67,8 @@ def speed_table(comparisons: list[Comparison], servers: list[str]) -> str:
         notes.append(f"* {ours} was left waiting for the client, so its figure is a lower bound.")
     if any(result.workload.storage == "null" for result in comparisons):
         notes.append("A null disk shows what the server costs, not what a guest will see.")
+    if any(result.workload.storage == "ram" for result in comparisons):
+        notes.append(f"{ours} asks for transparent huge pages for a RAM disk, and SPDK does not.")
     return "\n\n".join([_table(rows), *notes])
 
 
@@ -89,7 +93,8 @@ def curve_table(title: str, curves: Curves) -> str:
     rows = [[title, "Server", "Served", "Median, µs", "99%, µs", "CPU"]]
     for points in zip(*curves.values(), strict=True):
         for name, it in zip(curves, points, strict=True):
-            figures = [f"{it.p50_us:.1f}", f"{it.p99_us:.1f}", f"{it.cpu_percent:.1f}%"]
+            p99 = f"{it.p99_us:.1f}" if it.requests >= REQUESTS_FOR_P99 else "-"
+            figures = [f"{it.p50_us:.1f}", p99, f"{it.cpu_percent:.1f}%"]
             offered = rate(it.offered) if it.offered else "no limit"
             rows.append([offered, name, rate(it.iops), *figures])
     return _table(rows)
