@@ -36,7 +36,7 @@ def answer_once(listener, replies):
 RESPONSE = struct.pack("<BBBBI12xHH", 5, 0, 24, 0, 24, 0x0777, 0)
 PEERS = {
     "closes": ([None], {}, "closed before any answer"),
-    "silent": ([], {"fabrics_connect_timeout_us": 200_000}, "open but silent"),
+    "silent": ([], {}, "open but silent"),
     "http": ([b"HTTP/1.1 400 Bad Request\r\n\r\n"], {}, "no NVMe/TCP target"),
     "no-digests": ([greeting()], {"ddgst": True}, r"data digest \(ddgst\)"),
     "tiny-pdus": ([greeting(max_h2c_data=0)], {}, "MAXH2CDATA 0"),
@@ -50,6 +50,8 @@ PEERS = {
 def test_bad_peer_fails_the_attach_with_its_cause(serve, peer):
     replies, params, words = PEERS[peer]
     server = serve()
+    if not replies:
+        server.rpc("bdev_nvme_set_options", tcp_connect_timeout_ms=200)
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         listener.settimeout(TIMEOUT)
         played = pool.submit(answer_once, listener, replies)
