@@ -80,6 +80,11 @@ def state(guest):
     )
 
 
+def let_udev_find_ext4(guest):
+    guest.run(f"{UDEV} udevadm trigger {NODE}")
+    guest.until(f"udevadm info {NODE} | grep -q ID_FS_TYPE=ext4")
+
+
 def test_drive_goes_to_vfio_and_back_with_its_bytes(guest, folder, drive):
     before = state(guest), drive.read_bytes()
     runs = report(guest, folder, DRIVE, "--only", "scaling,layers,depths")
@@ -92,13 +97,12 @@ def test_drive_goes_to_vfio_and_back_with_its_bytes(guest, folder, drive):
 
 def test_udev_starts_nothing_on_a_drive_that_goes_back_to_the_kernel(guest, folder, drive):
     guest.run(f"mkfs.ext4 -qF {NODE}")
-    guest.until(f"udevadm info {NODE} | grep -q ID_FS_TYPE=ext4")
+    let_udev_find_ext4(guest)
     report(guest, folder, DRIVE, "--only", "layers")
     found = guest.run(f"udevadm info {NODE}")
     assert "SYSTEMD_READY=0" in found
     assert "ID_FS_TYPE=ext4" not in found
-    guest.run(f"{UDEV} udevadm trigger {NODE}")
-    guest.until(f"udevadm info {NODE} | grep -q ID_FS_TYPE=ext4")
+    let_udev_find_ext4(guest)
 
 
 def test_preconditioning_overwrites_every_block(guest, folder, drive):
@@ -122,7 +126,7 @@ def test_mounted_drive_is_refused_by_address_and_by_name(guest, folder, drive):
 
 def test_interrupt_gives_a_bound_drive_back_to_its_user(guest, folder, drive):
     guest.run(f"mkfs.ext4 -qF {NODE}")
-    guest.until(f"udevadm info {NODE} | grep -q ID_FS_TYPE=ext4")
+    let_udev_find_ext4(guest)
     guest.run(f"tools/ferrule-nvme bind --user 1234 --persist {DRIVE}")
     before = state(guest)
     job = guest.start("exec " + command(folder, DRIVE, "--only", "depths", "--seconds", "8"))

@@ -58,6 +58,7 @@ def _left_alone(attribute: str, value: str) -> Iterator[None]:
             with contextlib.suppress(BenchError):  # it may not have seen the last arrival yet
                 run(["udevadm", "settle", f"--timeout={SETTLING_SECONDS}"])
             rule.unlink(missing_ok=True)
+            run(["udevadm", "control", "--reload"])
 
 
 @contextlib.contextmanager
