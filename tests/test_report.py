@@ -100,6 +100,12 @@ def test_without_the_flag_nothing_opens_the_storage_for_writing(workdir, image):
             assert sum(count for _, count in sample["histogram_ns"]) > 0
 
 
+def test_on_a_file_ferrule_and_the_kernel_take_turns(workdir, image):
+    progress = report(workdir, source(image), "--only", "depths", "--rounds", 2, "--json-only")
+    assert progress.index("libaio") < progress.rindex("ferrule-perf")
+    assert progress.index("ferrule-perf") < progress.rindex("libaio")
+
+
 def test_the_option_ro_outranks_the_flag(workdir, image):
     flags = ["--allow-writes", "--precondition", "--only", "backends", "--json-only"]
     with untouched(image):

@@ -91,6 +91,12 @@ def on_kernel(storage: Storage, settings: Settings) -> Iterator[Rig]:
         yield lambda job: _fio(job, settings, before, f"ioengine={job.tool}", f"filename={path}")
 
 
+@contextlib.contextmanager
+def on_either(storage: Storage, settings: Settings) -> Iterator[Rig]:
+    with on_ferrule(storage, settings) as ours, on_kernel(storage, settings) as theirs:
+        yield lambda job: (theirs if job.route.through_kernel else ours)(job)
+
+
 def fill(storage: Storage, settings: Settings, load: Load, passes: int) -> Prepared:
     """Writes each disk's capacity this many times over. It shows its own progress."""
     requests = max(disk.facts.size for disk in storage.disks) // (load.kib << 10) * passes

@@ -7,7 +7,7 @@ from typing import Any
 from experiments.catalogue import EXPERIMENTS
 from experiments.jobs import STREAM_WRITE, WRITE, Job, Route, Sample
 from experiments.settings import Settings
-from experiments.storage import MEMORY, TITLES, Storage
+from experiments.storage import MEMORY, PATHS, TITLES, Storage
 from experiments.support import obstacle
 
 FILL_BYTES_PER_SECOND = {STREAM_WRITE: 1.5e9, WRITE: 0.5e9}  # a guess, for the time left
@@ -27,12 +27,6 @@ class Run:
     rounds: list[Sample] = field(default_factory=list)
 
     @property
-    def stage(self) -> tuple[int, bool, bool, int]:
-        """Runs of a stage share their set-up. Reads come first, since writes leave a drive busy."""
-        late = self.job.load == WRITE if self.passes else self.job.load.writes
-        return (self.storage, late, not self.passes, list(Route).index(self.job.route))
-
-    @property
     def pending(self) -> bool:
         return self.status == "unfinished"
 
@@ -49,6 +43,14 @@ class Plan:
         for index, storage in enumerate(storages):
             if settings.precondition and storage.kind not in MEMORY:
                 self._precondition(index, storage)
+
+    def stage(self, run: Run) -> tuple[int, bool, bool, int]:
+        """Runs of a stage share their set-up. Reads come first, since writes leave a drive busy."""
+        late = run.job.load == WRITE if run.passes else run.job.load.writes
+        route = run.job.route
+        if route == Route.KERNEL and self.storages[run.storage].kind in PATHS:
+            route = Route.FERRULE  # no driver changes, so the two can take turns
+        return (run.storage, late, not run.passes, list(Route).index(route))
 
     def _add(self, run: Run) -> None:
         if reason := obstacle(run.job, self.storages[run.storage], self.settings):

@@ -14,7 +14,7 @@ from experiments.plan import Plan, Run
 from experiments.programs import Unsupported
 from experiments.progress import Progress, say
 from experiments.settings import Settings
-from experiments.storage import Storage
+from experiments.storage import PATHS, Storage
 from lab.qemu import GuestError
 
 
@@ -39,7 +39,7 @@ def examine(storage: Storage, settings: Settings) -> None:
 class Runner:
     def __init__(self, plan: Plan, save: Callable[[], None]) -> None:
         self._plan, self._save, self._settings = plan, save, plan.settings
-        self._runs = sorted((run for run in plan.runs if run.pending), key=lambda run: run.stage)
+        self._runs = sorted((run for run in plan.runs if run.pending), key=plan.stage)
         self._progress = Progress(
             [run.seconds for run in self._runs for _ in range(self._rounds(run))]
         )
@@ -51,6 +51,8 @@ class Runner:
         storage, settings = self._plan.storages[run.storage], self._settings
         writes = run.job.load.writes
         match run.job.route:
+            case Route.FERRULE | Route.KERNEL if storage.kind in PATHS:
+                return host.on_either(storage, settings)
             case Route.FERRULE:
                 return host.on_ferrule(storage, settings)
             case Route.KERNEL:
@@ -103,7 +105,7 @@ class Runner:
                 runs.reverse()
 
     def run(self) -> None:
-        for _, runs in itertools.groupby(self._runs, lambda run: run.stage):
+        for _, runs in itertools.groupby(self._runs, self._plan.stage):
             try:
                 self._stage(list(runs))
             except NotRestored:
