@@ -362,6 +362,8 @@ typedef int bdev_nvme_guard_fn(const char *name, const struct nvme_ns_info *ns,
 			       const struct nvme_ctrlr_info *path);
 /* Call it before the first attach. */
 void bdev_nvme_set_guard(bdev_nvme_guard_fn *guard);
+/* Told when bdev_nvme_list() has a new bdev, which is after BDEV_EVENT_ADDED. It must not wait. */
+void bdev_nvme_set_listed(void (*listed)(void));
 
 /* For one bdev, until it is deleted. */
 int bdev_nvme_set_multipath(const char *bdev, const struct bdev_nvme_multipath *multipath);

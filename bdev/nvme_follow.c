@@ -5,6 +5,14 @@
 
 #include "bdev/nvme.h"
 
+static void (*tell_listed)(void);
+
+void bdev_nvme_set_listed(void (*listed)(void))
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	tell_listed = listed;
+}
+
 static void drop_route(struct bdev_nvme_ctrlr *controller, struct bdev_nvme_disk *disk,
 		       unsigned index)
 {
@@ -58,6 +66,8 @@ static int add_disk(struct bdev_nvme_ctrlr *controller, unsigned index, const st
 		controller->served = *info;
 	disk->routes = 1U << index;
 	TAILQ_INSERT_TAIL(&controller->disks, disk, link);
+	if (tell_listed)
+		tell_listed();
 	return 0;
 }
 

@@ -64,3 +64,15 @@ def test_namespace_of_a_disk_flag_is_remembered_too(target, folder):
     with Server(folder, *args) as server:
         wait_for(lambda: "remove its line" in server.log(), "the refusal")
         assert names(server) == []
+
+
+@pytest.mark.slow
+def test_identity_is_saved_whenever_in_the_start_the_namespace_appears(target, folder):
+    subsystem = target.subsystem()
+    subsystem.namespace()
+    disk = f"vm=nvme+tcp://127.0.0.1:{target.port(subsystem).outside}/{subsystem.nqn}"
+    state = folder / "race.json"
+    for _ in range(300):
+        with Server(folder, f"--state-file={state}", f"--disk={disk}"):
+            wait_for(lambda: disk in state.read_text(), "the identity")
+        state.unlink()

@@ -214,10 +214,15 @@ int server_state_open(const char *path)
 	return 1;
 }
 
+static void post_news(void)
+{
+	sem_post(&state.news);
+}
+
 static void hear(struct bdev_listener *self, const char *name, enum bdev_event event)
 {
 	if (event == BDEV_EVENT_ADDED)
-		sem_post(&state.news);
+		post_news();
 }
 
 static struct bdev_listener listener = { .notify = hear };
@@ -248,6 +253,7 @@ int server_state_start(void)
 	}
 	sem_init(&state.news, 0, 1);
 	bdev_listener_add(&listener);
+	bdev_nvme_set_listed(post_news);
 	if ((rc = core_thread_start(&state.thread, "state", follow, NULL)) < 0)
 		bdev_listener_remove(&listener);
 	state.running = rc == 0;
