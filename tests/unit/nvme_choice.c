@@ -1,7 +1,7 @@
 /* The multipath policies. A string has one letter for each route: 'a' is the oldest. */
 #include <string.h>
 
-#include "bdev/nvme.h"
+#include "bdev/modules/nvme/internal.h"
 #include "tests/unit/unit.h"
 
 static struct bdev_nvme_channel channel;

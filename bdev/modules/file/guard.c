@@ -13,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "bdev/file.h"
+#include "bdev/modules/file/file.h"
 
 #define QEMU_WRITES 101
 #define QEMU_FORBIDS_WRITES 201

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bdev/nvme.h"
+#include "bdev/modules/nvme/internal.h"
 
 int bdev_nvme_get_path_status(const char *name, const struct nvme_transport_id *match,
 			      struct bdev_nvme_path_status *status)

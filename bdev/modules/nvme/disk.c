@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "bdev/nvme.h"
+#include "bdev/modules/nvme/internal.h"
 
 struct bdev_nvme_mapping {
 	struct core_dma_region *region;

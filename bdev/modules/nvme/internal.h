@@ -1,8 +1,8 @@
 /*
- * The nvme module. nvme_ctrlr.c keeps the named controllers and their paths; nvme_follow.c has a
- * thread for each, that tracks their namespaces; nvme_disk.c makes a bdev of a namespace and the
- * *routes* to it, one for each path that has it; nvme_io.c sends each request by the route that
- * nvme_choice.c picks; nvme_report.c tells of all this.
+ * The nvme module. ctrlr.c keeps the named controllers and their paths; follow.c has a
+ * thread for each, that tracks their namespaces; disk.c makes a bdev of a namespace and the
+ * *routes* to it, one for each path that has it; io.c sends each request by the route that
+ * choice.c picks; report.c tells of all this.
  */
 #pragma once
 
@@ -115,7 +115,7 @@ struct bdev_nvme_ctrlr {
 extern pthread_mutex_t bdev_nvme_lock;
 extern TAILQ_HEAD(bdev_nvme_ctrlr_list, bdev_nvme_ctrlr) bdev_nvme_controllers;
 
-/* nvme_ctrlr.c, for holders of that lock. */
+/* ctrlr.c, for holders of that lock. */
 
 /* Returns NULL, with a message, if there is none. */
 struct bdev_nvme_ctrlr *bdev_nvme_find(const char *name);
@@ -123,7 +123,7 @@ struct bdev_nvme_ctrlr *bdev_nvme_find(const char *name);
 bool bdev_nvme_path_matches(const struct bdev_nvme_path *path,
 			    const struct nvme_transport_id *match);
 
-/* nvme_follow.c: the controller's thread, and two calls for holders of the change lock. */
+/* follow.c: the controller's thread, and two calls for holders of the change lock. */
 
 void *bdev_nvme_follow(void *controller);
 /* Brings one path's routes up to date. It does all that it can, and returns the last failure. */
@@ -131,7 +131,7 @@ int bdev_nvme_follow_path(struct bdev_nvme_ctrlr *controller, unsigned index);
 /* Drops one path's routes: all of them, or those whose namespaces are removed. */
 void bdev_nvme_drop_routes(struct bdev_nvme_ctrlr *controller, unsigned index, bool all);
 
-/* nvme_disk.c, for control threads. */
+/* disk.c, for control threads. */
 
 int bdev_nvme_disk_create(const char *name, const struct bdev_nvme_ctrlr *controller,
 			  unsigned index, const struct nvme_ns *ns, struct bdev_nvme_disk **disk);
@@ -143,12 +143,12 @@ int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, const struct bdev_nvme
 void bdev_nvme_disk_remove_route(struct bdev_nvme_disk *disk, unsigned index);
 void bdev_nvme_disk_resize(struct bdev_nvme_disk *disk, uint64_t size);
 
-/* nvme_io.c, on the channel's reactor. */
+/* io.c, on the channel's reactor. */
 
 void bdev_nvme_submit(void *channel, struct bdev_io *io);
 void bdev_nvme_retry(struct core_timer *timer);
 /* Brings each route's `reach` up to date, and returns the best. */
 enum nvme_reach bdev_nvme_survey(struct bdev_nvme_channel *channel);
 
-/* nvme_choice.c: picks the route for one request, among those whose `reach` is `best`. */
+/* choice.c: picks the route for one request, among those whose `reach` is `best`. */
 struct bdev_nvme_route *bdev_nvme_choose(struct bdev_nvme_channel *channel, enum nvme_reach best);

@@ -1,7 +1,7 @@
 /* Sending a bdev's request down one of its routes, and down another if that one fails. */
 #include <errno.h>
 
-#include "bdev/nvme.h"
+#include "bdev/modules/nvme/internal.h"
 
 #define RETRY_NS (20 * CORE_MSEC)
 

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "bdev/nvme.h"
+#include "bdev/modules/nvme/internal.h"
 
 #define NAME_ROOM (BDEV_NAME_MAX - 11) /* leaves room for "n" and any namespace id */
 #define WAIT_STEP_NS (20 * CORE_MSEC)

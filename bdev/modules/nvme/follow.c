@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "bdev/nvme.h"
+#include "bdev/modules/nvme/internal.h"
 
 static void (*tell_listed)(void);
 

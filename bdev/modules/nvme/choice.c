@@ -1,5 +1,5 @@
 /* The multipath policies. They see only the channel, and ask nothing of the driver. */
-#include "bdev/nvme.h"
+#include "bdev/modules/nvme/internal.h"
 
 /* Looks from the route after `after`, so that equals take turns; with NULL, from the first. */
 static struct bdev_nvme_route *search(const struct bdev_nvme_channel *channel, enum nvme_reach best,

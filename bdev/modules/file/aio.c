@@ -3,7 +3,7 @@
 #include <libaio.h>
 #include <string.h>
 
-#include "bdev/file.h"
+#include "bdev/modules/file/file.h"
 
 #define DEPTH 128
 /* The kernel makes room for twice the events that it charges to fs.aio-max-nr. */
