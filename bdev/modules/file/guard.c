@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <unistd.h>
 
 #include "bdev/modules/file/file.h"
@@ -119,8 +120,13 @@ static int fail_to_lock(const struct file_device *file)
 
 static int lock_for_writing(struct file_device *file, bool allow_shared, struct writers *writers)
 {
-	off_t slot = (off_t)getpid() << SLOT_PID_SHIFT | arc4random_uniform(1U << SLOT_PID_SHIFT);
 	struct flock lock;
+	uint32_t random_bits;
+
+	if (getrandom(&random_bits, sizeof random_bits, 0) < 0)
+		return core_fail(-errno, "%s: no random number for its lock: %m", file->path);
+
+	off_t slot = (off_t)getpid() << SLOT_PID_SHIFT | random_bits % (1U << SLOT_PID_SHIFT);
 
 	/* Lock first and look second, so that of two servers starting at once, one sees the other.
 	 */
