@@ -5,11 +5,16 @@ from pathlib import Path
 
 import pytest
 
+from lab import accelerator
 from lab.kernel import CHECKOUT, host
 
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=50, help="how often the soak kills the server")
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(accelerator.describe())
 
 
 @pytest.fixture(scope="module")

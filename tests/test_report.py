@@ -16,6 +16,7 @@ from experiments.busy import check_free
 from experiments.jobs import TOO_SHORT
 from experiments.storage import Disk, parse_disk
 from harness.server import BUILD, ROOT
+from lab.accelerator import why_emulated
 
 AWKWARD = "<img src=x>a:b,c ${HOME}$\\frac$ 'é\".img"
 QUICK = ["--seconds", 0.05, "--warmup", 0, "--rounds", 1, "--depths", 2]
@@ -208,5 +209,5 @@ def test_both_guests_get_the_storage_read_only(workdir, image):
         report(workdir, source(image), "--only", "guest", "--seconds", 0.3)
     done = [run for run in runs(workdir) if run["status"] == "done"]
     assert [run["job"]["route"] for run in done] == ["ferrule-guest", "qemu-guest"] * 3
-    emulated = not os.access("/dev/kvm", os.R_OK | os.W_OK)
+    emulated = bool(why_emulated())
     assert ("IOPS (emulated)" in Page(workdir / "r.html").text) == emulated

@@ -6,11 +6,13 @@ import tempfile
 from pathlib import Path
 
 from harness.server import Server, wait_for
+from lab import accelerator
 from lab.fio import verify_command
 from lab.guest import Guest
+from lab.qemu import GuestError
 
 
-def main() -> int:
+def demonstrate() -> None:
     with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
         with Path(folder, "disk.img").open("wb") as image:
             image.truncate(1 << 30)
@@ -18,7 +20,8 @@ def main() -> int:
         with Server(folder, "--disk", "vm0=disk.img") as server:
             wait_for(lambda: server.output().endswith("\n"), "QEMU's arguments")
             arguments = server.output().strip()
-            print(f"{arguments}\n\nBooting a guest with these QEMU arguments...")
+            print(f"{arguments}\n\n{accelerator.describe()}")
+            print("Booting a guest with these QEMU arguments...")
             devices = shlex.split(arguments)
             with Guest(*devices, memory=None, modules=["virtio_blk"], programs=["fio"]) as guest:
                 command = verify_command(f"/dev/{guest.disk('vm0')}", "--bs=4k --size=32M")
@@ -26,11 +29,20 @@ def main() -> int:
                 status, output = guest.attempt(command)
     print(output)
     if status:
-        print(f"fio failed with status {status}.")
-        return 1
+        raise GuestError(f"fio failed with status {status}")
     print("Verified: the guest read back every block that it wrote.")
     if guest.emulated:
-        print("The guest was emulated (no usable KVM): these figures show QEMU's speed, not ours.")
+        print("The guest was emulated: these figures show QEMU's speed, not ours.")
+
+
+def main() -> int:
+    try:
+        demonstrate()
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        print(f"demo: {str(error).strip() or repr(error)}", file=sys.stderr)
+        return 1
     return 0
 
 

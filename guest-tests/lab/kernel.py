@@ -5,6 +5,7 @@ import os
 import shutil
 import struct
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -78,4 +79,7 @@ def _unpack(deb: Path, root: Path) -> None:
 
 
 if __name__ == "__main__":
-    Kernel()
+    try:
+        Kernel()
+    except (OSError, RuntimeError) as error:
+        sys.exit(f"cannot fetch the guests' kernel: {str(error).strip()}")

@@ -1,12 +1,13 @@
 """One QEMU process, its monitor (QMP), and the serial port that carries commands to its guest."""
 
 import json
-import os
 import socket
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from lab import accelerator
 
 TIMEOUT = 180.0  # seconds; generous, since an emulated guest may share a busy machine
 
@@ -23,13 +24,12 @@ class Qemu:
         monitor, far_monitor = socket.socketpair()
         self.port, far_port = socket.socketpair()
         monitor.settimeout(TIMEOUT)
-        kvm = os.access("/dev/kvm", os.R_OK | os.W_OK)
         command = [
             *("setpriv", "--pdeathsig", "KILL"),  # no guest outlives a killed test run
-            os.environ.get("FERRULE_QEMU", "qemu-system-x86_64"),
+            accelerator.QEMU,
             *("-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
-            *(("-accel", "kvm,kernel-irqchip=split") if kvm else ()),  # as an IOMMU needs it
-            *("-accel", "tcg", "-cpu", "max", "-machine", "q35,sata=off,smbus=off"),
+            *accelerator.arguments(),
+            *("-cpu", "max", "-machine", "q35,sata=off,smbus=off"),
             *("-serial", "stdio"),
             *arguments,
             *("-chardev", f"socket,id=lab-qmp,fd={far_monitor.fileno()}"),

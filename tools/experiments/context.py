@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from experiments.programs import run, spell
 from experiments.settings import ROOT, Settings
 from experiments.storage import Storage
 from experiments.support import qemu
+from lab.accelerator import why_no_kvm
 
 FORMAT = 1
 
@@ -78,7 +78,7 @@ def context(storages: list[Storage], settings: Settings) -> dict[str, Any]:
         "machine": {
             "Host": describe(machine),
             "CPU governor": tool.read(governor) or "none",
-            "KVM": "usable" if os.access("/dev/kvm", os.R_OK | os.W_OK) else "not usable",
+            "KVM": "not usable" if why_no_kvm() else "usable",
         },
         "versions": {
             "Ferrule": _first_line(settings.server, "--version"),
