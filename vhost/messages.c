@@ -194,7 +194,10 @@ static int set_log_base(struct vhost_device *device, struct vhost_message *messa
 
 /* ---- The inflight area ---- */
 
-static int measure_inflight(const struct vhost_message *message, uint64_t *size)
+/* QEMU 10 asks for an area of its `queue-size`, and then lets the guest make rings this large. */
+#define MIN_INFLIGHT_ENTRIES 1024
+
+static int check_inflight_shape(const struct vhost_message *message)
 {
 	unsigned queues = message->payload.inflight.queue_count;
 	unsigned entries = message->payload.inflight.queue_size;
@@ -203,19 +206,35 @@ static int measure_inflight(const struct vhost_message *message, uint64_t *size)
 	    entries > VHOST_MAX_QUEUE_SIZE)
 		return core_fail(-EINVAL, "%u queues of %u are past the limits; use up to %d of %d",
 				 queues, entries, VHOST_MAX_QUEUES, VHOST_MAX_QUEUE_SIZE);
-	*size = queues * vhost_inflight_region_size(entries);
 	return 0;
+}
+
+static uint64_t inflight_size(const struct vhost_message *message, unsigned entries)
+{
+	return message->payload.inflight.queue_count * vhost_inflight_region_size(entries);
+}
+
+/* The entries that each queue has in an area that this server makes. */
+static unsigned new_inflight_entries(const struct vhost_message *message)
+{
+	return CORE_MAX(message->payload.inflight.queue_size, MIN_INFLIGHT_ENTRIES);
 }
 
 static int set_inflight_fd(struct vhost_device *device, struct vhost_message *message)
 {
 	struct vhost_session_info info = { 0 };
 	struct core_dma_region *area;
-	uint64_t size;
-	int rc = measure_inflight(message, &size);
+	unsigned entries = new_inflight_entries(message);
+	int rc = check_inflight_shape(message);
 
 	if (rc < 0)
 		return rc;
+	/* Release 0.1 made areas of just the entries asked for. Only the size tells them apart. */
+	if (message->payload.inflight.size != inflight_size(message, entries))
+		entries = message->payload.inflight.queue_size;
+
+	uint64_t size = inflight_size(message, entries);
+
 	vhost_device_get_info(device, &info);
 	if (info.running)
 		return core_fail(-EBUSY, "the inflight area cannot change while a queue runs");
@@ -230,17 +249,18 @@ static int set_inflight_fd(struct vhost_device *device, struct vhost_message *me
 	core_dma_put(device->inflight);
 	device->inflight = area;
 	device->inflight_queues = message->payload.inflight.queue_count;
-	device->inflight_entries = message->payload.inflight.queue_size;
+	device->inflight_entries = entries;
 	return 0;
 }
 
 /* The front end hands the area back with SET_INFLIGHT_FD, to this server as to the next. */
 static int get_inflight_fd(struct vhost_device *device, struct vhost_message *message)
 {
-	int rc = measure_inflight(message, &message->payload.inflight.size);
+	int rc = check_inflight_shape(message);
 
 	if (rc < 0)
 		return rc;
+	message->payload.inflight.size = inflight_size(message, new_inflight_entries(message));
 	message->payload.inflight.offset = 0;
 	message->fds[0] = memfd_create("ferrule-inflight", MFD_CLOEXEC);
 	if (message->fds[0] < 0 ||

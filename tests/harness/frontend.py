@@ -73,10 +73,10 @@ class FrontEnd:
     def set_features(self):
         self.tell(Message.SET_FEATURES, self.features | (Feature.LOG_ALL if self.log else 0))
 
-    def share_inflight(self):
+    def share_inflight(self, queue_size=None):
         """Hands over the inflight area, after asking for one if there is none."""
         if not self.inflight:
-            shape = len(self.rings), self.rings[0].size
+            shape = len(self.rings), queue_size or self.rings[0].size
             self.connection.send(Message.GET_INFLIGHT_FD, InflightArea.PAYLOAD.pack(0, 0, *shape))
             payload, (fd,) = self.connection.reply(Message.GET_INFLIGHT_FD)
             self.inflight = InflightArea(fd, *InflightArea.PAYLOAD.unpack(payload)[:2], *shape)
