@@ -178,7 +178,8 @@ class Rig:
         return Usage(
             descriptors=len(os.listdir(self.proc / "fd")),
             sessions=sum(task["Name"].startswith("disk") for task in self.threads()),
-            shared_mappings=sum(line.split()[1].endswith("s") for line in mappings),
+            # An aio context is kept for the next channel.
+            shared_mappings=sum(m.split()[1].endswith("s") and "[aio]" not in m for m in mappings),
             mappings=len(mappings),
             resident=int(status["RssAnon"].split()[0]) * KIB,
         )

@@ -1,6 +1,7 @@
 /* The libaio engine. */
 #include <errno.h>
 #include <libaio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "bdev/modules/file/file.h"
@@ -16,32 +17,67 @@ struct aio_ring {
 	struct io_event events[];
 };
 
+struct aio_context {
+	io_context_t id;
+	SLIST_ENTRY(aio_context) link;
+};
+
 struct aio_channel {
 	struct file_channel common;
-	io_context_t context;
+	io_context_t id; /* a copy of the context's, for the data path */
+	struct aio_context *context;
 	int queued;
 	struct iocb *batch[DEPTH];
 	struct iocb iocbs[DEPTH]; /* the kernel copies them during io_submit() */
 };
 
+/*
+ * Contexts are used again and never destroyed, because io_destroy() waits for two RCU grace
+ * periods: tens of milliseconds for each channel. The process's exit ends them all in one such
+ * wait.
+ */
+static SLIST_HEAD(, aio_context) idle_contexts;
+static pthread_mutex_t idle_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static int take_context(struct aio_context **context)
+{
+	CORE_LOCK_SCOPE(&idle_lock);
+
+	if ((*context = SLIST_FIRST(&idle_contexts))) {
+		SLIST_REMOVE_HEAD(&idle_contexts, link);
+		return 0;
+	}
+	if (!(*context = calloc(1, sizeof **context)))
+		return -ENOMEM;
+
+	int rc = io_setup(CHARGED_EVENTS, &(*context)->id);
+
+	if (rc < 0)
+		free(*context);
+	return rc;
+}
+
 static int aio_open(struct file_channel *common)
 {
 	struct aio_channel *channel = (struct aio_channel *)common;
-	int rc = io_setup(CHARGED_EVENTS, &channel->context);
+	int rc = take_context(&channel->context);
 
 	if (rc < 0)
 		return core_fail(rc, "%s: cannot set up aio: %s; %s", common->file->path,
 				 strerrordesc_np(-rc),
 				 rc == -EAGAIN ? "raise the sysctl fs.aio-max-nr, or use uring"
 					       : "use uring");
+	channel->id = channel->context->id;
 	for (int i = 0; i < DEPTH; i++)
 		channel->batch[i] = &channel->iocbs[i];
 	return 0;
 }
 
+/* Every request has been reaped, so the context's ring is empty. */
 static void aio_close(struct file_channel *common)
 {
-	io_destroy(((struct aio_channel *)common)->context);
+	CORE_LOCK_SCOPE(&idle_lock);
+	SLIST_INSERT_HEAD(&idle_contexts, ((struct aio_channel *)common)->context, link);
 }
 
 static void aio_queue(struct file_channel *common, struct bdev_io *io)
@@ -61,7 +97,7 @@ static void aio_commit(struct file_channel *common)
 	struct aio_channel *channel = (struct aio_channel *)common;
 
 	for (int sent = 0; sent < channel->queued;) {
-		int rc = io_submit(channel->context, channel->queued - sent, channel->batch + sent);
+		int rc = io_submit(channel->id, channel->queued - sent, channel->batch + sent);
 
 		if (rc > 0)
 			sent += rc;
@@ -73,7 +109,7 @@ static void aio_commit(struct file_channel *common)
 
 static bool aio_reap(struct file_channel *common)
 {
-	struct aio_ring *ring = (struct aio_ring *)((struct aio_channel *)common)->context;
+	struct aio_ring *ring = (struct aio_ring *)((struct aio_channel *)common)->id;
 	/* Acquire: the events before the tail are written. */
 	unsigned head = ring->head, tail = __atomic_load_n(&ring->tail, __ATOMIC_ACQUIRE);
 
