@@ -250,8 +250,8 @@ static uint16_t identify(struct sim *sim, const struct nvme_sqe *sqe)
 			.oncs = sim->state.plain ? 0
 						 : NVME_CTRL_ONCS_DSM | NVME_CTRL_ONCS_WRITE_ZEROES,
 			.sgls = sim->state.sgl ? 2 : 0,
-			.rsvd384 = { [2] = 50 }, /* the command quiesce time, in ms */
 		};
+		page.bytes[386] = 50; /* the command quiesce time in ms; older libnvmes lack it */
 	} else if (sqe->cdw10 == NVME_IDENTIFY_CNS_NS_ACTIVE_LIST) {
 		for (uint32_t nsid = sqe->nsid + 1, count = 0; nsid <= SIM_NAMESPACES; nsid++) {
 			if (find_namespace(sim, nsid))
