@@ -271,6 +271,15 @@ static int get_inflight_fd(struct vhost_device *device, struct vhost_message *me
 
 /* ---- Rings ---- */
 
+static unsigned count_ring_entries(const struct vhost_device *device)
+{
+	unsigned count = 0;
+
+	for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++)
+		count += device->rings[i] ? device->rings[i]->size : 0;
+	return count;
+}
+
 static int set_vring_num(struct vhost_device *device, struct vhost_message *message)
 {
 	struct vhost_ring_state state = message->payload.state;
@@ -285,6 +294,12 @@ static int set_vring_num(struct vhost_device *device, struct vhost_message *mess
 	if (ring->queue && ring->size != state.num)
 		return core_fail(-EBUSY, "queue %u cannot change its size while it runs",
 				 state.index);
+	/* Each entry takes memory of the server's. */
+	if (count_ring_entries(device) - ring->size + state.num > VHOST_MAX_RING_ENTRIES)
+		return core_fail(-ENOSPC,
+				 "the rings have more than %d entries in all; use fewer queues, or "
+				 "smaller ones",
+				 VHOST_MAX_RING_ENTRIES);
 	ring->size = state.num;
 	return vhost_device_apply_ring(device, state.index);
 }

@@ -14,7 +14,8 @@
 #define VHOST_SERIAL_MAX 20
 #define VHOST_MAX_CONTROLLERS 320
 #define VHOST_MAX_QUEUES 256
-#define VHOST_MAX_QUEUE_SIZE 4096
+#define VHOST_MAX_QUEUE_SIZE 32768
+#define VHOST_MAX_RING_ENTRIES 1048576 /* of all a disk's queues together */
 #define VHOST_MAX_REGIONS 512
 #define VHOST_MAX_SEGMENTS 2048 /* buffers in one request */
 
