@@ -40,8 +40,20 @@ static void *connected(const char *path, int socket, int vid)
 
 	if (controller && controller->state != VHOST_CLOSING)
 		return vhost_session_start(controller, socket, vid);
+	if (controller)
+		vhost_drop_log_write(&controller->drops, controller->info.name, VHOST_REFUSED,
+				     "the disk is being removed, or the server is stopping");
 	core_close(&socket);
 	return NULL;
+}
+
+static void dropped(const char *path, const char *what, const char *why)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	struct vhost_controller *controller = find(NULL, path);
+
+	if (controller)
+		vhost_drop_log_write(&controller->drops, controller->info.name, what, why);
 }
 
 /* A controller may know its bdev by an alias, so every session is asked to look. */
@@ -63,6 +75,7 @@ int vhost_start(void)
 		.connected = connected,
 		.received = vhost_session_receive,
 		.disconnected = vhost_session_disconnect,
+		.dropped = dropped,
 	};
 	int rc;
 

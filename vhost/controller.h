@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bdev/bdev.h"
+#include "vhost/drops.h"
 #include "vhost/transport.h"
 #include "vhost/vhost.h"
 
@@ -10,6 +11,7 @@ struct vhost_session;
 struct vhost_controller {
 	struct vhost_controller_info info; /* fixed; its fields about the present are unused */
 	struct core_ratelimit log_limit;
+	struct vhost_drop_log drops;
 	_Atomic struct vhost_coalescing coalescing;
 
 	/* Under vhost_lock. */

@@ -4,6 +4,7 @@ vhost_sources = files(
   'controller.c',
   'device.c',
   'dirty_log.c',
+  'drops.c',
   'inflight.c',
   'memory.c',
   'messages.c',

@@ -39,8 +39,7 @@ struct vhost_session {
 
 static void complain(struct vhost_controller *controller, const char *what, const char *why)
 {
-	if (core_ratelimit_pass(&controller->log_limit))
-		core_log(CORE_LOG_WARNING, "disk %s: %s: %s", controller->info.name, what, why);
+	vhost_drop_log_write(&controller->drops, controller->info.name, what, why);
 }
 
 static void discard(struct letter *letter)
@@ -73,7 +72,8 @@ bool vhost_session_receive(void *arg, struct vhost_message *message)
 		if (enqueue(session, letter))
 			return true;
 	}
-	complain(session->controller, "hung up on the front end", "too many of its messages wait");
+	complain(session->controller, VHOST_HUNG_UP,
+		 letter ? "too many of its messages wait" : "the server is out of memory");
 	vhost_message_close_fds(message);
 	free(letter);
 	return false;
@@ -182,12 +182,11 @@ static void *run(void *arg)
 
 	core_log(CORE_LOG_INFO, "disk %s: a front end connected", controller->info.name);
 	if (serve(session) < 0) {
-		complain(controller, "hung up on the front end", core_error());
+		complain(controller, VHOST_HUNG_UP, core_error());
 		shutdown(session->socket, SHUT_RDWR);
 	}
 	if (session->device.memory_lost)
-		complain(controller, "hung up on the front end",
-			 "it truncated memory that it had shared");
+		complain(controller, VHOST_HUNG_UP, "it truncated memory that it had shared");
 	/* When the server stops, the front end sees the end only once it has every completion. */
 	vhost_device_shut_down(&session->device);
 	shutdown(session->socket, SHUT_RDWR);
@@ -212,7 +211,7 @@ struct vhost_session *vhost_session_start(struct vhost_controller *controller, i
 	pthread_t thread;
 
 	if (!session) {
-		complain(controller, "refused a connection",
+		complain(controller, VHOST_REFUSED,
 			 taken ? "another front end has the disk; give each guest a socket of its "
 				 "own"
 			       : "out of memory");
@@ -229,7 +228,7 @@ struct vhost_session *vhost_session_start(struct vhost_controller *controller, i
 	vhost_device_init(&session->device, &controller->info, &controller->log_limit, socket);
 	session->device.coalescing = &controller->coalescing;
 	if (core_thread_start(&thread, controller->info.name, run, session) < 0) {
-		complain(controller, "refused a connection", core_error());
+		complain(controller, VHOST_REFUSED, core_error());
 		destroy(session);
 		return NULL;
 	}

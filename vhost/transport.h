@@ -15,6 +15,8 @@ struct vhost_transport_ops {
 	bool (*received)(void *owner, struct vhost_message *message);
 	/* The last call for this owner. A shutdown() of its socket brings it about. */
 	void (*disconnected)(void *owner);
+	/* Says why the transport itself refuses or ends a connection. */
+	void (*dropped)(const char *path, const char *what, const char *why);
 };
 
 int vhost_transport_start(const struct vhost_transport_ops *ops);

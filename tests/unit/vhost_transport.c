@@ -48,7 +48,7 @@ static void send_with_fds(int socket, void *bytes, size_t size, const int fds[2]
 
 UNIT_TEST(test_the_library_hands_over_messages_descriptors_and_the_socket)
 {
-	static const struct vhost_transport_ops ops = { connected, received, disconnected };
+	static const struct vhost_transport_ops ops = { connected, received, disconnected, NULL };
 	struct {
 		struct vhost_header header;
 		uint8_t payload[72];
