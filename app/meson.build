@@ -37,6 +37,7 @@ control = declare_dependency(
 )
 
 server_sources = files(
+  'json_strict.c',
   'server/access.c',
   'server/disk.c',
   'server/flags.c',

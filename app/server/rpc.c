@@ -8,6 +8,7 @@
 #include <wchar.h>
 
 #include "app/control/saved.h"
+#include "app/json_strict.h"
 #include "app/server/server.h"
 
 #define REQUEST_MAX_KIB 256
@@ -245,8 +246,9 @@ static int client_read(struct client *client, json_object **request)
 				return rc;
 			continue;
 		}
-		*request = json_tokener_parse_ex(client->tokener, client->buffer + client->parsed,
-						 (int)(client->end - client->parsed));
+		*request = json_strict_parse_some(
+			client->tokener, JSON_TOKENER_ALLOW_TRAILING_CHARS,
+			client->buffer + client->parsed, client->end - client->parsed);
 		error = json_tokener_get_error(client->tokener);
 		client->parsed += json_tokener_get_parse_end(client->tokener);
 	}
@@ -266,8 +268,6 @@ void server_rpc_converse(int fd, int stop_fd)
 
 	if (!client.tokener)
 		return;
-	json_tokener_set_flags(client.tokener,
-			       JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
 	while (rc > 0 && client_wait(&client, 0, 0)) {
 		CONTROL_AUTO_PUT json_object *request = NULL;
 

@@ -12,6 +12,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "app/json_strict.h"
 #include "app/server/server.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -70,11 +71,14 @@ static void check_replies(int fd)
 	for (char *line = text, *end; (end = memchr(line, '\n', text + length - line));
 	     line = end + 1) {
 		json_tokener *tokener = json_tokener_new();
+		json_object *reply = NULL;
 
-		json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
-
-		json_object *reply = json_tokener_parse_ex(tokener, line, (int)(end - line));
-
+		for (char *at = line; at < end; at += json_tokener_get_parse_end(tokener)) {
+			assert(at == line ||
+			       json_tokener_get_error(tokener) == json_tokener_continue);
+			reply = json_strict_parse_some(tokener, JSON_TOKENER_VALIDATE_UTF8, at,
+						       end - at);
+		}
 		assert(json_object_is_type(reply, json_type_array) ||
 		       json_object_object_get_ex(reply, "result", NULL) !=
 			       json_object_object_get_ex(reply, "error", NULL));
