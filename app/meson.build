@@ -38,6 +38,7 @@ control = declare_dependency(
 
 server_sources = files(
   'json_strict.c',
+  'qemu.c',
   'server/access.c',
   'server/disk.c',
   'server/flags.c',

@@ -1,12 +1,16 @@
 """A guest under verified load outlives its server: kills, upgrades and a migration."""
 
+import contextlib
 import json
 import random
+import re
+import shlex
 import time
 from collections import Counter
 
 import pytest
 
+from harness.ctl import Ctl
 from harness.server import Server, wait_for
 from lab.fio import Load
 from lab.guest import Guest, vhost_disk
@@ -105,21 +109,25 @@ def test_kill_soak(guest, service, request, capsys):
 
 
 def test_migration_then_a_kill_of_the_new_server(folder, image):
+    """The first QEMU has the arguments that the server prints, and the second has ferrulectl's."""
     disk = f"--disk=vm={image('shared.img', SIZE)},shared"
     here, there = folder / "source", folder / "destination"
     here.mkdir()
     there.mkdir()
-    # Not a round size: with one, QEMU 7.2's emulation itself loses dirty pages.
-    memory = f"{(384 << 10) + 8}K"
-    with (
-        Server(here, disk) as source,
-        Server(there, disk) as destination,
-        Guest(*vhost_disk(source.socket("vm"), "vm"), memory=memory, **SMALL) as guest,
-    ):
+
+    def resized(line):
+        """Not to a round size: with one, QEMU 7.2's emulation itself loses dirty pages."""
+        return shlex.split(re.sub(r"\b(1G|1024M)\b", f"{(384 << 10) + 8}K", line))
+
+    with contextlib.ExitStack() as stack:
+        source, destination = (stack.enter_context(Server(at, disk)) for at in (here, there))
+        guest = stack.enter_context(Guest(*resized(source.output()), memory=None, **SMALL))
         load = Load(guest, "vm")
-        statistics = guest.migrate(*vhost_disk(destination.socket("vm"), "vm"))
+        source.kill()
+        with Server(here, disk):
+            load.advance()
+            statistics = guest.migrate(*resized(Ctl(destination.rpc_path)("qemu", "vm")))
         assert statistics["ram"]["dirty-sync-count"] > 1
-        source.stop()
         load.advance()
         destination.kill()
         with Server(there, disk):

@@ -96,7 +96,7 @@ def test_disk_options_reach_the_bdev_and_the_controller(serve, workdir):
 
 
 def test_qemu_arguments_are_quoted_for_the_shell_and_for_qemu(serve, workdir):
-    words = shlex.split(serve("--disk", "it's $a,b=ram:1M").output())
+    words = shlex.split(serve("--disk", "it's $a,b=ram:1M", "--qemu-version=7.2").output())
     name = "ferrule-it_27s_20_24a_2cb"
     assert "memory-backend-memfd,id=mem,size=1G,share=on" in words
     assert words[-4:] == [

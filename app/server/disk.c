@@ -258,7 +258,8 @@ static void print_path(const char *path, FILE *out)
 	fputs(quote, out);
 }
 
-void server_disks_print_qemu_args(const struct server_disk *disks, size_t count, FILE *out)
+void server_disks_print_qemu_args(const struct server_disk *disks, size_t count,
+				  const char *reconnect, FILE *out)
 {
 	fputs("-m 1G -object memory-backend-memfd,id=mem,size=1G,share=on "
 	      "-machine memory-backend=mem",
@@ -270,7 +271,7 @@ void server_disks_print_qemu_args(const struct server_disk *disks, size_t count,
 		print_id(disks[i].name, out);
 		fputs(",path=", out);
 		print_path(path ? path : disks[i].name, out);
-		fputs(",reconnect=1 -device vhost-user-blk-pci,chardev=", out);
+		fprintf(out, ",%s -device vhost-user-blk-pci,chardev=", reconnect);
 		print_id(disks[i].name, out);
 	}
 	fputc('\n', out);

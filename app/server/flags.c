@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "app/control/nvme.h"
+#include "app/qemu.h"
 #include "app/server/server.h"
 
 struct server_options server_options;
@@ -15,6 +16,7 @@ static const char usage[] =
 	"\n"
 	"      --disk NAME=SOURCE  serve SOURCE on the socket DIR/NAME, and print QEMU's "
 	"arguments\n"
+	"      --qemu-version X.Y  the QEMU that these are for (default: the installed one)\n"
 	"  -c, --config FILE       run the calls of a JSON config (also --json)\n"
 	"      --state-file PATH   keep changes there, and restore them at start in place of -c\n"
 	"      --metrics IP:PORT   serve Prometheus metrics at /metrics\n"
@@ -114,6 +116,7 @@ static int block_drive(const char *address)
 
 static const struct flag flags[] = {
 	{ "disk", 0, TAKE(required, add_disk) },
+	{ "qemu-version", 0, TAKE(required, qemu_set_version) },
 	{ "config", 'c', TEXT(config) },
 	{ "json", 0, TEXT(config) },
 	{ "cpumask", 'm', TEXT(cpumask) },

@@ -14,6 +14,7 @@
 #include "app/control/await.h"
 #include "app/control/config.h"
 #include "app/control/saved.h"
+#include "app/qemu.h"
 #include "app/server/server.h"
 #include "vhost/vhost.h"
 
@@ -158,6 +159,11 @@ static int make_disks(void)
 	return rc ?: run_disk_flags(true);
 }
 
+static void print_qemu_args(const char *reconnect)
+{
+	server_disks_print_qemu_args(options->disks, options->disk_count, reconnect, stdout);
+}
+
 static int start_serving(void)
 {
 	CORE_AUTO_FREE char *moved_to = NULL;
@@ -183,7 +189,7 @@ static int start_serving(void)
 				    : "");
 	core_log_flush();
 	if (options->disk_count)
-		server_disks_print_qemu_args(options->disks, options->disk_count, stdout);
+		qemu_find_reconnect_option(print_qemu_args);
 	if (!options->no_rpc && !options->wait_for_rpc && (rc = server_rpc_start()) < 0)
 		return rc;
 	sd_notify(0, "READY=1");

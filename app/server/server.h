@@ -37,7 +37,8 @@ int server_disk_parse(const char *text, struct server_disk *disk);
 int server_disk_open(struct server_disk *disk);
 int server_disk_serve(const struct server_disk *disk);
 /* Prints one line of shell words. */
-void server_disks_print_qemu_args(const struct server_disk *disks, size_t count, FILE *out);
+void server_disks_print_qemu_args(const struct server_disk *disks, size_t count,
+				  const char *reconnect, FILE *out);
 
 /* ---- Flags ---- */
 

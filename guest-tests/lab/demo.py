@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness.server import Server, wait_for
+from harness.server import Server
 from lab import accelerator
 from lab.fio import verify_command
 from lab.guest import Guest
@@ -18,7 +18,6 @@ def demonstrate() -> None:
             image.truncate(1 << 30)
         print("\n$ ferrule --disk vm0=disk.img")
         with Server(folder, "--disk", "vm0=disk.img") as server:
-            wait_for(lambda: server.output().endswith("\n"), "QEMU's arguments")
             arguments = server.output().strip()
             print(f"{arguments}\n\n{accelerator.describe()}")
             print("Booting a guest with these QEMU arguments...")

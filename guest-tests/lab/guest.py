@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from lab.initramfs import write_initramfs
 from lab.kernel import CHECKOUT, Kernel
-from lab.qemu import TIMEOUT, GuestError, Qemu
+from lab.qemu import TIMEOUT, GuestError, Qemu, reconnect_option
 
 ADDRESS = "10.0.2.15"  # the guest's own, on the private network behind `forward`
 KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check"
@@ -28,7 +28,7 @@ def _escape(path: Path | str) -> str:
 def vhost_disk(socket: Path | str, name: str, options: str = "num-queues=1") -> list[str]:
     """QEMU's arguments for a vhost-user disk that reconnects to a restarted server."""
     return [
-        *("-chardev", f"socket,id={name},path={_escape(socket)},reconnect=1"),
+        *("-chardev", f"socket,id={name},path={_escape(socket)},{reconnect_option()}"),
         *("-device", f"vhost-user-blk-pci,id={name},chardev={name},{options}"),
     ]
 

@@ -1,5 +1,6 @@
 """One QEMU process, its monitor (QMP), and the serial port that carries commands to its guest."""
 
+import functools
 import json
 import socket
 import subprocess
@@ -14,6 +15,13 @@ TIMEOUT = 180.0  # seconds; generous, since an emulated guest may share a busy m
 
 class GuestError(AssertionError):
     """A command failed, or the guest died or hung."""
+
+
+@functools.cache
+def reconnect_option() -> str:
+    command = [accelerator.QEMU, "-chardev", "socket,help"]
+    options = subprocess.run(command, capture_output=True, check=False).stdout
+    return "reconnect-ms=1000" if b"reconnect-ms" in options else "reconnect=1"
 
 
 class Qemu:

@@ -97,6 +97,9 @@ class Server:
         self.pid = self.process.pid
         try:
             wait_for(self._ready, "ferrule to start", timeout)
+            # It asks QEMU's version beside its work, and tests count its threads and descriptors.
+            if "these arguments" in self.log() and "stdout" not in popen:
+                wait_for(lambda: self.output().endswith("\n"), "QEMU's arguments", timeout)
         except BaseException:
             self.kill()
             raise

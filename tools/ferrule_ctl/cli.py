@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ferrule_ctl import disks, doctor, guest, rpc, text, top
+from ferrule_ctl import disks, doctor, guest, qemu, rpc, text, top
 from ferrule_ctl.rpc import Client, Failure, Json
 
 
@@ -77,9 +77,11 @@ def limit_group(run: Run) -> None:
         print("true")
 
 
-def qemu(run: Run) -> None:
+def qemu_arguments(run: Run) -> None:
     chosen = disks.fetch(run.client, run.disks)
-    run.show(guest.qemu_arguments(chosen, run.memory, run.queues), shlex.join)
+    if not (version := run.qemu_version or qemu.installed_version()):
+        complain(qemu.UNKNOWN)
+    run.show(guest.qemu_arguments(chosen, run.memory, run.queues, version), shlex.join)
     warn_of_balloons(chosen)
 
 
@@ -238,8 +240,9 @@ def make_parsers() -> dict[str, argparse.ArgumentParser]:
 
     command("doctor", run_doctor, "check the host; exits with 1 if a check fails")
 
-    option = command("qemu", qemu, "print QEMU's arguments for disks")
+    option = command("qemu", qemu_arguments, "print QEMU's arguments for disks")
     guest_options()
+    option("--qemu-version", type=qemu.parse_version, metavar="X.Y", help="default: the installed")
 
     option = command("xml", xml, "print libvirt's XML for disks")
     guest_options()

@@ -4,6 +4,7 @@ import re
 import string
 import xml.etree.ElementTree as ET
 
+from ferrule_ctl import qemu
 from ferrule_ctl.rpc import Failure, Json
 
 RECONNECT_SECONDS = 1
@@ -15,13 +16,16 @@ def _qemu_id(name: str) -> str:
     return "ferrule-" + "".join(chr(c) if c in plain else f"_{c:02x}" for c in name.encode())
 
 
-def qemu_arguments(disks: list[Json], memory_mib: int, queues: int | None) -> list[str]:
+def qemu_arguments(
+    disks: list[Json], memory_mib: int, queues: int | None, version: qemu.Version | None
+) -> list[str]:
+    reconnect = qemu.reconnect_option(version, RECONNECT_SECONDS)
     words = ["-m", f"{memory_mib}M", "-machine", "memory-backend=mem"]
     words += ["-object", f"memory-backend-memfd,id=mem,size={memory_mib}M,share=on"]
     for disk in disks:
         name, path = _qemu_id(disk["name"]), disk["socket"].replace(",", ",,")
         options = f",num-queues={queues}" if queues else ""
-        words += ["-chardev", f"socket,id={name},path={path},reconnect={RECONNECT_SECONDS}"]
+        words += ["-chardev", f"socket,id={name},path={path},{reconnect}"]
         words += ["-device", f"vhost-user-blk-pci,id={name},chardev={name}{options}"]
     return words
 

@@ -1,0 +1,11 @@
+/* What in QEMU's arguments depends on its version. tools/ferrule_ctl/qemu.py does the same. */
+#pragma once
+
+/* Names the version, such as 9.2, in place of the installed one. Fails through core_error(). */
+int qemu_set_version(const char *text);
+
+/*
+ * Calls `use` with the option that makes QEMU's socket reconnect each second. It never waits:
+ * where the installed QEMU must be asked, another thread does so and makes the call.
+ */
+void qemu_find_reconnect_option(void (*use)(const char *option));
