@@ -14,6 +14,8 @@
 #include "nvme/nvme.h"
 
 #define BDEV_NAME_MAX 255
+/* Any bdev serves multiples of this. Part of a larger block is written by read-modify-write. */
+#define BDEV_SECTOR_SIZE 512
 
 struct bdev;
 struct bdev_channel;
@@ -39,7 +41,7 @@ enum bdev_io_flag {
 
 /* The caller owns a request and its buffers, and leaves both alone from submit to `done`. */
 struct bdev_io {
-	/* Set by the caller, and unchanged on completion. */
+	/* Set by the caller, and unchanged on completion, but for BDEV_IO_REPLAY. */
 	void (*done)(struct bdev_io *io);
 	const struct iovec
 		*iov; /* reads and writes: any addresses, no empty entry, `length` in all */
@@ -50,7 +52,7 @@ struct bdev_io {
 	uint8_t flags;
 
 	/*
-	 * The result: 0, -ERANGE past the end, -EINVAL off a block boundary, -EROFS, -ENODEV once
+	 * The result: 0, -ERANGE past the end, -EINVAL off a sector boundary, -EROFS, -ENODEV once
 	 * the bdev is deleted, or the device's error.
 	 */
 	int32_t status;
@@ -122,6 +124,12 @@ int bdev_channel_open(struct bdev *bdev, struct core_reactor *reactor,
 		      struct bdev_channel **channel);
 /* The caller's requests have all completed. Accepts NULL. */
 void bdev_channel_close(struct bdev_channel *channel);
+
+/*
+ * A server died with requests in flight; call this before submitting for its guest on any channel.
+ * If it may have been writing whole blocks back, all writes now wait until its own cannot land.
+ */
+void bdev_expect_replay(struct bdev *bdev);
 
 /*
  * Lets the device reach a region of buffers directly, which pins it if the device does DMA. If this

@@ -6,6 +6,7 @@
 
 static void destroy(struct bdev_channel *channel)
 {
+	free(channel->gate);
 	bdev_reshaper_destroy(channel);
 	bdev_counters_release(&channel->counters);
 	free(channel);
@@ -23,16 +24,18 @@ static int create(struct bdev *bdev, struct core_reactor *reactor, struct bdev_c
 	channel->context = bdev->device;
 	bdev_io_init(channel);
 	if ((rc = bdev_counters_init(&channel->counters)) < 0 ||
-	    (rc = bdev_reshaper_create(channel)) < 0 ||
+	    (rc = bdev_reshaper_create(channel)) < 0 || (rc = bdev_gate_create(channel)) < 0 ||
 	    (!channel->deleted && bdev->module->open_channel &&
 	     (rc = bdev->module->open_channel(bdev->device, reactor, &channel->context)) < 0)) {
 		destroy(channel);
 		return rc;
 	}
-
-	CORE_LOCK_SCOPE(&bdev->channels_lock);
+	pthread_mutex_lock(&bdev->channels_lock);
 	bdev_throttle_adopt(channel);
 	LIST_INSERT_HEAD(&bdev->channels, channel, link);
+	pthread_mutex_unlock(&bdev->channels_lock);
+	if (channel->gate)
+		bdev_gate_start(channel->gate);
 	*created = channel;
 	return 0;
 }
@@ -93,6 +96,8 @@ void bdev_channel_close(struct bdev_channel *channel)
 	if (--channel->users > 0)
 		return;
 	shut_down(channel);
+	if (channel->gate)
+		bdev_gate_stop(channel->gate);
 	core_reactor_call(channel->reactor, leave_reactor, channel);
 	pthread_mutex_lock(&bdev->channels_lock);
 	LIST_REMOVE(channel, link);

@@ -53,7 +53,7 @@ static int check(const struct bdev_channel *channel, const struct bdev_io *io)
 		return -EROFS;
 	if (io->offset > channel->size || io->length > channel->size - io->offset)
 		return -ERANGE;
-	return (io->offset | io->length) & channel->block_mask ? -EINVAL : 0;
+	return (io->offset | io->length) % BDEV_SECTOR_SIZE ? -EINVAL : 0;
 }
 
 static bool device_takes(const struct bdev *bdev, const struct bdev_io *io)
@@ -74,12 +74,29 @@ static bool device_takes(const struct bdev *bdev, const struct bdev_io *io)
 	}
 }
 
+static bool is_aligned(const struct bdev_channel *channel, const struct bdev_io *io)
+{
+	return !((io->offset | io->length) & channel->block_mask);
+}
+
+void bdev_io_serve(struct bdev_channel *channel, struct bdev_io *io)
+{
+	if (is_aligned(channel, io) && device_takes(channel->bdev, io))
+		bdev_io_issue(channel, io);
+	else
+		bdev_reshape(channel, io);
+}
+
 void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io)
 {
 	int rc = check(channel, io);
 
 	if (rc < 0 || (io->length == 0 && io->op != BDEV_OP_FLUSH))
 		push_completed(channel, io, rc);
+	else if (CORE_UNLIKELY(channel->gate &&
+			       (channel->gated[io->op] || !is_aligned(channel, io) ||
+				io->flags & BDEV_IO_REPLAY)))
+		bdev_gate_submit(channel->gate, io);
 	else if (device_takes(channel->bdev, io))
 		bdev_io_issue(channel, io);
 	else
@@ -107,6 +124,19 @@ static inline bool is_plain(const struct bdev_channel *channel, const struct bde
 	       (channel->any_buffers ||
 		(io->iov_count == 1 &&
 		 !(((uintptr_t)io->iov->iov_base | io->length) & channel->alignment_mask)));
+}
+
+void bdev_io_update_fast_path(struct bdev_channel *channel)
+{
+	const struct bdev *bdev = channel->bdev;
+
+	for (enum bdev_op op = BDEV_OP_READ; op <= BDEV_OP_WRITE; op++) {
+		bool closed = channel->lanes[op].limited || channel->gated[op] ||
+			      bdev->limits.boundary ||
+			      (op == BDEV_OP_WRITE && bdev->info.read_only);
+
+		channel->direct_length[op] = closed ? 0 : bdev->limits.max_transfer;
+	}
 }
 
 void bdev_submit_batch(struct bdev_channel *channel, struct bdev_io *const *ios, size_t count)
@@ -181,12 +211,17 @@ static void finish_completed(struct bdev_channel *channel)
 	}
 }
 
-static void wake_if_drained(struct bdev_channel *channel)
+void bdev_io_watch(struct bdev_channel *channel)
+{
+	channel->watched = true;
+	core_task_defer(&channel->settle);
+}
+
+/* Tells the gate, and whoever shuts the channel down, when their requests have ended. */
+__attribute__((noinline)) static void watch(struct bdev_channel *channel)
 {
 	struct bdev_drain *drain = channel->drain;
 
-	if (CORE_LIKELY(!drain))
-		return;
 	/* Requests that fail at once may keep coming; they are not the device's to wait for. */
 	*channel->completed_end = NULL;
 
@@ -194,10 +229,17 @@ static void wake_if_drained(struct bdev_channel *channel)
 
 	for (const struct bdev_io *io = channel->completed; io; io = io->next)
 		unfinished -= !(io->flags & BDEV_IO_PART);
-	if (unfinished == 0) {
+
+	unsigned throttled = channel->lanes[BDEV_OP_READ].waiting_count +
+			     channel->lanes[BDEV_OP_WRITE].waiting_count;
+
+	channel->watched = channel->gate && bdev_gate_watch(channel->gate, unfinished - throttled);
+	if (drain && unfinished == 0) {
 		channel->drain = NULL;
 		channel->uncommitted = false;
 		sem_post(&drain->drained);
+	} else if (drain) {
+		channel->watched = true;
 	}
 }
 
@@ -213,7 +255,8 @@ static void settle(struct core_task *task)
 			channel->bdev->module->commit(channel->context);
 	}
 	finish_completed(channel);
-	wake_if_drained(channel);
+	if (CORE_UNLIKELY(channel->watched))
+		watch(channel);
 }
 
 void bdev_io_init(struct bdev_channel *channel)
@@ -224,7 +267,7 @@ void bdev_io_init(struct bdev_channel *channel)
 	channel->submit = bdev->module->submit;
 	channel->deleted = bdev->deleted;
 	channel->size = channel->deleted ? 0 : bdev->size;
-	channel->block_mask = bdev->info.block_size - 1;
+	channel->block_mask = limits->device_block_size - 1;
 	channel->alignment_mask = limits->alignment - 1;
 	channel->any_buffers =
 		!limits->gap_size && limits->alignment == 1 && limits->max_segments == UINT16_MAX;
@@ -240,7 +283,7 @@ static void begin_drain(void *arg)
 	channel->deleted = true;
 	channel->size = 0;
 	channel->drain = drain;
-	core_task_defer(&channel->settle);
+	bdev_io_watch(channel);
 }
 
 void bdev_io_shut_down(struct bdev_channel *channel)

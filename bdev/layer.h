@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "bdev/module.h"
+#include "bdev/range_lock.h"
 #include "bdev/rate.h"
 
 /* Counters of one channel, or of all the channels that a bdev has closed. */
@@ -38,6 +39,7 @@ struct bdev_terms {
 struct bdev_lane {
 	bool limited;
 	struct bdev_io_queue waiting;
+	unsigned waiting_count;
 	struct core_timer timer;
 	struct bdev_rate_account accounts[BDEV_SCOPE_COUNT][BDEV_LANE_LIMITS];
 };
@@ -61,6 +63,7 @@ struct bdev {
 	pthread_mutex_t control_lock;
 	LIST_HEAD(, bdev_mapping) mappings;
 	bool destroyed;
+	uint64_t fence_end_ns; /* of the last bdev_expect_replay(), or 0 */
 
 	/* Never held for long, so that statistics do not wait for storage. Writers hold both. */
 	pthread_mutex_t channels_lock;
@@ -78,20 +81,23 @@ struct bdev {
 		bool listed;
 		LIST_ENTRY(bdev) link;
 	} qos;
+
+	struct bdev_range_lock range_lock; /* for the channels' gates */
 };
 
 struct bdev_channel {
 	/* Owned by `reactor`. */
 	void (*submit)(void *context, struct bdev_io *io);
 	void *context;
-	uint64_t size; /* 0 once the bdev is deleted */
-	uint64_t block_mask;
+	uint64_t size;	     /* 0 once the bdev is deleted */
+	uint64_t block_mask; /* of the device's blocks */
 	uint64_t alignment_mask;
 	/* A read or write up to this long needs no closer look, if the device takes its buffers. */
 	uint64_t direct_length[2];
 	bool any_buffers; /* the device takes any buffers; otherwise, one that is aligned */
 	bool uncommitted;
 	bool deleted;
+	bool watched; /* `drain` or the gate waits for requests to end */
 	unsigned in_flight;
 	struct bdev_io *completed;
 	struct bdev_io **completed_end;
@@ -101,6 +107,8 @@ struct bdev_channel {
 	struct bdev_counters counters;
 	struct bdev_drain *drain; /* who waits for in_flight to reach 0 */
 	struct bdev_lane lanes[2];
+	struct bdev_gate *gate;	   /* NULL if the device's blocks are sectors */
+	bool gated[BDEV_OP_COUNT]; /* aligned requests go to the gate too */
 
 	/* Under the bdev's control lock. */
 	struct core_reactor *reactor;
@@ -114,6 +122,12 @@ struct bdev_channel {
 void bdev_io_init(struct bdev_channel *channel);
 /* Checks and serves a request that no rate limit holds. */
 void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io);
+/* Serves a checked request that nothing holds any more. */
+void bdev_io_serve(struct bdev_channel *channel, struct bdev_io *io);
+/* Opens or closes the fast path, after a change to the channel's lanes or `gated`. */
+void bdev_io_update_fast_path(struct bdev_channel *channel);
+/* Has bdev_gate_watch() called after each batch. */
+void bdev_io_watch(struct bdev_channel *channel);
 /* Hands a request that the device can take to the module. */
 void bdev_io_issue(struct bdev_channel *channel, struct bdev_io *io);
 /* From a control thread: fails new requests, and returns when the others have completed. */
@@ -124,6 +138,18 @@ void bdev_io_shut_down(struct bdev_channel *channel);
 void bdev_channels_resize(struct bdev *bdev);
 /* Drains every channel and closes the module's side of it. */
 void bdev_channels_shut_down(struct bdev *bdev);
+
+/* gate.c */
+
+/* Sets `gate`, if the channel needs one. Release it with free(). */
+int bdev_gate_create(struct bdev_channel *channel);
+/* Under the control lock, once the channel is complete, and when it has no request left. */
+void bdev_gate_start(struct bdev_gate *gate);
+void bdev_gate_stop(struct bdev_gate *gate);
+/* Takes a checked request that is unaligned, replayed or `gated`. */
+void bdev_gate_submit(struct bdev_gate *gate, struct bdev_io *io);
+/* `started` requests are past the rate limits and have not ended. Returns whether to call again. */
+bool bdev_gate_watch(struct bdev_gate *gate, unsigned started);
 
 /* reshape.c */
 

@@ -17,6 +17,14 @@ struct bdev_limits {
 	uint32_t
 		gap_size; /* buffers meet only at multiples of this power of two, as in PRP lists */
 	bool native_fua;  /* writes honour BDEV_IO_FUA; otherwise the layer follows with a flush */
+	/*
+	 * The module sees only multiples of this power of two, which divides the bdev's size and
+	 * the limits above. It is for a device whose blocks are larger than the bdev's; 0: the
+	 * same.
+	 */
+	uint32_t device_block_size;
+	/* How long a dead server's write may still land. A layer has its base's. */
+	uint64_t fence_ns;
 };
 
 struct bdev_module {

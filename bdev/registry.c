@@ -7,6 +7,8 @@
 
 #define BLOCK_SIZE_MIN 512
 #define BLOCK_SIZE_MAX (64 * CORE_KIB)
+/* A longer discard or zeroing is split: the kernel holds locks for the whole of one. */
+#define RANGE_MAX CORE_GIB
 
 /* Guards both lists. It is never held across anything that waits. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -150,6 +152,7 @@ static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
 	bdev->references = 1;
 	pthread_mutex_init(&bdev->control_lock, NULL);
 	pthread_mutex_init(&bdev->channels_lock, NULL);
+	bdev_range_lock_init(&bdev->range_lock);
 
 	*info = definition->info;
 	info->name = memcpy(bdev->name, info->name, strlen(info->name));
@@ -161,10 +164,13 @@ static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
 
 	*limits = definition->limits;
 	limits->max_transfer = limits->max_transfer ?: UINT64_MAX;
-	limits->max_discard = limits->max_discard ?: UINT64_MAX;
-	limits->max_zeroes = limits->max_zeroes ?: UINT64_MAX;
+	limits->max_discard = CORE_MIN(limits->max_discard ?: UINT64_MAX, RANGE_MAX);
+	limits->max_zeroes = CORE_MIN(limits->max_zeroes ?: UINT64_MAX, RANGE_MAX);
 	limits->max_segments = limits->max_segments ?: UINT16_MAX;
 	limits->alignment = limits->alignment ?: 1;
+	limits->device_block_size = CORE_MAX(limits->device_block_size, info->block_size);
+	if (bdev->base)
+		limits->fence_ns = bdev->base->limits.fence_ns;
 }
 
 static int publish(struct bdev *bdev)

@@ -1,6 +1,9 @@
 /*
  * Serves the requests that a device cannot take as they are, through *parts* that it can: split at
  * its limits, bounced where its buffers will not do, zeroed by writing, or followed by a flush.
+ * Where a request covers only some of a block, an *edge* part reads the block and, for a change,
+ * writes it back; gate.c has locked it by then.
+ *
  * Parts and bounce memory belong to one channel. When they run out, its requests wait their turn.
  */
 #include <errno.h>
@@ -17,6 +20,8 @@
 #define BOUNCE_MAX (8 * BOUNCE_UNIT)
 /* What one turn may issue: copying more at a time would hold up the reactor's other disks. */
 #define TURN_BYTES CORE_MIB
+/* The parts that one discard or zeroing may have in flight, however long it is. */
+#define RANGE_PARTS 8
 
 /* A place in a request's buffers. */
 struct cursor {
@@ -27,7 +32,8 @@ struct cursor {
 /* How far a request has come. It lives in the request's scratch space. */
 struct __attribute__((may_alias)) progress {
 	struct cursor cursor;
-	uint64_t issued; /* bytes */
+	uint64_t issued; /* bytes from its start */
+	uint64_t end;	 /* likewise */
 	unsigned parts;	 /* in flight */
 	int status;
 	bool waiting; /* in the queue, with parts still to issue */
@@ -43,6 +49,8 @@ struct part {
 	struct part *next_free;
 	uint64_t bounce_units; /* a mask; 0 if not bounced */
 	struct cursor bounced; /* where the bounced bytes belong */
+	uint32_t edge_start;   /* the bytes of an edge's block that are the parent's */
+	uint32_t edge_length;  /* 0 if it is no edge */
 	struct iovec iov[PART_SEGMENTS];
 };
 
@@ -135,7 +143,7 @@ static uint64_t take_in_place(const struct bdev *bdev, struct part *part, struct
 		cursor = (struct cursor){ cursor.iov + 1, 0 };
 	}
 
-	uint64_t excess = total & (CORE_MAX(bdev->info.block_size, limits->alignment) - 1);
+	uint64_t excess = total & (CORE_MAX(limits->device_block_size, limits->alignment) - 1);
 
 	total -= excess;
 	while (count > 0 && part->iov[count - 1].iov_len <= excess)
@@ -173,7 +181,8 @@ static bool carve_transfer(struct bdev_channel *channel, struct part *part)
 	const struct bdev *bdev = channel->bdev;
 	struct progress *progress = progress_of(part->parent);
 	struct bdev_io *io = &part->io;
-	uint64_t wanted = CORE_MIN(io->length, max_transfer_at(&bdev->limits, io->offset));
+	uint64_t wanted = CORE_MIN(io->length & ~channel->block_mask,
+				   max_transfer_at(&bdev->limits, io->offset));
 
 	if (!progress->as_writes && !must_copy(bdev, io)) {
 		io->length = take_in_place(bdev, part, progress->cursor, wanted);
@@ -198,6 +207,50 @@ static bool carve_transfer(struct bdev_channel *channel, struct part *part)
 	return true;
 }
 
+/* Makes `part` the read of a block that its parent covers only some of; or returns false. */
+static bool carve_edge(struct bdev_channel *channel, struct part *part)
+{
+	struct progress *progress = progress_of(part->parent);
+	uint64_t block_size = channel->block_mask + 1;
+	struct bdev_io *io = &part->io;
+
+	if (!take_bounce(channel->reshaper, part, block_size))
+		return false;
+	part->edge_start = io->offset & channel->block_mask;
+	part->edge_length = CORE_MIN(io->length, block_size - part->edge_start);
+	part->bounced = progress->cursor;
+	if (part->parent->op <= BDEV_OP_WRITE)
+		cursor_move(&progress->cursor, part->edge_length, NULL, false);
+	io->op = BDEV_OP_READ;
+	io->flags = BDEV_IO_PART;
+	io->offset -= part->edge_start;
+	io->length = block_size;
+	return true;
+}
+
+static uint8_t part_flags(struct bdev_io *parent)
+{
+	return (parent->flags | BDEV_IO_PART) & ~(progress_of(parent)->flush_due ? BDEV_IO_FUA : 0);
+}
+
+/* An edge's block has been read. Returns true if the part has gone on to write it back. */
+static bool edge_read_done(struct part *part)
+{
+	char *bytes = (char *)part->iov[0].iov_base + part->edge_start;
+	struct bdev_io *parent = part->parent, *io = &part->io;
+
+	if (parent->op == BDEV_OP_WRITE_ZEROES)
+		memset(bytes, 0, part->edge_length);
+	else
+		cursor_move(&part->bounced, part->edge_length, bytes, parent->op == BDEV_OP_WRITE);
+	if (parent->op == BDEV_OP_READ)
+		return false;
+	io->op = BDEV_OP_WRITE;
+	io->flags = part_flags(parent) & ~BDEV_IO_COPY;
+	bdev_io_issue(io->channel, io);
+	return true;
+}
+
 static void part_done(struct bdev_io *io);
 
 /* Makes `part` the next piece of `parent`. Returns false if it must wait for memory. */
@@ -209,13 +262,14 @@ static bool carve(struct bdev_channel *channel, struct part *part, struct bdev_i
 
 	part->parent = parent;
 	part->bounce_units = 0;
+	part->edge_length = 0;
 	*io = (struct bdev_io){
 		.done = part_done,
 		.iov = part->iov,
 		.offset = parent->offset + progress->issued,
-		.length = parent->length - progress->issued,
+		.length = progress->end - progress->issued,
 		.op = progress->as_writes ? BDEV_OP_WRITE : parent->op,
-		.flags = (parent->flags | BDEV_IO_PART) & ~(progress->flush_due ? BDEV_IO_FUA : 0),
+		.flags = part_flags(parent),
 		.channel = channel,
 		.start_ns = parent->start_ns,
 	};
@@ -223,14 +277,17 @@ static bool carve(struct bdev_channel *channel, struct part *part, struct bdev_i
 		io->op = BDEV_OP_FLUSH;
 		io->offset = 0;
 		progress->flush_due = false;
+	} else if (io->offset & channel->block_mask || io->length <= channel->block_mask) {
+		if (!carve_edge(channel, part))
+			return false;
 	} else if (io->op == BDEV_OP_DISCARD) {
 		io->length = CORE_MIN(io->length, limits->max_discard);
 	} else if (io->op == BDEV_OP_WRITE_ZEROES) {
-		io->length = CORE_MIN(io->length, limits->max_zeroes);
+		io->length = CORE_MIN(io->length & ~channel->block_mask, limits->max_zeroes);
 	} else if (!carve_transfer(channel, part)) {
 		return false;
 	}
-	progress->issued += io->length;
+	progress->issued += part->edge_length ?: io->length;
 	progress->parts++;
 	return true;
 }
@@ -247,11 +304,22 @@ static void begin(struct bdev_channel *channel, struct bdev_io *io, bool as_writ
 	bool fua_passes = io->op == BDEV_OP_READ ||
 			  (io->op == BDEV_OP_WRITE && channel->bdev->limits.native_fua);
 
-	*progress_of(io) = (struct progress){
+	struct progress *progress = progress_of(io);
+
+	*progress = (struct progress){
 		.cursor.iov = io->iov,
+		.end = io->length,
 		.as_writes = as_writes,
 		.flush_due = io->flags & BDEV_IO_FUA && !fua_passes,
 	};
+	if (io->op == BDEV_OP_DISCARD) { /* it is only a hint, so it leaves out its edges */
+		progress->issued = -io->offset & channel->block_mask;
+		if (io->length <= progress->issued + channel->block_mask) {
+			bdev_io_complete(io, 0);
+			return;
+		}
+		progress->end -= (io->offset + io->length) & channel->block_mask;
+	}
 	wait_for_turn(channel, io);
 }
 
@@ -265,17 +333,23 @@ void bdev_reshape_as_writes(struct bdev_channel *channel, struct bdev_io *io)
 	begin(channel, io, true);
 }
 
-/* Takes the request's next step, if its parts have all been issued and have all ended. */
+/* Takes the request's next step: another part, or once all have ended its flush or its end. */
 static void step(struct bdev_channel *channel, struct bdev_io *io)
 {
 	struct progress *progress = progress_of(io);
 
-	if (progress->waiting || progress->parts > 0)
+	if (progress->waiting)
 		return;
-	if (progress->status == 0 && progress->flush_due)
+	if (progress->status == 0 && progress->issued < progress->end) {
+		if (progress->parts < RANGE_PARTS)
+			wait_for_turn(channel, io);
+	} else if (progress->parts > 0) {
+		return;
+	} else if (progress->status == 0 && progress->flush_due) {
 		wait_for_turn(channel, io);
-	else
+	} else {
 		bdev_io_complete(io, progress->status);
+	}
 }
 
 static void part_done(struct bdev_io *io)
@@ -285,8 +359,12 @@ static void part_done(struct bdev_io *io)
 	struct bdev_reshaper *reshaper = channel->reshaper;
 	struct progress *progress = progress_of(part->parent);
 
-	if (part->bounce_units && io->op == BDEV_OP_READ && io->status == 0)
-		cursor_move(&part->bounced, io->length, part->iov[0].iov_base, false);
+	if (part->bounce_units && io->op == BDEV_OP_READ && io->status == 0) {
+		if (!part->edge_length)
+			cursor_move(&part->bounced, io->length, part->iov[0].iov_base, false);
+		else if (edge_read_done(part))
+			return;
+	}
 	reshaper->used_units &= ~part->bounce_units;
 	part->next_free = reshaper->free_parts;
 	reshaper->free_parts = part;
@@ -328,7 +406,10 @@ void bdev_reshape_pump(struct bdev_channel *channel)
 			issued += part->io.op <= BDEV_OP_WRITE ? part->io.length : 0;
 			bdev_io_issue(channel, &part->io);
 		}
-		if (progress->status < 0 || progress->issued == io->length) {
+		/* A discard or zeroing can be of any length, so after each part it goes to the
+		 * back. */
+		if (progress->status < 0 || progress->issued == progress->end ||
+		    io->op > BDEV_OP_WRITE) {
 			bdev_io_queue_pop(&reshaper->waiting);
 			progress->waiting = false;
 			step(channel, io);

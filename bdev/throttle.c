@@ -43,6 +43,7 @@ static void advance(struct bdev_lane *lane)
 
 		struct bdev_io *io = bdev_io_queue_pop(&lane->waiting);
 
+		lane->waiting_count--;
 		if (lane->waiting.head)
 			charge(lane, lane->waiting.head);
 		bdev_io_start(io->channel, io);
@@ -58,6 +59,7 @@ static void lane_expire(struct core_timer *timer)
 void bdev_throttle_submit(struct bdev_lane *lane, struct bdev_io *io)
 {
 	bdev_io_queue_push(&lane->waiting, io);
+	lane->waiting_count++;
 	if (lane->waiting.head == io) {
 		charge(lane, io);
 		advance(lane);
@@ -83,11 +85,7 @@ static void adopt_lane(struct bdev_channel *channel, enum bdev_op op)
 			lane->limited |= rate != 0;
 		}
 	}
-
-	bool closed = lane->limited || bdev->limits.boundary ||
-		      (op == BDEV_OP_WRITE && bdev->info.read_only);
-
-	channel->direct_length[op] = closed ? 0 : bdev->limits.max_transfer;
+	bdev_io_update_fast_path(channel);
 	advance(lane);
 }
 

@@ -9,6 +9,7 @@ suites = {
   'core': [[core], ['core_basics', 'core_patience', 'core_reactor']],
   'vhost': [[vhost], ['vhost_coalesce', 'vhost_ring', 'vhost_transport']],
   'bdev': [[bdev], ['bdev_layer', 'bdev_rate', 'bdev_support']],
+  'sectors': [[bdev], ['bdev_sectors', 'bdev_support']],
   'backends': [[bdev], ['bdev_file', 'bdev_stack', 'bdev_support']],
   'nvme': [[bdev], ['nvme_io', 'nvme_faults', 'nvme_paths', 'nvme_rig', 'nvme_sim', 'bdev_support']],
   'multipath': [[bdev, nvmf_initiator], ['nvme_choice', 'nvme_logs']],

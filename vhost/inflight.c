@@ -81,6 +81,21 @@ int vhost_inflight_recover(struct vhost_inflight *inflight, struct vhost_infligh
 	return count;
 }
 
+bool vhost_inflight_has_requests(const void *area, unsigned queue_count, unsigned entry_count)
+{
+	size_t stride = vhost_inflight_region_size(entry_count);
+
+	for (unsigned queue = 0; queue < queue_count; queue++) {
+		const volatile struct vhost_inflight_region *region =
+			(const void *)((const char *)area + queue * stride);
+
+		for (unsigned head = 0; region->version != 0 && head < entry_count; head++)
+			if (region->entries[head].inflight)
+				return true;
+	}
+	return false;
+}
+
 void vhost_inflight_take(struct vhost_inflight *inflight, const uint16_t *heads, size_t count)
 {
 	volatile struct vhost_inflight_entry *entries = inflight->region->entries;

@@ -52,6 +52,9 @@ int vhost_inflight_recover(struct vhost_inflight *inflight, struct vhost_infligh
 			   unsigned entry_count, unsigned size, uint16_t used_index,
 			   uint16_t *heads);
 
+/* Whether any of an area's regions has a request in flight. */
+bool vhost_inflight_has_requests(const void *area, unsigned queue_count, unsigned entry_count);
+
 void vhost_inflight_take(struct vhost_inflight *inflight, const uint16_t *heads, size_t count);
 /* Before the used index moves past a batch of completions, and after. */
 void vhost_inflight_begin_batch(struct vhost_inflight *inflight,

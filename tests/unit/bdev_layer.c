@@ -216,7 +216,7 @@ UNIT_TEST(test_bad_ranges_fail_and_are_counted)
 			continue;
 		CU_ASSERT_EQUAL(unit_disk_do(&disk, op, DISK_SIZE - 4096, 8192, data, 0), -ERANGE);
 		CU_ASSERT_EQUAL(unit_disk_do(&disk, op, -4096ULL, 8192, data, 0), -ERANGE);
-		CU_ASSERT_EQUAL(unit_disk_do(&disk, op, 512, 4096, data, 0), -EINVAL);
+		CU_ASSERT_EQUAL(unit_disk_do(&disk, op, 256, 4096, data, 0), -EINVAL);
 		CU_ASSERT_EQUAL(unit_disk_do(&disk, op, DISK_SIZE - 8192, 8192, data, 0), 0);
 		bdev_get_stats(disk.bdev, &stats);
 		CU_ASSERT(stats.ops[op].errors == 3 && stats.ops[op].count == 1);

@@ -337,7 +337,7 @@ static void choose_uuid(const struct nvme_ns_ids *ids, uuid_t uuid)
 		uuid_clear(uuid);
 }
 
-static int disk_register(struct bdev_nvme_disk *disk, int numa_node)
+static int disk_register(struct bdev_nvme_disk *disk, const struct nvme_ctrlr_info *path)
 {
 	const struct nvme_ns_info *ns = &disk->info;
 	struct bdev_definition definition = {
@@ -350,7 +350,7 @@ static int disk_register(struct bdev_nvme_disk *disk, int numa_node)
 			.physical_block_size = ns->physical_block_size,
 			.optimal_io_size = ns->optimal_io_size,
 			.discard_granularity = ns->discard_granularity,
-			.numa_node = numa_node,
+			.numa_node = path->numa_node,
 			.read_only = ns->read_only,
 		},
 		.limits = {
@@ -362,6 +362,7 @@ static int disk_register(struct bdev_nvme_disk *disk, int numa_node)
 			.alignment = ns->limits.alignment,
 			.gap_size = ns->limits.gap_size,
 			.native_fua = true,
+			.fence_ns = path->fence_ns,
 		},
 	};
 
@@ -393,7 +394,7 @@ int bdev_nvme_disk_create(const char *name, const struct bdev_nvme_ctrlr *contro
 	set_route(disk, controller, index, ns);
 	nvme_ctrlr_get_info(disk->paths[index].ctrlr, &path);
 	if ((guard && (rc = guard(name, &disk->info, &path)) < 0) ||
-	    (rc = disk_register(disk, path.numa_node)) < 0)
+	    (rc = disk_register(disk, &path)) < 0)
 		free(disk);
 	else
 		*created = disk;
