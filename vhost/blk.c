@@ -10,7 +10,8 @@
 #define SECTOR_SHIFT 9
 /* With the header and status, this fits QEMU's default ring even without indirect descriptors. */
 #define ADVISED_SEGMENTS 126
-#define MAX_RANGE_SECTORS (CORE_GIB >> SECTOR_SHIFT)
+/* Longer ones are served too: Windows takes this for a count of blocks. */
+#define ADVISED_RANGE_SECTORS (CORE_GIB >> SECTOR_SHIFT)
 
 /* No CONFIG_WCE: a restarted server would not know that the guest had stopped flushing. */
 uint64_t vhost_blk_features(bool read_only)
@@ -37,11 +38,11 @@ void vhost_blk_describe(const struct bdev_info *info, struct virtio_blk_config *
 		.opt_io_size = info->optimal_io_size / info->block_size,
 		.wce = 1,
 		.num_queues = VHOST_MAX_QUEUES,
-		.max_discard_sectors = MAX_RANGE_SECTORS,
+		.max_discard_sectors = ADVISED_RANGE_SECTORS,
 		.max_discard_seg = 1,
 		.discard_sector_alignment =
 			CORE_MAX(info->discard_granularity, info->block_size) >> SECTOR_SHIFT,
-		.max_write_zeroes_sectors = MAX_RANGE_SECTORS,
+		.max_write_zeroes_sectors = ADVISED_RANGE_SECTORS,
 		.max_write_zeroes_seg = 1,
 		.write_zeroes_may_unmap = 1,
 	};
@@ -85,8 +86,7 @@ static int parse_range(struct vhost_blk_request *request, const struct vhost_blk
 	vhost_chain_consume(chain, &range, sizeof range);
 	if (range.flags & ~known || chain->length > sizeof range)
 		return VIRTIO_BLK_S_UNSUPP;
-	if (range.num_sectors > MAX_RANGE_SECTORS ||
-	    !set_range(io, range.sector, (uint64_t)range.num_sectors << SECTOR_SHIFT))
+	if (!set_range(io, range.sector, (uint64_t)range.num_sectors << SECTOR_SHIFT))
 		return VIRTIO_BLK_S_IOERR;
 	io->op = op;
 	io->flags = policy->flags[op] | (range.flags ? BDEV_IO_UNMAP : 0);
