@@ -49,11 +49,11 @@ struct bdev {
 	const struct bdev_module *module;
 	void *device;
 	struct bdev_limits limits; /* with real numbers in place of "no limit" */
-	struct bdev *base;
 	bool keeps_size;
 	struct bdev_info info; /* but for the next two */
 	char name[BDEV_NAME_MAX + 1];
 
+	struct bdev *_Atomic base; /* a reference; NULL unless it is a layer */
 	_Atomic uint64_t size;
 	atomic_bool deleted;
 	atomic_uint references;
@@ -178,6 +178,8 @@ void bdev_throttle_adopt(void *channel);
 
 /* Sets aside, or restores, the limits of a bdev and of those under it. Calls are counted. */
 void bdev_qos_suspend(struct bdev *bdev, bool suspend);
+/* Sets `base`, and moves the layer's suspensions there. */
+void bdev_qos_set_base(struct bdev *layer, struct bdev *base);
 /* For a deleted bdev whose limits are suspended. */
 void bdev_qos_forget(struct bdev *bdev);
 /* Once every bdev is deleted. */
@@ -194,5 +196,6 @@ void bdev_counters_merge(struct bdev_counters *into, const struct bdev_counters 
 
 /* registry.c; the caller holds the control lock. */
 
+int bdev_set_base(struct bdev *layer, struct bdev *base);
 int bdev_map_locked(struct bdev *bdev, struct core_dma_region *region);
 void bdev_unmap_locked(struct bdev *bdev, struct core_dma_region *region);

@@ -7,6 +7,7 @@ bdev_sources = files(
   'modules/file/guard.c',
   'modules/file/io.c',
   'gate.c',
+  'handle.c',
   'io.c',
   'modules/memory/malloc.c',
   'modules/memory/null.c',

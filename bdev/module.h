@@ -68,8 +68,8 @@ struct bdev_definition {
 	struct bdev_info info; /* but for `module`, `product` and `deleted` */
 	struct bdev_limits limits;
 	/*
-	 * A layer names the bdev under it. It is then deleted before that one, resized with it if
-	 * their sizes were equal, and has its regions mapped there.
+	 * A layer names the bdev under it. It is then deleted before that one, and resized with it
+	 * if their sizes were equal.
 	 */
 	struct bdev *base;
 	bool keeps_size; /* a layer that is never resized with its base */

@@ -160,15 +160,27 @@ void bdev_qos_end(void)
 		enforce(bdev);
 }
 
-void bdev_qos_suspend(struct bdev *bdev, bool suspend)
+static void add_suspensions(struct bdev *bdev, int count)
 {
-	CORE_LOCK_SCOPE(&lock);
-
 	for (; bdev; bdev = bdev->base) {
-		bdev->qos.suspensions += suspend ? 1 : -1;
+		bdev->qos.suspensions += count;
 		if (bdev->qos.listed)
 			enforce(bdev);
 	}
+}
+
+void bdev_qos_suspend(struct bdev *bdev, bool suspend)
+{
+	CORE_LOCK_SCOPE(&lock);
+	add_suspensions(bdev, suspend ? 1 : -1);
+}
+
+void bdev_qos_set_base(struct bdev *layer, struct bdev *base)
+{
+	CORE_LOCK_SCOPE(&lock);
+	add_suspensions(layer->base, -layer->qos.suspensions);
+	layer->base = base;
+	add_suspensions(base, layer->qos.suspensions);
 }
 
 void bdev_qos_forget(struct bdev *bdev)

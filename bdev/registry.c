@@ -207,10 +207,22 @@ int bdev_register(const struct bdev_definition *definition)
 	return rc;
 }
 
+int bdev_set_base(struct bdev *layer, struct bdev *base)
+{
+	CORE_LOCK_SCOPE(&base->control_lock); /* so that a deletion finds the layer */
+	struct bdev *last = layer->base;
+
+	if (base->deleted)
+		return core_fail(-ENODEV, "bdev %s has been deleted", base->name);
+	bdev_qos_set_base(layer, bdev_get(base));
+	bdev_put(last);
+	return 0;
+}
+
 /* The caller's bdev and those under it are locked from the top down. */
 int bdev_map_locked(struct bdev *bdev, struct core_dma_region *region)
 {
-	if (bdev->deleted || !(bdev->base || bdev->module->map))
+	if (bdev->deleted || !bdev->module->map)
 		return 0;
 
 	struct bdev_mapping *mapping = malloc(sizeof *mapping);
@@ -218,8 +230,7 @@ int bdev_map_locked(struct bdev *bdev, struct core_dma_region *region)
 	if (!mapping)
 		return core_fail(-ENOMEM, "bdev %s: out of memory", bdev->name);
 
-	int rc =
-		bdev->base ? bdev_map(bdev->base, region) : bdev->module->map(bdev->device, region);
+	int rc = bdev->module->map(bdev->device, region);
 
 	if (rc < 0) {
 		free(mapping);
@@ -241,10 +252,7 @@ void bdev_unmap_locked(struct bdev *bdev, struct core_dma_region *region)
 		return;
 	LIST_REMOVE(mapping, link);
 	free(mapping);
-	if (bdev->base)
-		bdev_unmap(bdev->base, region);
-	else
-		bdev->module->unmap(bdev->device, region);
+	bdev->module->unmap(bdev->device, region);
 	core_dma_put(region);
 }
 

@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "bdev/layer.h"
+
 static void child_done(struct bdev_io *io)
 {
 	struct stack_child *child = CORE_CONTAINER_OF(io, struct stack_child, io);
@@ -12,23 +14,17 @@ static void child_done(struct bdev_io *io)
 
 	io->next = channel->idle;
 	channel->idle = io;
-	if (channel->waiting.head)
+	if (channel->waiting.head && !channel->base.quiesced)
 		stack_forward(channel, bdev_io_queue_pop(&channel->waiting));
 	channel->device->layer->forwarded(channel, parent, status);
 }
 
-void stack_forward(struct stack_channel *channel, struct bdev_io *io)
+static inline void submit_child(struct stack_channel *channel, struct bdev_io *io, uint8_t flags)
 {
-	if (!channel->idle) {
-		bdev_io_queue_push(&channel->waiting, io);
-		return;
-	}
-
 	struct stack_child *child = CORE_CONTAINER_OF(channel->idle, struct stack_child, io);
 
 	channel->idle = child->io.next;
 	child->parent = io;
-	child->channel = channel;
 	child->io = (struct bdev_io){
 		.done = child_done,
 		.iov = io->iov,
@@ -36,9 +32,37 @@ void stack_forward(struct stack_channel *channel, struct bdev_io *io)
 		.length = io->length,
 		.iov_count = io->iov_count,
 		.op = io->op,
-		.flags = io->flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_COPY | BDEV_IO_REPLAY),
+		.flags = flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_COPY | BDEV_IO_REPLAY),
 	};
-	bdev_submit(channel->base, &child->io);
+	bdev_submit(channel->base.channel, &child->io);
+}
+
+void stack_forward(struct stack_channel *channel, struct bdev_io *io)
+{
+	if (CORE_LIKELY(!channel->base.quiesced && !channel->base.copy && channel->idle))
+		submit_child(channel, io, io->flags);
+	else if (channel->base.quiesced || !channel->idle)
+		bdev_io_queue_push(&channel->waiting, io);
+	else
+		submit_child(channel, io, io->flags | (io->op <= BDEV_OP_WRITE ? BDEV_IO_COPY : 0));
+}
+
+static void base_changed(struct bdev_handle_channel *base)
+{
+	struct stack_channel *channel = CORE_CONTAINER_OF(base, struct stack_channel, base);
+
+	while (!base->quiesced && channel->idle && channel->waiting.head)
+		stack_forward(channel, bdev_io_queue_pop(&channel->waiting));
+}
+
+static bool base_is_idle(struct bdev_handle_channel *base)
+{
+	struct stack_channel *channel = CORE_CONTAINER_OF(base, struct stack_channel, base);
+	unsigned count = 0;
+
+	for (const struct bdev_io *io = channel->idle; io; io = io->next)
+		count++;
+	return count == STACK_DEPTH;
 }
 
 void stack_submit(void *channel, struct bdev_io *io)
@@ -55,16 +79,19 @@ int stack_channel_open(void *device, struct core_reactor *reactor, void **opened
 
 	if (!channel)
 		return core_fail(-ENOMEM, "%s layer: out of memory", stack->layer->module.name);
-	if ((rc = bdev_channel_open(stack->base, reactor, &channel->base)) < 0) {
-		free(channel);
-		return rc;
-	}
+	channel->base.changed = base_changed;
+	channel->base.is_idle = base_is_idle;
 	channel->device = stack;
 	channel->reactor = reactor;
 	channel->block = (uint8_t *)channel + stack->layer->channel_size;
 	for (int i = 0; i < STACK_DEPTH; i++) {
+		channel->children[i].channel = channel;
 		channel->children[i].io.next = channel->idle;
 		channel->idle = &channel->children[i].io;
+	}
+	if ((rc = bdev_handle_channel_open(stack->base, reactor, &channel->base)) < 0) {
+		free(channel);
+		return rc;
 	}
 	LIST_INSERT_HEAD(&stack->channels, channel, link);
 	*opened = channel;
@@ -76,8 +103,51 @@ void stack_channel_close(void *device, void *opened)
 	struct stack_channel *channel = opened;
 
 	LIST_REMOVE(channel, link);
-	bdev_channel_close(channel->base);
+	bdev_handle_channel_close(&channel->base);
 	free(channel);
+}
+
+int stack_map(void *device, struct core_dma_region *region)
+{
+	return bdev_handle_map(((struct stack_device *)device)->base, region);
+}
+
+void stack_unmap(void *device, struct core_dma_region *region)
+{
+	bdev_handle_unmap(((struct stack_device *)device)->base, region);
+}
+
+static int check_base(const struct bdev *layer, const struct bdev *base)
+{
+	for (const struct bdev *under = base; under; under = under->base)
+		if (under == layer)
+			return core_fail(-ELOOP,
+					 "bdev %s cannot be built on itself; give another base",
+					 layer->name);
+	if (base->info.block_size != layer->info.block_size ||
+	    base->size < layer->info.base_offset + layer->size ||
+	    (base->info.read_only && !layer->info.read_only))
+		return core_fail(-EINVAL,
+				 "bdev %s does not fit on %s; give a base like its present one",
+				 layer->name, base->name);
+	return 0;
+}
+
+int stack_set_base(struct bdev *layer, struct bdev *base, uint64_t timeout_ns)
+{
+	CORE_LOCK_SCOPE(&layer->control_lock);
+	const struct stack_device *device = layer->device;
+	int rc;
+
+	if (layer->deleted)
+		return core_fail(-ENODEV, "bdev %s has been deleted", layer->name);
+	if ((rc = check_base(layer, base)) < 0 ||
+	    (rc = bdev_handle_quiesce(device->base, base, timeout_ns)) < 0)
+		return rc;
+	if ((rc = bdev_set_base(layer, base)) == 0)
+		bdev_handle_switch(device->base);
+	bdev_handle_resume(device->base);
+	return rc;
 }
 
 void stack_release(struct stack_device *device)
@@ -98,26 +168,30 @@ void stack_begin_delete(void *device)
 
 void stack_destroy(void *device)
 {
-	bdev_put(((struct stack_device *)device)->base);
+	bdev_handle_close(((struct stack_device *)device)->base);
 	free(device);
 }
 
 int stack_create(const struct stack_layer *layer, struct stack_device *device, const char *name,
 		 const char *base, const uuid_t uuid)
 {
+	CORE_CLEANUP(bdev_put_at) struct bdev *found = bdev_find(base);
 	struct bdev_definition definition = {
 		.module = &layer->module,
 		.device = device,
 		.limits = { .native_fua = true },
+		.base = found,
 	};
 	int rc;
 
 	if (!device)
 		return core_fail(-ENOMEM, "bdev %s: out of memory", name);
 	device->layer = layer;
-	device->base = definition.base = bdev_find(base);
-	if (device->base) {
-		bdev_get_info(device->base, &definition.info);
+	if (!found) {
+		rc = core_fail(-ENODEV, "bdev %s: its base %s does not exist; create that first",
+			       name, base);
+	} else if ((rc = bdev_handle_open(found, "bdev", name, &device->base)) == 0) {
+		bdev_get_info(found, &definition.info);
 		definition.info.name = name;
 		uuid_copy(definition.info.uuid, uuid);
 		definition.info.base_offset = device->offset;
@@ -127,9 +201,6 @@ int stack_create(const struct stack_layer *layer, struct stack_device *device, c
 			definition.info.physical_block_size = 0;
 		device->block_size = definition.info.block_size;
 		rc = bdev_register(&definition);
-	} else {
-		rc = core_fail(-ENODEV, "bdev %s: its base %s does not exist; create that first",
-			       name, base);
 	}
 	if (rc < 0)
 		stack_destroy(device);

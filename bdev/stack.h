@@ -1,6 +1,7 @@
 /* What every layer needs: a bdev on top of another, and the forwarding of requests to it. */
 #pragma once
 
+#include "bdev/handle.h"
 #include "bdev/module.h"
 
 #define STACK_DEPTH 256
@@ -19,7 +20,7 @@ struct stack_layer {
 /* The start of a layer's device. */
 struct stack_device {
 	const struct stack_layer *layer;
-	struct bdev *base;
+	struct bdev_handle *base;
 	uint64_t offset; /* where the layer's first byte lies on the base */
 	uint64_t size;	 /* 0: that of the base, which it then follows */
 	uint32_t block_size;
@@ -37,12 +38,12 @@ struct stack_child {
 struct stack_channel {
 	struct stack_device *device;
 	struct core_reactor *reactor;
-	struct bdev_channel *base;
+	struct bdev_handle_channel base;
 	LIST_ENTRY(stack_channel) link;
 
 	/* Owned by the reactor. */
 	struct bdev_io *idle;	      /* children, linked through `next` */
-	struct bdev_io_queue waiting; /* for a child */
+	struct bdev_io_queue waiting; /* for a child, or for the handle to resume */
 	uint8_t *block;
 	struct stack_child children[STACK_DEPTH];
 };
@@ -51,14 +52,22 @@ struct stack_channel {
 	{                                                                                      \
 		.name = (module_name), .product = (product_name), .submit = (submit_function), \
 		.open_channel = stack_channel_open, .close_channel = stack_channel_close,      \
-		.begin_delete = stack_begin_delete, .destroy = stack_destroy,                  \
+		.map = stack_map, .unmap = stack_unmap, .begin_delete = stack_begin_delete,    \
+		.destroy = stack_destroy,                                                      \
 	}
 
 /* Publishes a layer. Takes over `device`, from calloc(), which may be NULL. */
 int stack_create(const struct stack_layer *layer, struct stack_device *device, const char *name,
 		 const char *base, const uuid_t uuid);
+/*
+ * Points a layer's handle at `base`, as bdev_handle_set_bdev() does. The layer is then deleted and
+ * resized with that bdev, which must hold it as it is, and not be built on it.
+ */
+int stack_set_base(struct bdev *layer, struct bdev *base, uint64_t timeout_ns);
 /* Runs the layer's `release` on every channel. For control calls. */
 void stack_release(struct stack_device *device);
+int stack_map(void *device, struct core_dma_region *region);
+void stack_unmap(void *device, struct core_dma_region *region);
 void stack_begin_delete(void *device);
 void stack_destroy(void *device);
 

@@ -52,11 +52,9 @@ static uint8_t *byte_at(const struct bdev_io *io, uint64_t offset)
 
 static void patch_start(struct error_channel *channel);
 
-static void patch_done(struct bdev_io *patch)
+static void patch_done(struct error_channel *channel, int status)
 {
-	struct error_channel *channel = CORE_CONTAINER_OF(patch, struct error_channel, patch);
 	struct bdev_io *io = bdev_io_queue_pop(&channel->to_patch);
-	int status = patch->status;
 
 	if (channel->to_patch.head)
 		patch_start(channel);
@@ -75,7 +73,6 @@ static void patch_start(struct error_channel *channel)
 	block[target - start] ^= io->scratch[CORRUPT_VALUE];
 	channel->patch_iov = (struct iovec){ block, size };
 	channel->patch = (struct bdev_io){
-		.done = patch_done,
 		.iov = &channel->patch_iov,
 		.offset = io->offset + start,
 		.length = size,
@@ -83,13 +80,17 @@ static void patch_start(struct error_channel *channel)
 		.op = BDEV_OP_WRITE,
 		.flags = (io->flags & BDEV_IO_FUA) | BDEV_IO_COPY,
 	};
-	bdev_submit(channel->stack.base, &channel->patch);
+	stack_forward(&channel->stack, &channel->patch);
 }
 
 static void error_forwarded(struct stack_channel *stack, struct bdev_io *io, int status)
 {
 	struct error_channel *channel = (struct error_channel *)stack;
 
+	if (io == &channel->patch) {
+		patch_done(channel, status);
+		return;
+	}
 	if (status == 0 && io->scratch[CORRUPT_VALUE] && io->scratch[CORRUPT_OFFSET] < io->length) {
 		if (io->op == BDEV_OP_WRITE) {
 			bdev_io_queue_push(&channel->to_patch, io);

@@ -1,0 +1,302 @@
+#include "bdev/handle.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+/* A quiesce asks the reactors this often, so that no completion has to look for one. */
+#define IDLE_POLL_US 50
+
+struct region {
+	struct core_dma_region *dma;
+	LIST_ENTRY(region) link;
+};
+
+struct target {
+	struct bdev *bdev; /* a reference, or NULL */
+	bool mapped;	   /* it has all the handle's regions; otherwise none */
+};
+
+struct bdev_handle {
+	const char *kind;
+	char name[BDEV_NAME_MAX + 1];
+	pthread_mutex_t bdev_lock; /* never held for long */
+
+	/* Held across calls to bdevs, which may block, and from a quiesce to its resume. */
+	pthread_mutex_t lock;
+	struct target current; /* `bdev` is written under both locks */
+	struct target spare;   /* while quiesced: the next bdev, or after a switch the last */
+	LIST_HEAD(, region) regions;
+	LIST_HEAD(, bdev_handle_channel) channels;
+};
+
+int bdev_handle_open(struct bdev *bdev, const char *kind, const char *name,
+		     struct bdev_handle **opened)
+{
+	struct bdev_handle *handle = calloc(1, sizeof *handle);
+
+	if (!handle)
+		return core_fail(-ENOMEM, "%s %s: out of memory", kind, name);
+	handle->kind = kind;
+	snprintf(handle->name, sizeof handle->name, "%s", name);
+	pthread_mutex_init(&handle->bdev_lock, NULL);
+	pthread_mutex_init(&handle->lock, NULL);
+	if (bdev)
+		handle->current = (struct target){ bdev_get(bdev), true };
+	*opened = handle;
+	return 0;
+}
+
+void bdev_handle_close(struct bdev_handle *handle)
+{
+	if (!handle)
+		return;
+	bdev_put(handle->current.bdev);
+	free(handle);
+}
+
+struct bdev *bdev_handle_get_bdev(struct bdev_handle *handle)
+{
+	CORE_LOCK_SCOPE(&handle->bdev_lock);
+	return handle->current.bdev ? bdev_get(handle->current.bdev) : NULL;
+}
+
+int bdev_handle_map(struct bdev_handle *handle, struct core_dma_region *dma)
+{
+	CORE_LOCK_SCOPE(&handle->lock);
+	struct region *region = malloc(sizeof *region);
+	int rc;
+
+	if (!region)
+		return core_fail(-ENOMEM, "%s %s: out of memory", handle->kind, handle->name);
+	if (handle->current.mapped && (rc = bdev_map(handle->current.bdev, dma)) < 0) {
+		free(region);
+		return rc;
+	}
+	region->dma = core_dma_get(dma);
+	LIST_INSERT_HEAD(&handle->regions, region, link);
+	return 0;
+}
+
+void bdev_handle_unmap(struct bdev_handle *handle, struct core_dma_region *dma)
+{
+	CORE_LOCK_SCOPE(&handle->lock);
+	struct region *region;
+
+	LIST_FOREACH(region, &handle->regions, link)
+		if (region->dma == dma)
+			break;
+	if (!region)
+		return;
+	LIST_REMOVE(region, link);
+	free(region);
+	if (handle->current.mapped)
+		bdev_unmap(handle->current.bdev, dma);
+	core_dma_put(dma);
+	/* The next guest's memory may fit where this one's did not. */
+	if (LIST_EMPTY(&handle->regions))
+		handle->current.mapped = handle->current.bdev != NULL;
+}
+
+int bdev_handle_channel_open(struct bdev_handle *handle, struct core_reactor *reactor,
+			     struct bdev_handle_channel *channel)
+{
+	CORE_LOCK_SCOPE(&handle->lock);
+	int rc = bdev_channel_open(handle->current.bdev, reactor, &channel->channel);
+
+	if (rc < 0)
+		return rc;
+	channel->copy = !handle->current.mapped;
+	channel->handle = handle;
+	channel->reactor = reactor;
+	LIST_INSERT_HEAD(&handle->channels, channel, link);
+	return 0;
+}
+
+void bdev_handle_channel_close(struct bdev_handle_channel *channel)
+{
+	if (!channel->handle)
+		return;
+
+	CORE_LOCK_SCOPE(&channel->handle->lock);
+	LIST_REMOVE(channel, link);
+	bdev_channel_close(channel->channel);
+}
+
+/* Unmaps the regions before `end` from the spare bdev. */
+static void unmap_spare(struct bdev_handle *handle, const struct region *end)
+{
+	for (struct region *region = LIST_FIRST(&handle->regions); region != end;
+	     region = LIST_NEXT(region, link))
+		bdev_unmap(handle->spare.bdev, region->dma);
+}
+
+static bool map_spare(struct bdev_handle *handle)
+{
+	struct region *region;
+
+	LIST_FOREACH(region, &handle->regions, link) {
+		if (bdev_map(handle->spare.bdev, region->dma) < 0) {
+			core_log(CORE_LOG_WARNING, "%s %s: copying all data, which is slower: %s",
+				 handle->kind, handle->name, core_error());
+			unmap_spare(handle, region);
+			return false;
+		}
+	}
+	return true;
+}
+
+static int prepare_spare(struct bdev_handle *handle, struct bdev *bdev)
+{
+	struct bdev_handle_channel *channel;
+	int rc;
+
+	handle->spare.bdev = bdev_get(bdev);
+	handle->spare.mapped = map_spare(handle);
+	LIST_FOREACH(channel, &handle->channels, link)
+		if ((rc = bdev_channel_open(bdev, channel->reactor, &channel->spare)) < 0)
+			return rc;
+	return 0;
+}
+
+static void release_spare(struct bdev_handle *handle)
+{
+	struct bdev_handle_channel *channel;
+
+	LIST_FOREACH(channel, &handle->channels, link) {
+		bdev_channel_close(channel->spare);
+		channel->spare = NULL;
+	}
+	if (handle->spare.mapped)
+		unmap_spare(handle, NULL);
+	bdev_put(handle->spare.bdev);
+	handle->spare = (struct target){ 0 };
+}
+
+static void call_each_channel(struct bdev_handle *handle, void (*function)(void *channel))
+{
+	struct bdev_handle_channel *channel;
+
+	LIST_FOREACH(channel, &handle->channels, link)
+		core_reactor_call(channel->reactor, function, channel);
+}
+
+static void quiesce_channel(void *arg)
+{
+	struct bdev_handle_channel *channel = arg;
+
+	channel->quiesced = true;
+	channel->changed(channel);
+	channel->idle = channel->is_idle(channel);
+}
+
+static void check_channel(void *arg)
+{
+	struct bdev_handle_channel *channel = arg;
+
+	channel->idle = channel->is_idle(channel);
+}
+
+static int await_idle(struct bdev_handle *handle, uint64_t timeout_ns)
+{
+	uint64_t deadline_ns = core_clock() + timeout_ns;
+	struct bdev_handle_channel *channel;
+
+	LIST_FOREACH(channel, &handle->channels, link) {
+		while (!channel->idle) {
+			bool late = core_clock() >= deadline_ns;
+
+			usleep(IDLE_POLL_US);
+			core_reactor_call(channel->reactor, check_channel, channel);
+			if (late && !channel->idle)
+				return -ETIMEDOUT;
+		}
+	}
+	return 0;
+}
+
+/* The lock's holder may be waiting for the same storage. */
+static int lock_within(pthread_mutex_t *lock, uint64_t timeout_ns)
+{
+	struct timespec time;
+
+	clock_gettime(CLOCK_REALTIME, &time);
+	timeout_ns += time.tv_nsec;
+	time.tv_sec += (time_t)(timeout_ns / CORE_SEC);
+	time.tv_nsec = (long)(timeout_ns % CORE_SEC);
+	return -pthread_mutex_timedlock(lock, &time);
+}
+
+static int fail_stalled(const struct bdev_handle *handle, uint64_t timeout_ns)
+{
+	return core_fail(-ETIMEDOUT,
+			 "%s %s: its storage has held a request for %g s; try again when that "
+			 "completes",
+			 handle->kind, handle->name, (double)timeout_ns / CORE_SEC);
+}
+
+int bdev_handle_quiesce(struct bdev_handle *handle, struct bdev *next, uint64_t timeout_ns)
+{
+	if (lock_within(&handle->lock, timeout_ns) < 0)
+		return fail_stalled(handle, timeout_ns);
+
+	int rc = next ? prepare_spare(handle, next) : 0;
+
+	if (rc == 0) {
+		call_each_channel(handle, quiesce_channel);
+		if (await_idle(handle, timeout_ns) < 0)
+			rc = fail_stalled(handle, timeout_ns);
+	}
+	if (rc < 0)
+		bdev_handle_resume(handle);
+	return rc;
+}
+
+static void switch_channel(void *arg)
+{
+	struct bdev_handle_channel *channel = arg;
+	struct bdev_channel *last = channel->channel;
+
+	channel->channel = channel->spare;
+	channel->spare = last;
+	channel->copy = !channel->handle->current.mapped;
+}
+
+void bdev_handle_switch(struct bdev_handle *handle)
+{
+	struct target last = handle->current;
+
+	pthread_mutex_lock(&handle->bdev_lock);
+	handle->current = handle->spare;
+	pthread_mutex_unlock(&handle->bdev_lock);
+	handle->spare = last;
+	call_each_channel(handle, switch_channel);
+}
+
+static void resume_channel(void *arg)
+{
+	struct bdev_handle_channel *channel = arg;
+
+	channel->quiesced = false;
+	channel->changed(channel);
+}
+
+void bdev_handle_resume(struct bdev_handle *handle)
+{
+	call_each_channel(handle, resume_channel);
+	release_spare(handle);
+	pthread_mutex_unlock(&handle->lock);
+}
+
+int bdev_handle_set_bdev(struct bdev_handle *handle, struct bdev *bdev, uint64_t timeout_ns)
+{
+	int rc = bdev_handle_quiesce(handle, bdev, timeout_ns);
+
+	if (rc < 0)
+		return rc;
+	bdev_handle_switch(handle);
+	bdev_handle_resume(handle);
+	return 0;
+}

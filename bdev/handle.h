@@ -1,0 +1,69 @@
+/*
+ * A *handle* is how an export or a layer holds a bdev. It records the channels and
+ * memory that its holder uses, so that it can be quiesced and pointed at another bdev. Requests do
+ * not pass through it. All calls are for control threads, and explain a failure in core_error().
+ */
+#pragma once
+
+#include "bdev/bdev.h"
+
+struct bdev_handle;
+
+/*
+ * `bdev` is NULL for storage that is still to come. `kind` and `name` say who holds it, such as
+ * "disk" and "vm0"; `kind` must outlive the handle.
+ */
+int bdev_handle_open(struct bdev *bdev, const char *kind, const char *name,
+		     struct bdev_handle **handle);
+/* Its channels are closed and its regions unmapped. Accepts NULL. */
+void bdev_handle_close(struct bdev_handle *handle);
+/* Returns a reference to its bdev, or NULL. It never waits. */
+struct bdev *bdev_handle_get_bdev(struct bdev_handle *handle);
+
+/* ---- For the holder. These calls wait while the handle is quiesced. ---- */
+
+/* As bdev_map() and bdev_unmap(), for this bdev and each later one. */
+int bdev_handle_map(struct bdev_handle *handle, struct core_dma_region *region);
+void bdev_handle_unmap(struct bdev_handle *handle, struct core_dma_region *region);
+
+/* A holder's way to the bdev from one reactor. The holder embeds it, and sets the two functions. */
+struct bdev_handle_channel {
+	/* Written on the reactor, for the holder to read there. */
+	struct bdev_channel *channel; /* where to submit */
+	bool quiesced;		      /* submit nothing */
+	bool copy; /* this bdev could not map the regions: submit with BDEV_IO_COPY */
+
+	/* On the reactor: the fields above have changed. */
+	void (*changed)(struct bdev_handle_channel *channel);
+	/* On the reactor: whether all that was submitted here has completed. */
+	bool (*is_idle)(struct bdev_handle_channel *channel);
+
+	/* Owned by the handle. */
+	struct bdev_handle *handle;
+	struct core_reactor *reactor;
+	struct bdev_channel *spare;
+	bool idle;
+	LIST_ENTRY(bdev_handle_channel) link;
+};
+
+/* The handle has a bdev. */
+int bdev_handle_channel_open(struct bdev_handle *handle, struct core_reactor *reactor,
+			     struct bdev_handle_channel *channel);
+/* Its requests have all completed. Accepts a zeroed one. */
+void bdev_handle_channel_close(struct bdev_handle_channel *channel);
+
+/* ---- Changing what is under a holder. One thread makes the calls, in this order. ---- */
+
+/*
+ * Returns once new requests wait and none is in flight, on every reactor. With `next`, it first
+ * maps the regions and opens channels there, while requests still flow. If it fails the handle
+ * runs on as before; -ETIMEDOUT means that a request did not complete in `timeout_ns`.
+ */
+int bdev_handle_quiesce(struct bdev_handle *handle, struct bdev *next, uint64_t timeout_ns);
+/* Optional: points the handle at `next`. Whether that has the data, flushed, is for the caller. */
+void bdev_handle_switch(struct bdev_handle *handle);
+/* Lets requests flow, and then lets go of the bdev that is not in use. */
+void bdev_handle_resume(struct bdev_handle *handle);
+
+/* The three steps in one. `bdev` may be NULL if no channel is open. */
+int bdev_handle_set_bdev(struct bdev_handle *handle, struct bdev *bdev, uint64_t timeout_ns);
