@@ -15,7 +15,7 @@
 #define DEFAULT_IOPS_THRESHOLD 60000
 
 pthread_mutex_t vhost_lock = PTHREAD_MUTEX_INITIALIZER;
-pthread_cond_t vhost_session_gone = PTHREAD_COND_INITIALIZER;
+pthread_cond_t vhost_controller_changed = PTHREAD_COND_INITIALIZER;
 
 static TAILQ_HEAD(, vhost_controller) controllers = TAILQ_HEAD_INITIALIZER(controllers);
 static unsigned controller_count;
@@ -63,7 +63,8 @@ static void bdev_changed(struct bdev_listener *listener, const char *name, enum 
 	struct vhost_controller *controller;
 
 	TAILQ_FOREACH(controller, &controllers, link)
-		if (event == BDEV_EVENT_RESIZED || (event == BDEV_EVENT_ADDED && !controller->bdev))
+		if (event == BDEV_EVENT_RESIZED ||
+		    (event == BDEV_EVENT_ADDED && controller->info.bdev_name[0]))
 			vhost_sessions_refresh(controller);
 }
 
@@ -112,10 +113,10 @@ static int describe(struct vhost_controller *controller,
 		    const struct vhost_controller_options *options)
 {
 	struct vhost_controller_info *info = &controller->info;
-	struct bdev_info bdev = { .name = options->bdev_name };
+	struct bdev_info bdev = { .name = options->bdev_name ?: "" };
 
 	if (!options->name[0] || strlen(options->name) > VHOST_NAME_MAX ||
-	    strlen(options->bdev_name) > VHOST_NAME_MAX)
+	    strlen(bdev.name) > VHOST_NAME_MAX)
 		return core_fail(-EINVAL, "disk '%.40s': give names of 1 to %d bytes",
 				 options->name, VHOST_NAME_MAX);
 	if (strlen(options->socket_path) > VHOST_PATH_MAX)
@@ -124,19 +125,20 @@ static int describe(struct vhost_controller *controller,
 		return core_fail(-EINVAL,
 				 "disk %s: the serial number is too long; give at most %d bytes",
 				 options->name, VHOST_SERIAL_MAX);
-	controller->bdev = bdev_find(options->bdev_name);
-	if (controller->bdev)
-		bdev_get_info(controller->bdev, &bdev);
-	else if (!options->await_bdev)
+	if (options->bdev)
+		bdev_get_info(options->bdev, &bdev);
+	else if (options->bdev_name && !options->await_bdev)
 		return core_fail(-ENODEV, "disk %s: bdev %s does not exist; create it first",
 				 options->name, options->bdev_name);
+	else if (options->bdev_name)
+		snprintf(info->bdev_name, sizeof info->bdev_name, "%s", options->bdev_name);
 	snprintf(info->name, sizeof info->name, "%s", options->name);
 	snprintf(info->socket_path, sizeof info->socket_path, "%s", options->socket_path);
-	snprintf(info->bdev_name, sizeof info->bdev_name, "%s", bdev.name);
 	snprintf(info->serial, sizeof info->serial, "%.*s", VHOST_SERIAL_MAX,
 		 options->serial ?: bdev.name);
 	info->read_only = options->read_only;
 	info->copy = options->copy;
+	info->emulate_512 = options->emulate_512;
 	return choose_cores(options, &info->cpumask);
 }
 
@@ -159,7 +161,7 @@ static int add(struct vhost_controller *controller)
 
 static void destroy(struct vhost_controller *controller)
 {
-	bdev_put(controller->bdev);
+	bdev_handle_close(controller->handle);
 	free(controller);
 }
 
@@ -174,15 +176,26 @@ static void remove_and_destroy(struct vhost_controller *controller)
 
 int vhost_controller_create(const struct vhost_controller_options *options)
 {
+	CORE_CLEANUP(bdev_put_at)
+	struct bdev *found = options->bdev_name ? bdev_find(options->bdev_name) : NULL;
+	struct vhost_controller_options by_name = *options;
+
+	by_name.bdev = options->bdev ?: found;
+	options = &by_name;
+
 	struct vhost_controller *controller = calloc(1, sizeof *controller);
 	int rc;
 
 	if (!controller)
 		return core_fail(-ENOMEM, "disk %s: out of memory", options->name);
 	TAILQ_INIT(&controller->sessions);
+	controller->guest_changed = options->guest_changed;
 	controller->coalescing =
 		(struct vhost_coalescing){ .iops_threshold = DEFAULT_IOPS_THRESHOLD };
-	if ((rc = describe(controller, options)) < 0 || (rc = add(controller)) < 0) {
+	if ((rc = describe(controller, options)) < 0 ||
+	    (rc = bdev_handle_open(options->bdev, "disk", options->name, &controller->handle)) <
+		    0 ||
+	    (rc = add(controller)) < 0) {
 		destroy(controller);
 		return rc;
 	}
@@ -226,34 +239,125 @@ int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing co
 	return 0;
 }
 
-/* Stops the controller from taking connections, once it has no session. */
-static int begin_closing(const char *name, struct vhost_controller **closing)
+/* A guest reads the block size and whether it may write only when it starts. */
+static int check_guest_can_follow(struct vhost_controller *controller, struct bdev *bdev)
+{
+	CORE_CLEANUP(bdev_put_at) struct bdev *present = bdev_handle_get_bdev(controller->handle);
+	const struct vhost_controller_info *disk = &controller->info;
+	struct bdev_info from, to;
+
+	if (!present || TAILQ_EMPTY(&controller->sessions))
+		return 0;
+	bdev_get_info(present, &from);
+	bdev_get_info(bdev, &to);
+	if (!disk->emulate_512 && from.block_size != to.block_size)
+		return core_fail(
+			-EBUSY,
+			"disk %s: its guest uses blocks of %u bytes, and bdev %s has blocks "
+			"of %u; unplug the disk there first",
+			disk->name, from.block_size, to.name, to.block_size);
+	if (!disk->read_only && !from.read_only && to.read_only)
+		return core_fail(
+			-EBUSY,
+			"disk %s: its guest may write, and bdev %s is read-only; unplug the "
+			"disk there first",
+			disk->name, to.name);
+	return 0;
+}
+
+static int begin_switch(const char *name, struct bdev *bdev, struct vhost_controller **switching)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
+	struct vhost_controller *controller;
+
+	while ((controller = *switching = find_open(name)) && controller->switching)
+		pthread_cond_wait(&vhost_controller_changed, &vhost_lock);
+
+	int rc = controller ? check_guest_can_follow(controller, bdev) : -ENODEV;
+
+	if (rc == 0)
+		controller->switching = true;
+	return rc;
+}
+
+static int finish_switch(struct vhost_controller *controller, struct bdev *bdev)
+{
+	CORE_CLEANUP(bdev_put_at) struct bdev *present = bdev_handle_get_bdev(controller->handle);
+	int rc = 0;
+
+	if (bdev != present)
+		rc = bdev_handle_set_bdev(controller->handle, bdev, VHOST_SWITCH_TIMEOUT_NS);
+
+	CORE_LOCK_SCOPE(&vhost_lock);
+	controller->switching = false;
+	vhost_sessions_refresh(controller);
+	pthread_cond_broadcast(&vhost_controller_changed);
+	return rc;
+}
+
+int vhost_controller_set_bdev(const char *name, struct bdev *bdev)
+{
+	struct vhost_controller *controller;
+	int rc = begin_switch(name, bdev, &controller);
+
+	return rc < 0 ? rc : finish_switch(controller, bdev);
+}
+
+static bool is_unused(const struct vhost_controller *controller)
+{
+	return TAILQ_EMPTY(&controller->sessions) && !controller->switching;
+}
+
+/* Finds a controller, once it has no session. The caller holds the lock. */
+static int find_unused(const char *name, struct vhost_controller **found)
+{
 	struct timespec deadline;
 
 	clock_gettime(CLOCK_REALTIME, &deadline);
 	deadline.tv_sec += DRAIN_GRACE_SECONDS;
 	for (;;) {
-		struct vhost_controller *controller = *closing = find_open(name);
+		struct vhost_controller *controller = *found = find_open(name);
 
 		if (!controller)
 			return -ENODEV;
-		if (TAILQ_EMPTY(&controller->sessions)) {
-			controller->state = VHOST_CLOSING;
+		if (is_unused(controller))
 			return 0;
-		}
 		if (vhost_sessions_are_live(controller))
 			return core_fail(-EBUSY,
 					 "disk %s has a guest connected; unplug it there first",
 					 name);
-		if (pthread_cond_timedwait(&vhost_session_gone, &vhost_lock, &deadline) != 0)
+		if (pthread_cond_timedwait(&vhost_controller_changed, &vhost_lock, &deadline) != 0)
 			return core_fail(
 				-EBUSY,
 				"disk %s: its storage still holds requests of the last guest; try "
 				"again when they end",
 				name);
 	}
+}
+
+int vhost_controller_release_bdev(const char *name)
+{
+	struct vhost_controller *controller;
+
+	pthread_mutex_lock(&vhost_lock);
+
+	int rc = find_unused(name, &controller);
+
+	if (rc == 0)
+		controller->switching = true;
+	pthread_mutex_unlock(&vhost_lock);
+	return rc < 0 ? rc : finish_switch(controller, NULL);
+}
+
+/* Stops the controller from taking connections. */
+static int begin_closing(const char *name, struct vhost_controller **closing)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	int rc = find_unused(name, closing);
+
+	if (rc == 0)
+		(*closing)->state = VHOST_CLOSING;
+	return rc;
 }
 
 static void finish_closing(struct vhost_controller *controller)
@@ -282,8 +386,8 @@ static void end_all_sessions(void)
 		vhost_sessions_end(controller);
 	}
 	TAILQ_FOREACH(controller, &controllers, link)
-		while (!TAILQ_EMPTY(&controller->sessions))
-			pthread_cond_wait(&vhost_session_gone, &vhost_lock);
+		while (!is_unused(controller))
+			pthread_cond_wait(&vhost_controller_changed, &vhost_lock);
 }
 
 void vhost_stop(void)
@@ -306,15 +410,19 @@ static int take_snapshot(struct vhost_controller_info *list)
 	int count = 0;
 
 	TAILQ_FOREACH(controller, &controllers, link) {
-		struct bdev_info bdev = { 0 };
+		CORE_CLEANUP(bdev_put_at)
+		struct bdev *bdev = bdev_handle_get_bdev(controller->handle);
+		struct bdev_info info;
 
 		if (controller->state != VHOST_OPEN)
 			continue;
-		if (controller->bdev)
-			bdev_get_info(controller->bdev, &bdev);
 		list[count] = controller->info;
+		if (bdev) {
+			bdev_get_info(bdev, &info);
+			snprintf(list[count].bdev_name, sizeof list->bdev_name, "%s", info.name);
+		}
 		list[count].coalescing = controller->coalescing;
-		list[count].bdev_present = !bdev.deleted;
+		list[count].bdev_present = bdev ? !info.deleted : controller->info.bdev_name[0];
 		list[count].connected = vhost_sessions_get_info(controller, &list[count].session);
 		count++;
 	}

@@ -1,7 +1,7 @@
 /* What controllers and their sessions share. */
 #pragma once
 
-#include "bdev/bdev.h"
+#include "bdev/handle.h"
 #include "vhost/drops.h"
 #include "vhost/transport.h"
 #include "vhost/vhost.h"
@@ -13,10 +13,12 @@ struct vhost_controller {
 	struct core_ratelimit log_limit;
 	struct vhost_drop_log drops;
 	_Atomic struct vhost_coalescing coalescing;
+	struct bdev_handle *handle;
+	void (*guest_changed)(const char *name, bool connected);
 
 	/* Under vhost_lock. */
 	enum { VHOST_OPENING, VHOST_OPEN, VHOST_CLOSING } state;
-	struct bdev *bdev; /* a reference; NULL while it is awaited */
+	bool switching; /* to another bdev; meanwhile its sessions handle no message */
 	/* Oldest first. Each waits for those before it to drain, and all but the last have hung up.
 	 */
 	TAILQ_HEAD(vhost_session_list, vhost_session) sessions;
@@ -26,8 +28,11 @@ struct vhost_controller {
 
 /* Guards controllers and sessions. The library's thread takes it, so no holder ever blocks. */
 extern pthread_mutex_t vhost_lock;
-/* Broadcast when a session has gone. */
-extern pthread_cond_t vhost_session_gone;
+/* Broadcast when a session has gone, or a switch has ended. */
+extern pthread_cond_t vhost_controller_changed;
+
+/* How long a guest's requests may wait for a switch to another bdev. */
+#define VHOST_SWITCH_TIMEOUT_NS (2 * CORE_SEC)
 
 /* session.c; the caller holds vhost_lock. */
 

@@ -100,6 +100,10 @@ static int start_queue(struct vhost_device *device, unsigned index,
 		       const struct vhost_queue_setup *setup)
 {
 	struct vhost_vring *ring = device->rings[index];
+	struct bdev_info info;
+
+	bdev_get_info(device->bdev, &info);
+
 	struct vhost_queue_options options = {
 		.disk = device->disk->name,
 		.log_limit = device->log_limit,
@@ -107,7 +111,8 @@ static int start_queue(struct vhost_device *device, unsigned index,
 		.size = ring->size,
 		.kick_fd = ring->kick_fd,
 		.inflight_entries = device->inflight_entries,
-		.bdev = device->bdev,
+		.handle = device->handle,
+		.numa_node = info.numa_node,
 		.cpumask = &device->disk->cpumask,
 		.memory_lost = &device->memory_lost,
 		.status = &ring->status,
@@ -159,8 +164,8 @@ static int apply_ring(struct vhost_device *device, unsigned index, bool may_wait
 				       "its ring is misaligned, or not in shared guest memory");
 	} else if (ring->queue) {
 		vhost_queue_update(ring->queue, &setup);
-	} else {
-		rc = start_queue(device, index, &setup);
+	} else if ((rc = start_queue(device, index, &setup)) == 0) {
+		device->has_run = true;
 	}
 	return rc < 0 ? core_fail(rc, "queue %u cannot start: %s", index, core_error()) : 0;
 }
@@ -184,10 +189,10 @@ int vhost_device_apply(struct vhost_device *device)
 static void map_regions(struct vhost_device *device, const struct vhost_memory *memory,
 			const struct vhost_memory *known)
 {
-	for (unsigned i = 0; memory && device->bdev && !device->copy && i < memory->count; i++) {
+	for (unsigned i = 0; memory && !device->copy && i < memory->count; i++) {
 		struct core_dma_region *dma = memory->regions[i].dma;
 
-		if (vhost_memory_holds(known, dma) || bdev_map(device->bdev, dma) == 0)
+		if (vhost_memory_holds(known, dma) || bdev_handle_map(device->handle, dma) == 0)
 			continue;
 		device->copy = true;
 		if (core_ratelimit_pass(device->log_limit))
@@ -198,9 +203,9 @@ static void map_regions(struct vhost_device *device, const struct vhost_memory *
 
 static void retire_memory(struct vhost_device *device, struct vhost_memory *memory)
 {
-	for (unsigned i = 0; memory && device->bdev && i < memory->count; i++)
+	for (unsigned i = 0; memory && i < memory->count; i++)
 		if (!vhost_memory_holds(device->memory, memory->regions[i].dma))
-			bdev_unmap(device->bdev, memory->regions[i].dma);
+			bdev_handle_unmap(device->handle, memory->regions[i].dma);
 	vhost_memory_free(memory);
 }
 
@@ -238,21 +243,31 @@ static void announce_config_change(const struct vhost_device *device)
 		send(device->back_channel, &header, sizeof header, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-int vhost_device_set_bdev(struct vhost_device *device, struct bdev *bdev)
+int vhost_device_refresh(struct vhost_device *device)
 {
-	uint64_t old_size = device->announced_size;
+	CORE_CLEANUP(bdev_put_at) struct bdev *last = device->bdev;
 	struct bdev_info info;
 
-	bdev_get_info(bdev, &info);
-	device->announced_size = info.size;
-	if (device->bdev) {
-		if (info.size != old_size)
-			announce_config_change(device);
+	if (!(device->bdev = bdev_handle_get_bdev(device->handle)))
 		return 0;
+	bdev_get_info(device->bdev, &info);
+	if (last && info.size != device->announced_size)
+		announce_config_change(device);
+	device->announced_size = info.size;
+	return device->bdev == last ? 0 : vhost_device_apply(device);
+}
+
+void vhost_device_describe(struct vhost_device *device, struct virtio_blk_config *config)
+{
+	struct bdev_info info;
+
+	bdev_get_info(device->bdev, &info);
+	if (device->disk->emulate_512) {
+		/* A discard of less than a real block frees nothing. */
+		info.discard_granularity = CORE_MAX(info.discard_granularity, info.block_size);
+		info.block_size = 512;
 	}
-	device->bdev = bdev;
-	map_regions(device, device->memory, NULL);
-	return vhost_device_apply(device);
+	vhost_blk_describe(&info, config);
 }
 
 void vhost_device_reset(struct vhost_device *device)
@@ -284,6 +299,7 @@ void vhost_device_release(struct vhost_device *device)
 {
 	for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++)
 		free(device->rings[i]);
+	bdev_put(device->bdev);
 }
 
 void vhost_device_get_info(struct vhost_device *device, struct vhost_session_info *info)

@@ -27,9 +27,11 @@ struct vhost_device {
 	const struct vhost_controller_info *disk;
 	struct core_ratelimit *log_limit;
 	const _Atomic struct vhost_coalescing *coalescing;
+	struct bdev_handle *handle;
 	int socket;
 
-	struct bdev *bdev; /* NULL while its storage is still connecting */
+	struct bdev *bdev; /* a reference to the handle's, as last seen; NULL until it has one */
+	bool has_run;	   /* a ring has started */
 	uint64_t announced_size;
 	uint64_t features;
 	bool copy; /* guest pages are not mapped for DMA */
@@ -55,8 +57,10 @@ void vhost_device_reset(struct vhost_device *device);
 /* On any thread. */
 void vhost_device_get_info(struct vhost_device *device, struct vhost_session_info *info);
 
-/* The bdev has appeared or changed. The caller keeps its reference. */
-int vhost_device_set_bdev(struct vhost_device *device, struct bdev *bdev);
+/* The handle may have another bdev, or its bdev another size. */
+int vhost_device_refresh(struct vhost_device *device);
+/* Gives the front end its configuration space. The device has a bdev. */
+void vhost_device_describe(struct vhost_device *device, struct virtio_blk_config *config);
 bool vhost_device_is_read_only(const struct vhost_device *device);
 
 /* Maps memory that the front end shares. If it is truncated, the session ends. */

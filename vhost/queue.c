@@ -7,18 +7,24 @@
 #include "vhost/notify.h"
 #include "vhost/vhost.h"
 
+/* Why a queue takes no requests. */
+enum {
+	PAUSED = 1 << 0,   /* by its session */
+	QUIESCED = 1 << 1, /* by its handle */
+};
+
 struct vhost_queue {
 	/* Owned by `reactor` while the poller is added. */
 	struct vhost_ring ring;
 	struct core_poller poller;
 	struct core_patience patience;
 	struct core_task publish;
-	struct bdev_channel *channel;
+	struct bdev_handle_channel storage;
 	struct vhost_blk_policy policy;
 	unsigned in_flight; /* taken, and not yet published */
 	int call_fd;
 	int error_fd;
-	bool paused;
+	uint8_t halted;
 	bool draining; /* the session's thread waits for `drained` */
 	bool break_reported;
 	struct vhost_queue_options options;
@@ -192,7 +198,7 @@ __attribute__((noinline)) static void serve(struct vhost_queue *queue, struct vh
 		io_count = 0;
 		core_task_defer(&queue->publish);
 	}
-	bdev_submit_batch(queue->channel, ios, io_count);
+	bdev_submit_batch(queue->storage.channel, ios, io_count);
 	set_in_flight(queue, queue->in_flight + count);
 }
 
@@ -202,7 +208,8 @@ static bool poll_queue(struct core_poller *poller)
 	struct vhost_chain *chains[VHOST_RING_BATCH];
 	/* A replay goes on through a pause: its requests have been taken already. */
 	bool replay = vhost_ring_is_replaying(&queue->ring);
-	unsigned count = queue->paused && !replay ? 0 : vhost_ring_take(&queue->ring, chains);
+	bool halted = CORE_UNLIKELY(queue->halted) && (!replay || queue->halted & QUIESCED);
+	unsigned count = halted ? 0 : vhost_ring_take(&queue->ring, chains);
 
 	if (CORE_UNLIKELY(queue->ring.broken && !queue->break_reported))
 		core_task_defer(&queue->publish);
@@ -222,6 +229,30 @@ static void disarm(struct core_poller *poller)
 	vhost_ring_want_kicks(&CORE_CONTAINER_OF(poller, struct vhost_queue, poller)->ring, false);
 }
 
+static void copy_if_unmapped(struct vhost_queue *queue)
+{
+	if (queue->storage.copy) {
+		queue->policy.flags[BDEV_OP_READ] |= BDEV_IO_COPY;
+		queue->policy.flags[BDEV_OP_WRITE] |= BDEV_IO_COPY;
+	}
+}
+
+/* While the handle is quiesced, new requests wait in the ring. */
+static void storage_changed(struct bdev_handle_channel *storage)
+{
+	struct vhost_queue *queue = CORE_CONTAINER_OF(storage, struct vhost_queue, storage);
+
+	queue->halted = (queue->halted & PAUSED) | (storage->quiesced ? QUIESCED : 0);
+	copy_if_unmapped(queue);
+	if (queue->poller.reactor)
+		core_poller_wake(&queue->poller);
+}
+
+static bool storage_is_idle(struct bdev_handle_channel *storage)
+{
+	return CORE_CONTAINER_OF(storage, struct vhost_queue, storage)->in_flight == 0;
+}
+
 static void adopt_setup(void *arg)
 {
 	struct vhost_queue *queue = arg;
@@ -229,9 +260,10 @@ static void adopt_setup(void *arg)
 
 	vhost_ring_update(&queue->ring, &setup->ring);
 	queue->policy = setup->policy;
+	copy_if_unmapped(queue);
 	queue->call_fd = setup->call_fd;
 	queue->error_fd = setup->error_fd;
-	queue->paused = false;
+	queue->halted &= ~PAUSED;
 	if (!queue->poller.reactor && core_poller_add(queue->reactor, &queue->poller) < 0) {
 		queue->ring.broken = "its kick descriptor cannot be waited for";
 		report_break(queue);
@@ -258,7 +290,8 @@ static void begin_pause(void *arg)
 		sem_post(&queue->drained);
 		return;
 	}
-	queue->paused = queue->draining = true;
+	queue->halted |= PAUSED;
+	queue->draining = true;
 	core_task_defer(&queue->publish);
 }
 
@@ -271,7 +304,7 @@ void vhost_queue_pause(struct vhost_queue *queue)
 
 static void destroy(struct vhost_queue *queue)
 {
-	bdev_channel_close(queue->channel);
+	bdev_handle_channel_close(&queue->storage);
 	if (queue->reactor)
 		core_reactor_unclaim(queue->reactor);
 	vhost_ring_release(&queue->ring);
@@ -281,11 +314,10 @@ static void destroy(struct vhost_queue *queue)
 
 static int place(struct vhost_queue *queue)
 {
-	struct bdev_info info;
-
-	bdev_get_info(queue->options.bdev, &info);
-	queue->reactor = core_reactor_claim(queue->options.cpumask, info.numa_node);
-	return bdev_channel_open(queue->options.bdev, queue->reactor, &queue->channel);
+	queue->reactor = core_reactor_claim(queue->options.cpumask, queue->options.numa_node);
+	queue->storage.changed = storage_changed;
+	queue->storage.is_idle = storage_is_idle;
+	return bdev_handle_channel_open(queue->options.handle, queue->reactor, &queue->storage);
 }
 
 int vhost_queue_start(const struct vhost_queue_options *options,

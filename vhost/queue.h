@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 
+#include "bdev/handle.h"
 #include "vhost/blk.h"
 #include "vhost/coalesce.h"
 
@@ -29,7 +30,8 @@ struct vhost_queue_options {
 	int kick_fd;
 	struct vhost_inflight_region *inflight; /* or NULL */
 	unsigned inflight_entries;
-	struct bdev *bdev;
+	struct bdev_handle *handle;
+	int numa_node; /* of its storage */
 	const cpu_set_t *cpumask;
 	const atomic_bool
 		*memory_lost; /* once it is set, what is read from the guest is not data */

@@ -25,6 +25,7 @@ struct vhost_session {
 	int vid;
 	unsigned id;
 	struct vhost_device device;
+	bool has_guest; /* `guest_changed` was last told so */
 
 	/* Under vhost_lock. */
 	pthread_cond_t changed;
@@ -95,7 +96,8 @@ static bool has_work(const struct vhost_session *session)
 {
 	const struct letter *first = STAILQ_FIRST(&session->inbox);
 
-	if (session != TAILQ_FIRST(&session->controller->sessions))
+	if (session != TAILQ_FIRST(&session->controller->sessions) ||
+	    session->controller->switching)
 		return false;
 	return session->bdev_changed ||
 	       (first && (session->device.bdev || !vhost_message_needs_bdev(&first->message)));
@@ -120,18 +122,31 @@ static bool await_work(struct vhost_session *session, struct letter **letter)
 	return true;
 }
 
+/* For `await_bdev`. */
 static int refresh_bdev(struct vhost_session *session)
 {
 	struct vhost_controller *controller = session->controller;
+	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_handle_get_bdev(controller->handle);
 
-	/* Only the first session writes this, so it may read it without the lock. */
-	if (!controller->bdev) {
-		struct bdev *found = bdev_find(controller->info.bdev_name);
+	if (!bdev && controller->info.bdev_name[0] &&
+	    (bdev = bdev_find(controller->info.bdev_name)))
+		bdev_handle_set_bdev(controller->handle, bdev, VHOST_SWITCH_TIMEOUT_NS);
+	return vhost_device_refresh(&session->device);
+}
 
-		CORE_LOCK_SCOPE(&vhost_lock);
-		controller->bdev = found;
-	}
-	return controller->bdev ? vhost_device_set_bdev(&session->device, controller->bdev) : 0;
+static void report_guest(struct vhost_session *session, bool connected)
+{
+	const struct vhost_controller *controller = session->controller;
+
+	if (connected != session->has_guest && controller->guest_changed)
+		controller->guest_changed(controller->info.name, connected);
+	session->has_guest = connected;
+}
+
+static bool is_ended_by_stop(const struct vhost_session *session)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	return session->controller->state == VHOST_CLOSING && !session->disconnected;
 }
 
 static int serve(struct vhost_session *session)
@@ -144,6 +159,7 @@ static int serve(struct vhost_session *session)
 			    : refresh_bdev(session);
 		if (letter)
 			discard(letter);
+		report_guest(session, session->device.has_run);
 	}
 	return rc;
 }
@@ -158,7 +174,7 @@ static void leave(struct vhost_session *session)
 		pthread_cond_wait(&session->changed, &vhost_lock);
 	TAILQ_REMOVE(&controller->sessions, session, link);
 	vhost_sessions_refresh(controller);
-	pthread_cond_broadcast(&vhost_session_gone);
+	pthread_cond_broadcast(&vhost_controller_changed);
 }
 
 static void destroy(struct vhost_session *session)
@@ -187,6 +203,8 @@ static void *run(void *arg)
 	}
 	if (session->device.memory_lost)
 		complain(controller, VHOST_HUNG_UP, "it truncated memory that it had shared");
+	if (!is_ended_by_stop(session))
+		report_guest(session, false);
 	/* When the server stops, the front end sees the end only once it has every completion. */
 	vhost_device_shut_down(&session->device);
 	shutdown(session->socket, SHUT_RDWR);
@@ -227,6 +245,7 @@ struct vhost_session *vhost_session_start(struct vhost_controller *controller, i
 	STAILQ_INIT(&session->inbox);
 	vhost_device_init(&session->device, &controller->info, &controller->log_limit, socket);
 	session->device.coalescing = &controller->coalescing;
+	session->device.handle = controller->handle;
 	if (core_thread_start(&thread, controller->info.name, run, session) < 0) {
 		complain(controller, VHOST_REFUSED, core_error());
 		destroy(session);

@@ -29,6 +29,8 @@ void vhost_announce_stop(void);
 /* Stops taking requests, waits for those in flight, ends every session and removes the sockets. */
 void vhost_stop(void);
 
+struct bdev;
+
 #define VHOST_UNSET (~0U)
 
 /*
@@ -45,15 +47,31 @@ struct vhost_controller_options {
 	const char *name;
 	const char *socket_path; /* a stale socket there is replaced; a live one is an error */
 	const struct vhost_access *access; /* NULL: all unset */
-	const char *bdev_name;
-	const char *serial;	  /* NULL: the bdev's name, cut to VHOST_SERIAL_MAX */
+	struct bdev *bdev;     /* NULL: listen now, and serve from vhost_controller_set_bdev() on */
+	const char *bdev_name; /* in place of `bdev`: look it up */
+	const char *serial;    /* NULL: the bdev's name, cut to VHOST_SERIAL_MAX */
 	const cpu_set_t *cpumask; /* the reactors that its queues may use; NULL: all */
 	bool read_only;
-	bool copy;	 /* never pin guest pages for DMA, as a guest with a balloon needs */
-	bool await_bdev; /* the bdev is still connecting: listen now, and serve when it appears */
+	bool copy;	  /* never pin guest pages for DMA, as a guest with a balloon needs */
+	bool await_bdev;  /* the bdev is still connecting: listen now, and serve when it appears */
+	bool emulate_512; /* present larger blocks as physical ones, made of 512-byte sectors */
+	/*
+	 * Optional. Told when a front end starts its first ring, and when its connection ends,
+	 * unless vhost_stop() ends it. It runs on the session's thread with no lock held, and must
+	 * be brief.
+	 */
+	void (*guest_changed)(const char *name, bool connected);
 };
 
 int vhost_controller_create(const struct vhost_controller_options *options);
+/*
+ * Serves `bdev` from now on. A connected guest carries on, and is told if the size differs. -EBUSY
+ * if it would see another block size or lose the right to write; -ETIMEDOUT if the present bdev
+ * holds one of its requests for two seconds. After a failure nothing has changed.
+ */
+int vhost_controller_set_bdev(const char *name, struct bdev *bdev);
+/* Leaves it with no bdev. -EBUSY as for vhost_controller_delete(). */
+int vhost_controller_release_bdev(const char *name);
 /* -EBUSY while a front end is connected, or its requests are still draining. */
 int vhost_controller_delete(const char *name);
 
@@ -80,11 +98,12 @@ struct vhost_session_info {
 struct vhost_controller_info {
 	char name[VHOST_NAME_MAX + 1];
 	char socket_path[VHOST_PATH_MAX + 1];
-	char bdev_name[VHOST_NAME_MAX + 1];
+	char bdev_name[VHOST_NAME_MAX + 1]; /* empty until it has had one */
 	char serial[VHOST_SERIAL_MAX + 1];
 	cpu_set_t cpumask;
 	bool read_only;
 	bool copy;
+	bool emulate_512;
 	struct vhost_coalescing coalescing;
 	bool bdev_present; /* false while it is awaited, and after it is deleted */
 	bool connected;

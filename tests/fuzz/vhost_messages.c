@@ -56,7 +56,7 @@ static const struct sample {
 };
 
 static struct vhost_controller_info disk = { .name = "fuzz" };
-static struct bdev *bdev;
+static struct bdev_handle *handle;
 
 static void start(void)
 {
@@ -68,7 +68,7 @@ static void start(void)
 	core_log_set_level(CORE_LOG_ERROR);
 	assert(core_start(&disk.cpumask) == 0 && vhost_notify_start() == 0 &&
 	       bdev_malloc_create(&ram) == 0);
-	bdev = bdev_find("ram");
+	assert(bdev_handle_open(bdev_find("ram"), "disk", "fuzz", &handle) == 0);
 }
 
 static int open_file(enum file file, int shared)
@@ -139,7 +139,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	static _Atomic struct vhost_coalescing no_coalescing;
 	static struct vhost_device device;
 
-	if (!bdev)
+	if (!handle)
 		start();
 
 	unsigned open_fds = count_open_fds();
@@ -148,7 +148,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	assert(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) == 0 && ftruncate(shared, MEMORY) == 0);
 	vhost_device_init(&device, &disk, &never, sockets[0]);
 	device.coalescing = &no_coalescing;
-	vhost_device_set_bdev(&device, bdev);
+	device.handle = handle;
+	vhost_device_refresh(&device);
 	for (uint8_t i = 0; size % 2 && i < 4; i++)
 		send_step(&device, shared, (uint8_t[]){ i, 0, 0, 0 });
 	for (size_t at = 0; at + 4 <= CORE_MIN(size, 256); at += 4)
