@@ -122,6 +122,11 @@ static int start_queue(struct vhost_device *device, unsigned index,
 	if (device->inflight && index >= device->inflight_queues)
 		return core_fail(-EINVAL, "the inflight area is for only %u queues",
 				 device->inflight_queues);
+	/* Before any queue runs: a new write on one may share a block with a replay on another. */
+	if (!device->has_run && device->inflight &&
+	    vhost_inflight_has_requests(device->inflight->addr, device->inflight_queues,
+					device->inflight_entries))
+		bdev_expect_replay(device->bdev);
 	if (device->inflight)
 		options.inflight =
 			(void *)((char *)device->inflight->addr +
