@@ -313,6 +313,48 @@ def test_late_write_of_a_killed_server_does_not_overwrite_newer_data(remote, sec
     overwrite_then_deliver(remote, disk, write, links, not_before)
 
 
+def test_late_read_modify_write_of_a_killed_server_undoes_no_other_write(remote):
+    namespace = remote.subsystem.namespace(2, SPAN, block_size=4096)
+
+    def serve():
+        remote.start(QUICK)
+        remote.attach()
+        remote.server.rpc("bdev_error_create", base_name="rn2")
+        remote.server.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name="EE_rn2")
+
+    def inject(io_type, error_type):
+        fault = {"name": "EE_rn2", "io_type": io_type, "error_type": error_type, "num": 1}
+        remote.server.rpc("bdev_error_inject_error", **fault)
+
+    def block_is_read():
+        return remote.server.rpc("bdev_get_iostat", name="rn2")["bdevs"][0]["num_read_ops"]
+
+    serve()
+    disk = remote.disk("vm", queues=2)
+    inject("write", "pending")
+    replayed = disk.submit(Op.WRITE, 0, OLD[:512], queue=1)
+    wait_for(block_is_read, "the read")
+    remote.relay.hold()
+    inject("clear", "failure")
+    links = remote.relay.links
+    wait_for(lambda: any(OLD[:512] in link.held for link in links), "the write")
+    for link in links:
+        link.loses_close = True
+    remote.server.kill()
+    serve()
+
+    # The queue that has nothing to replay starts first, and writes another sector of that block.
+    disk.disconnect()
+    disk.connect()
+    disk.prepare()
+    disk.start_ring(disk.rings[0])
+    disk.write(512, NEW[:512])
+    remote.deliver_late(links)
+    disk.start_ring(disk.rings[1])
+    disk.finish(replayed)
+    assert namespace.contents().startswith(OLD[:512] + NEW[:512]), "the late write won"
+
+
 @pytest.mark.slow
 def test_fence_outranks_the_users_timeouts(remote):
     options = {**QUICK, "keep_alive_timeout_ms": 3000}
