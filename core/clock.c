@@ -1,4 +1,4 @@
-/* Time from the time-stamp counter, which is a third of the cost of clock_gettime(). */
+/* Time from the CPU's counter (TSC or CNTVCT), at a third of the cost of clock_gettime(). */
 #include "core/clock.h"
 
 #include <time.h>
@@ -19,11 +19,11 @@ static struct sample sample_clocks(void)
 
 	for (int i = 0; i < 16; i++) {
 		struct timespec now;
-		uint64_t before = __rdtsc();
+		uint64_t before = core_clock_ticks();
 
 		clock_gettime(CLOCK_MONOTONIC_RAW, &now);
 
-		uint64_t width = __rdtsc() - before;
+		uint64_t width = core_clock_ticks() - before;
 
 		if (width < best_width) {
 			best_width = width;

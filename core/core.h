@@ -12,9 +12,9 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/queue.h>
+#include <unistd.h>
 
 #define CORE_CACHE_LINE 64
-#define CORE_PAGE_SIZE 4096UL
 #define CORE_KIB 1024ULL
 #define CORE_MIB (1024 * CORE_KIB)
 #define CORE_GIB (1024 * CORE_MIB)
@@ -40,10 +40,31 @@ static inline uint64_t core_align_up(uint64_t n, uint64_t power_of_two)
 	return (n + power_of_two - 1) & ~(power_of_two - 1);
 }
 
-/* Keeps later loads behind earlier stores. It is quicker than MFENCE, and TSan accepts it. */
+/* The host's page, which on arm64 may be 4, 16 or 64 KiB. */
+static inline size_t core_page_size(void)
+{
+	return (size_t)getpagesize();
+}
+
+/* Keeps later loads behind earlier stores, as other cores see them. Devices need more. */
 static inline void core_full_fence(void)
 {
+#ifdef __x86_64__
+	/* Quicker than MFENCE, and TSan accepts it. */
 	__asm__ volatile("lock orl $0, -4(%%rsp)" : : : "memory", "cc");
+#else
+	__atomic_thread_fence(__ATOMIC_SEQ_CST);
+#endif
+}
+
+/* Keeps later loads behind earlier loads. */
+static inline void core_load_fence(void)
+{
+#ifdef __x86_64__
+	__atomic_signal_fence(__ATOMIC_ACQUIRE);
+#else
+	__atomic_thread_fence(__ATOMIC_ACQUIRE);
+#endif
 }
 
 /* ---- Release by scope ---- */

@@ -89,7 +89,7 @@ static struct region *adopt(char *mapping, size_t mapping_size, size_t skip, siz
 
 static int allocate(size_t size, int flags, int advice, struct core_dma_region **created)
 {
-	size_t whole = core_align_up(size, CORE_PAGE_SIZE);
+	size_t whole = core_align_up(size, core_page_size());
 	struct region *region = adopt(mmap(NULL, whole, PROT_READ | PROT_WRITE,
 					   MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0),
 				      whole, 0, whole);
@@ -156,7 +156,7 @@ int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(voi
 				 size, offset, file.st_size);
 
 	size_t page = file_system.f_type == HUGETLBFS_MAGIC ? (size_t)file_system.f_bsize
-							    : CORE_PAGE_SIZE;
+							    : core_page_size();
 
 	return map_guarded(fd, offset, size, page, lost, arg, created);
 }
@@ -164,7 +164,7 @@ int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(voi
 int core_dma_map_device(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
 			struct core_dma_region **created)
 {
-	return map_guarded(fd, offset, size, CORE_PAGE_SIZE, lost, arg, created);
+	return map_guarded(fd, offset, size, core_page_size(), lost, arg, created);
 }
 
 struct core_dma_region *core_dma_get(struct core_dma_region *public)

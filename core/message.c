@@ -37,12 +37,13 @@ bool core_messages_run(struct core_reactor *reactor)
 
 /*
  * A sender pushes and then reads `sleeping`; the reactor sets it and then reads the ring. Each side
- * uses an atomic exchange, which is a full barrier: without one, both could miss the other's store,
- * and the reactor would sleep on a message.
+ * has a full fence between the two: without one, both could miss the other's store, and the reactor
+ * would sleep on a message.
  */
 bool core_messages_arm(struct core_reactor *reactor)
 {
-	atomic_exchange(&reactor->sleeping, true);
+	atomic_store_explicit(&reactor->sleeping, true, memory_order_relaxed);
+	core_full_fence();
 	return core_ring_empty(reactor->messages);
 }
 
@@ -70,7 +71,9 @@ int core_reactor_send(struct core_reactor *reactor, void (*function)(void *), vo
 
 	if (!push(reactor, &message))
 		return -EAGAIN;
-	if (atomic_exchange(&reactor->sleeping, false))
+	core_full_fence();
+	if (atomic_load_explicit(&reactor->sleeping, memory_order_relaxed) &&
+	    atomic_exchange(&reactor->sleeping, false))
 		eventfd_write(reactor->wake_fd, 1);
 	return 0;
 }

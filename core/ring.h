@@ -1,9 +1,12 @@
 /* DPDK's lockless ring, for many senders and one receiver, in ordinary memory. */
 #pragma once
 
+#ifndef RTE_USE_C11_MEM_MODEL /* DPDK sets it for most arm64 builds */
 #define RTE_USE_C11_MEM_MODEL
+#endif
 #include <rte_ring.h>
 #include <rte_ring_elem.h>
+#include <stdlib.h>
 
 #include "core/core.h"
 
@@ -17,7 +20,9 @@
 /* `count` is a power of two, and `element_size` a multiple of 4. Release it with free(). */
 static inline struct rte_ring *core_ring_create(unsigned count, unsigned element_size)
 {
-	struct rte_ring *ring = core_alloc_lines(rte_ring_get_memsize_elem(element_size, count));
+	/* DPDK's lines, which on arm64 are longer than ours. */
+	struct rte_ring *ring =
+		aligned_alloc(RTE_CACHE_LINE_SIZE, rte_ring_get_memsize_elem(element_size, count));
 
 	if (ring)
 		rte_ring_init(ring, "core", count, RING_F_SC_DEQ);

@@ -54,7 +54,7 @@ void nvme_ctrlr_unmap(struct nvme_ctrlr *ctrlr, struct core_dma_region *region)
 int nvme_link_alloc(struct nvme_link *link, size_t size, struct core_dma_region **region)
 {
 	struct core_dma_region *fresh;
-	int rc = core_dma_alloc(core_align_up(size, CORE_PAGE_SIZE), link->numa_node, &fresh);
+	int rc = core_dma_alloc(size, link->numa_node, &fresh);
 
 	if (rc < 0)
 		return rc;

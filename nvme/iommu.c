@@ -47,12 +47,12 @@ static LIST_HEAD(, nvme_iommu_group) groups;
 
 static size_t page_offset(const struct core_dma_region *region)
 {
-	return (uintptr_t)region->addr % CORE_PAGE_SIZE;
+	return (uintptr_t)region->addr % core_page_size();
 }
 
 static size_t page_span(const struct core_dma_region *region)
 {
-	return core_align_up(page_offset(region) + region->size, CORE_PAGE_SIZE);
+	return core_align_up(page_offset(region) + region->size, core_page_size());
 }
 
 static int explain_map_failure(int error, size_t size)

@@ -48,7 +48,7 @@ int nvme_iova_give(struct nvme_iova_space *space, uint64_t start, uint64_t size)
 
 int nvme_iova_take(struct nvme_iova_space *space, uint64_t size, uint64_t like, uint64_t *start)
 {
-	static const uint64_t pages[] = { CORE_GIB, 2 * CORE_MIB, CORE_PAGE_SIZE };
+	const uint64_t pages[] = { CORE_GIB, 2 * CORE_MIB, core_page_size() };
 
 	for (const uint64_t *page = pages; page < pages + CORE_ARRAY_SIZE(pages); page++) {
 		for (size_t i = 0; i < space->count && *page <= size; i++) {

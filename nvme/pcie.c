@@ -225,7 +225,7 @@ static int pcie_configure(struct nvme_link *link)
 		.max_transfer = NVME_PCI_MAX_TRANSFER,
 		.max_segments = sgl ? NVME_PCI_LIST_SIZE / sizeof(struct nvme_sgl) : 0,
 		.alignment = 4,
-		.gap_size = sgl ? 0 : CORE_PAGE_SIZE,
+		.gap_size = sgl ? 0 : NVME_PCI_PAGE_SIZE,
 	};
 	return 0;
 }
@@ -241,8 +241,8 @@ static int lay_out(struct nvme_pcie_queue *queue)
 	struct nvme_link *link = queue->base.link;
 	struct nvme_pci_device *device = pcie_link(link)->device;
 	size_t id = queue->base.id, entries = queue->base.depth + 1;
-	size_t sq_size = core_align_up(entries * sizeof(struct nvme_sqe), CORE_PAGE_SIZE);
-	size_t cq_size = core_align_up(entries * sizeof(struct nvme_cqe), CORE_PAGE_SIZE);
+	size_t sq_size = core_align_up(entries * sizeof(struct nvme_sqe), NVME_PCI_PAGE_SIZE);
+	size_t cq_size = core_align_up(entries * sizeof(struct nvme_cqe), NVME_PCI_PAGE_SIZE);
 	size_t stride = 4UL << NVME_CAP_DSTRD(link->cap);
 	int rc;
 

@@ -1,12 +1,16 @@
 /* The PCIe transport, and the PCI function under it: VFIO's, or one that a test simulates. */
 #pragma once
 
+#include <rte_atomic.h>
+
 #include "nvme/transport.h"
 
+/* The controller's page (CC.MPS is 0), whatever the host's. PRPs and queues are laid out in it. */
+#define NVME_PCI_PAGE_SIZE 4096UL
 #define NVME_PCI_DOORBELLS 0x1000
 #define NVME_PCI_MAX_TRANSFER CORE_MIB
 /* For each slot: a PRP entry for every page of the largest transfer but its first, or an SGL. */
-#define NVME_PCI_LIST_SIZE (NVME_PCI_MAX_TRANSFER / CORE_PAGE_SIZE * sizeof(uint64_t))
+#define NVME_PCI_LIST_SIZE (NVME_PCI_MAX_TRANSFER / NVME_PCI_PAGE_SIZE * sizeof(uint64_t))
 
 struct nvme_pci_vector {
 	int fd;		   /* an eventfd */
@@ -79,17 +83,25 @@ static inline uint64_t nvme_pcie_iova(const struct nvme_pcie_queue *queue, const
 }
 
 /*
- * One access of 32 bits, which is all that some drives take. Release: the device must see what
- * was written to its queues, and we must have done reading them, before it sees a doorbell.
+ * One access of 32 bits, which is all that some drives take. The device must see what was written
+ * to its queues, and we must have done reading them, before it sees a doorbell. C's orderings bind
+ * only cores, which is enough for a simulated drive; the I/O barriers bind a real one, and on x86
+ * are no instruction.
  */
 static inline void nvme_mmio_write(uint32_t *reg, uint32_t value)
 {
+	rte_io_rmb();
+	rte_io_wmb();
 	__atomic_store_n((volatile uint32_t *)reg, value, __ATOMIC_RELEASE);
 }
 
+/* What follows waits for the answer: a buffer is used again once a register says "stopped". */
 static inline uint32_t nvme_mmio_read(const uint32_t *reg)
 {
-	return __atomic_load_n((const volatile uint32_t *)reg, __ATOMIC_ACQUIRE);
+	uint32_t value = __atomic_load_n((const volatile uint32_t *)reg, __ATOMIC_ACQUIRE);
+
+	rte_io_rmb();
+	return value;
 }
 
 int nvme_pcie_submit(struct nvme_queue *queue, const struct nvme_command *command);

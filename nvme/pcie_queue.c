@@ -3,7 +3,7 @@
 
 #include "nvme/pcie.h"
 
-#define PAGE_MASK (CORE_PAGE_SIZE - 1)
+#define PAGE_MASK (NVME_PCI_PAGE_SIZE - 1)
 #define POLL_BATCH 128
 #define SGL_DATA_BLOCK 0x00
 #define SGL_LAST_SEGMENT 0x30
@@ -45,7 +45,7 @@ static int build_prps(struct nvme_pcie_queue *queue, const struct nvme_command *
 			sqe->prp[0] = iova;
 			iova = (iova | PAGE_MASK) + 1;
 		}
-		for (; iova < end; iova += CORE_PAGE_SIZE)
+		for (; iova < end; iova += NVME_PCI_PAGE_SIZE)
 			list[count++] = iova;
 	}
 	sqe->prp[1] = count > 1 ? list_iova : count ? list[0] : 0;
@@ -110,11 +110,11 @@ int nvme_pcie_submit(struct nvme_queue *base, const struct nvme_command *command
 		const void *buffer = command->iov->iov_base;
 		size_t end = ((uintptr_t)buffer & PAGE_MASK) + command->length;
 
-		if (end > 2 * CORE_PAGE_SIZE ||
+		if (end > 2 * NVME_PCI_PAGE_SIZE ||
 		    !core_dma_cursor_holds(&queue->cursor, buffer, command->length))
 			return submit_any(queue, command, sqe);
 		sqe->prp[0] = nvme_pcie_iova(queue, buffer);
-		if (end > CORE_PAGE_SIZE)
+		if (end > NVME_PCI_PAGE_SIZE)
 			sqe->prp[1] = (sqe->prp[0] | PAGE_MASK) + 1;
 	} else if (command->iov_count > 1) {
 		return submit_any(queue, command, sqe);
@@ -137,11 +137,12 @@ bool nvme_pcie_poll(struct nvme_queue *base)
 	struct nvme_pcie_queue *queue = nvme_pcie_queue(base);
 	unsigned head = queue->cq_head, phase = queue->phase, count = 0;
 
-	/* Acquire: the rest of the entry, and the data, were written before the phase. */
 	while (count < POLL_BATCH && !base->failed &&
 	       (__atomic_load_n(&queue->cq[head].status, __ATOMIC_ACQUIRE) & 1) == phase) {
 		const struct nvme_cqe *cqe = &queue->cq[head];
 
+		/* The rest of the entry, and the data, must be read after the phase. */
+		rte_io_rmb();
 		if (head++ == base->depth) {
 			head = 0;
 			phase ^= 1;

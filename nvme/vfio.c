@@ -76,8 +76,9 @@ static int find_group(const char *address)
 	if (!group)
 		return core_fail(
 			-EOPNOTSUPP,
-			"it has no IOMMU; turn on VT-d or AMD-Vi in the firmware and boot "
-			"with intel_iommu=on, or serve the kernel's device with a uring bdev");
+			"it has no IOMMU; turn on VT-d, AMD-Vi or the SMMU in the firmware (VT-d "
+			"also "
+			"needs intel_iommu=on), or serve the kernel's device with a uring bdev");
 	if (!driver)
 		return core_fail(-EBUSY, "it has no driver; run `ferrule-nvme bind %s`", address);
 	if (strcmp(driver, "vfio-pci") != 0)

@@ -10,7 +10,8 @@ suites = {
   'vhost': [[vhost], ['vhost_coalesce', 'vhost_ring', 'vhost_transport']],
   'bdev': [[bdev], ['bdev_layer', 'bdev_rate', 'bdev_support']],
   'sectors': [[bdev], ['bdev_sectors', 'bdev_support']],
-  'backends': [[bdev], ['bdev_file', 'bdev_stack', 'bdev_support']],
+  'backends': [[bdev], ['bdev_stack', 'bdev_support', 'host_pages']],
+  'file': [[bdev], ['bdev_file', 'bdev_support']],
   'nvme': [[bdev], ['nvme_io', 'nvme_faults', 'nvme_paths', 'nvme_rig', 'nvme_sim', 'bdev_support']],
   'multipath': [[bdev, nvmf_initiator], ['nvme_choice', 'nvme_logs']],
   'tcp': [[nvmf_initiator], ['nvmf_tcp', 'nvmf_identity']],
@@ -21,7 +22,8 @@ foreach suite, parts : suites
   foreach name : parts[1]
     sources += 'unit' / name + '.c'
   endforeach
-  test(suite, executable('unit-' + suite, sources, dependencies: [unit, parts[0]]), timeout: 300)
+  program = executable('unit-' + suite, sources, dependencies: [unit, parts[0]])
+  test(suite, program, suite: suite, timeout: 300)
 endforeach
 
 executable('bench-nvme', 'unit/nvme_bench.c', 'unit/nvme_sim.c', dependencies: bdev)

@@ -249,7 +249,7 @@ static int queue_open(struct perf_target *target, unsigned index, struct perf_qu
 	};
 	if (vq->kick_fd < 0 || vq->call_fd < 0)
 		link->rc = core_fail(-errno, "%s: no eventfd: %m; raise ulimit -n", target->name);
-	vring_init(&vq->ring, self->ring_size, self->memory + start, CORE_PAGE_SIZE);
+	vring_init(&vq->ring, self->ring_size, self->memory + start, core_page_size());
 	vq->ring.avail->flags = self->interrupts ? 0 : VRING_AVAIL_F_NO_INTERRUPT;
 	queue->state = vq;
 	queue->buffers = self->memory + vq->buffers_address;
@@ -358,11 +358,11 @@ static int share_memory(struct vhost_target *self)
 	void *memory = MAP_FAILED;
 
 	self->commands_at =
-		core_align_up(vring_size(self->ring_size, CORE_PAGE_SIZE), CORE_PAGE_SIZE);
+		core_align_up(vring_size(self->ring_size, core_page_size()), core_page_size());
 	self->buffers_at = self->commands_at +
-			   core_align_up(shape->depth * sizeof(struct command), CORE_PAGE_SIZE);
+			   core_align_up(shape->depth * sizeof(struct command), core_page_size());
 	self->queue_size = self->buffers_at +
-			   core_align_up((size_t)shape->depth * shape->io_size, CORE_PAGE_SIZE);
+			   core_align_up((size_t)shape->depth * shape->io_size, core_page_size());
 	self->memory_size = core_align_up(shape->queues * self->queue_size, MEMORY_ALIGN);
 	if (fd >= 0 && ftruncate(fd, (off_t)self->memory_size) == 0)
 		memory = mmap(NULL, self->memory_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);

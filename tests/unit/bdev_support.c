@@ -6,7 +6,7 @@
 #define DEPTH 8
 #define MAX_LENGTH (384 * CORE_KIB)
 #define MAX_SEGMENTS 160
-#define ARENA_SIZE (MAX_LENGTH + (MAX_SEGMENTS + 1) * 2 * CORE_PAGE_SIZE)
+#define ARENA_SIZE (MAX_LENGTH + (MAX_SEGMENTS + 1) * 2 * core_page_size())
 
 void unit_disk_open(struct unit_disk *disk, const char *name, unsigned reactor)
 {
@@ -88,7 +88,7 @@ static void scatter(struct trial *trial, uint8_t *arena)
 
 		if (length > left || io->iov_count == MAX_SEGMENTS - 1)
 			length = left;
-		at = core_align_up(at + unit_random(CORE_PAGE_SIZE), grain);
+		at = core_align_up(at + unit_random(core_page_size()), grain);
 		trial->iov[io->iov_count] = (struct iovec){ arena + at, length };
 		at += length;
 		left -= length;

@@ -265,7 +265,7 @@ UNIT_TEST(test_io_addresses_never_overlap_or_leave_their_ranges)
 	for (unsigned round = 0; round < 5000 + 32; round++) {
 		struct nvme_iova_range *range =
 			&taken[round < 5000 ? unit_random(32) : round - 5000];
-		uint64_t size = (1 + unit_random(2048)) * CORE_PAGE_SIZE;
+		uint64_t size = (1 + unit_random(2048)) * core_page_size();
 
 		nvme_iova_give(&space, range->start, range->end - range->start);
 		*range = (struct nvme_iova_range){ 0 };

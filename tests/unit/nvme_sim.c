@@ -7,7 +7,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#define PAGE CORE_PAGE_SIZE
+#define PAGE 4096UL /* for CC.MPS 0 */
 #define MAX_MAPPINGS 64
 #define NO_ANSWER UINT16_MAX
 #define REFUSED (NVME_SC_INVALID_FIELD | NVME_SC_DNR)

@@ -1,6 +1,7 @@
 /* Rings, virtio-blk requests, inflight records and the dirty log, on plain memory. */
 #include <errno.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -270,6 +271,10 @@ UNIT_TEST(test_a_crash_after_any_instruction_loses_and_repeats_nothing)
 	unsigned states = 0;
 	int status;
 
+	if (ptrace(PTRACE_CONT, getpid(), NULL, NULL) < 0 && errno == ENOSYS) {
+		printf("skipped: qemu-user has no ptrace ");
+		return;
+	}
 	boot(FIRST_INDEX, false);
 	for (size_t i = 0; i < CORE_ARRAY_SIZE(offered); i++)
 		offer_status_alone(offered[i]);

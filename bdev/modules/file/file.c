@@ -80,7 +80,7 @@ static int find_geometry(struct file_device *file, const struct statx *status,
 		alignment = CORE_MAX(status->stx_dio_mem_align, status->stx_dio_offset_align);
 		direct = alignment != 0;
 	}
-	if (alignment > CORE_MIN(file->block_size, CORE_PAGE_SIZE)) {
+	if (alignment > CORE_MIN(file->block_size, core_page_size())) {
 		core_log(CORE_LOG_NOTICE,
 			 "%s: using the page cache, because direct I/O needs blocks of %u bytes",
 			 file->path, alignment);

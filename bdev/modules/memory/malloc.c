@@ -34,8 +34,8 @@ static void zero(struct core_job *job)
 {
 	const struct bdev_io *io = io_of(job);
 	char *start = ((struct zeroing *)job)->start;
-	uint64_t head = CORE_MIN(-io->offset % CORE_PAGE_SIZE, io->length);
-	uint64_t pages = (io->length - head) & ~(CORE_PAGE_SIZE - 1);
+	uint64_t page = core_page_size(), head = CORE_MIN(-io->offset % page, io->length);
+	uint64_t pages = (io->length - head) & ~(page - 1);
 
 	if ((io->op == BDEV_OP_WRITE_ZEROES && !(io->flags & BDEV_IO_UNMAP)) ||
 	    madvise(start + head, pages, MADV_DONTNEED) < 0)
@@ -169,7 +169,7 @@ int bdev_malloc_create(const struct bdev_memory_options *options)
 
 	if (!disk)
 		return core_fail(-ENOMEM, "bdev %s: out of memory", options->name);
-	definition.info.discard_granularity = CORE_MAX(CORE_PAGE_SIZE, options->block_size);
+	definition.info.discard_granularity = CORE_MAX(core_page_size(), options->block_size);
 	if ((rc = core_dma_alloc(definition.info.size, options->numa_node, &disk->memory)) < 0 ||
 	    (rc = core_workers_create(options->name, 1, &disk->workers)) < 0)
 		core_error_set("bdev %s: %s", options->name, core_error());
