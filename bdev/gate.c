@@ -47,21 +47,10 @@ static struct bdev_gate *gate_of(struct bdev_range_port *port)
 	return CORE_CONTAINER_OF(port, struct bdev_gate, port);
 }
 
-static bool is_change(const struct bdev_io *io)
-{
-	return io->op != BDEV_OP_READ && io->op != BDEV_OP_FLUSH;
-}
-
-/* Tells the channel which aligned requests must come here. */
 static void update_channel(struct bdev_gate *gate)
 {
-	struct bdev_channel *channel = gate->channel;
-	bool changes = gate->state != OPEN || gate->fence_end_ns;
-
-	channel->gated[BDEV_OP_READ] = channel->gated[BDEV_OP_FLUSH] = gate->state == DRAINING;
-	channel->gated[BDEV_OP_WRITE] = channel->gated[BDEV_OP_DISCARD] =
-		channel->gated[BDEV_OP_WRITE_ZEROES] = changes;
-	bdev_io_update_fast_path(channel);
+	bdev_io_set_gated(gate->channel, gate->state != OPEN || gate->fence_end_ns,
+			  gate->state == DRAINING);
 }
 
 /* ---- Locking ---- */
@@ -179,7 +168,7 @@ void bdev_gate_submit(struct bdev_gate *gate, struct bdev_io *io)
 {
 	struct bdev_channel *channel = gate->channel;
 	uint64_t fence_ns = channel->bdev->limits.fence_ns;
-	bool change = is_change(io);
+	bool change = bdev_op_is_change(io->op);
 
 	/* A replay waits here. At the device, those of one block would wait one after another. */
 	if (change && io->flags & BDEV_IO_REPLAY && fence_ns) {

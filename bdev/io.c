@@ -5,6 +5,9 @@
 
 #include "bdev/layer.h"
 
+/* In a gate mask, it matches every request. No offset or length that is in range has this bit. */
+#define GATED (1ULL << 63)
+
 struct bdev_drain {
 	struct bdev_channel *channel;
 	sem_t drained;
@@ -53,7 +56,7 @@ static int check(const struct bdev_channel *channel, const struct bdev_io *io)
 		return -EROFS;
 	if (io->offset > channel->size || io->length > channel->size - io->offset)
 		return -ERANGE;
-	return (io->offset | io->length) % BDEV_SECTOR_SIZE ? -EINVAL : 0;
+	return 0;
 }
 
 static bool device_takes(const struct bdev *bdev, const struct bdev_io *io)
@@ -74,17 +77,22 @@ static bool device_takes(const struct bdev *bdev, const struct bdev_io *io)
 	}
 }
 
-static bool is_aligned(const struct bdev_channel *channel, const struct bdev_io *io)
-{
-	return !((io->offset | io->length) & channel->block_mask);
-}
-
 void bdev_io_serve(struct bdev_channel *channel, struct bdev_io *io)
 {
-	if (is_aligned(channel, io) && device_takes(channel->bdev, io))
+	if (!((io->offset | io->length) & channel->block_mask) && device_takes(channel->bdev, io))
 		bdev_io_issue(channel, io);
 	else
 		bdev_reshape(channel, io);
+}
+
+/* A channel has no gate if its blocks are sectors, and then only bad requests come here. */
+__attribute__((noinline)) static void start_at_gate(struct bdev_channel *channel,
+						    struct bdev_io *io)
+{
+	if ((io->offset | io->length) % BDEV_SECTOR_SIZE)
+		push_completed(channel, io, -EINVAL);
+	else
+		bdev_gate_submit(channel->gate, io);
 }
 
 void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io)
@@ -93,10 +101,8 @@ void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io)
 
 	if (rc < 0 || (io->length == 0 && io->op != BDEV_OP_FLUSH))
 		push_completed(channel, io, rc);
-	else if (CORE_UNLIKELY(channel->gate &&
-			       (channel->gated[io->op] || !is_aligned(channel, io) ||
-				io->flags & BDEV_IO_REPLAY)))
-		bdev_gate_submit(channel->gate, io);
+	else if (CORE_UNLIKELY((io->offset | io->length | GATED) & channel->gate_masks[io->op]))
+		start_at_gate(channel, io);
 	else if (device_takes(channel->bdev, io))
 		bdev_io_issue(channel, io);
 	else
@@ -131,12 +137,22 @@ void bdev_io_update_fast_path(struct bdev_channel *channel)
 	const struct bdev *bdev = channel->bdev;
 
 	for (enum bdev_op op = BDEV_OP_READ; op <= BDEV_OP_WRITE; op++) {
-		bool closed = channel->lanes[op].limited || channel->gated[op] ||
+		bool closed = channel->lanes[op].limited || channel->gate_masks[op] & GATED ||
 			      bdev->limits.boundary ||
 			      (op == BDEV_OP_WRITE && bdev->info.read_only);
 
 		channel->direct_length[op] = closed ? 0 : bdev->limits.max_transfer;
 	}
+}
+
+void bdev_io_set_gated(struct bdev_channel *channel, bool changes, bool others)
+{
+	for (enum bdev_op op = 0; op < BDEV_OP_COUNT; op++) {
+		bool gated = bdev_op_is_change(op) ? changes : others;
+
+		channel->gate_masks[op] = channel->block_mask | (gated ? GATED : 0);
+	}
+	bdev_io_update_fast_path(channel);
 }
 
 void bdev_submit_batch(struct bdev_channel *channel, struct bdev_io *const *ios, size_t count)
@@ -273,6 +289,7 @@ void bdev_io_init(struct bdev_channel *channel)
 		!limits->gap_size && limits->alignment == 1 && limits->max_segments == UINT16_MAX;
 	channel->completed_end = &channel->completed;
 	channel->settle.run = settle;
+	bdev_io_set_gated(channel, false, false);
 }
 
 static void begin_drain(void *arg)

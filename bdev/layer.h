@@ -107,14 +107,19 @@ struct bdev_channel {
 	struct bdev_counters counters;
 	struct bdev_drain *drain; /* who waits for in_flight to reach 0 */
 	struct bdev_lane lanes[2];
-	struct bdev_gate *gate;	   /* NULL if the device's blocks are sectors */
-	bool gated[BDEV_OP_COUNT]; /* aligned requests go to the gate too */
+	struct bdev_gate *gate;		    /* NULL if the device's blocks are sectors */
+	uint64_t gate_masks[BDEV_OP_COUNT]; /* the offsets and lengths that go there */
 
 	/* Under the bdev's control lock. */
 	struct core_reactor *reactor;
 	unsigned users;
 	LIST_ENTRY(bdev_channel) link;
 };
+
+static inline bool bdev_op_is_change(enum bdev_op op)
+{
+	return op != BDEV_OP_READ && op != BDEV_OP_FLUSH;
+}
 
 /* io.c */
 
@@ -124,8 +129,10 @@ void bdev_io_init(struct bdev_channel *channel);
 void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io);
 /* Serves a checked request that nothing holds any more. */
 void bdev_io_serve(struct bdev_channel *channel, struct bdev_io *io);
-/* Opens or closes the fast path, after a change to the channel's lanes or `gated`. */
+/* Opens or closes the fast path, after a change to the channel's lanes. */
 void bdev_io_update_fast_path(struct bdev_channel *channel);
+/* Says which aligned requests go to the gate. Unaligned ones always do. */
+void bdev_io_set_gated(struct bdev_channel *channel, bool changes, bool others);
 /* Has bdev_gate_watch() called after each batch. */
 void bdev_io_watch(struct bdev_channel *channel);
 /* Hands a request that the device can take to the module. */
@@ -146,7 +153,7 @@ int bdev_gate_create(struct bdev_channel *channel);
 /* Under the control lock, once the channel is complete, and when it has no request left. */
 void bdev_gate_start(struct bdev_gate *gate);
 void bdev_gate_stop(struct bdev_gate *gate);
-/* Takes a checked request that is unaligned, replayed or `gated`. */
+/* Takes a checked request that is unaligned or gated. */
 void bdev_gate_submit(struct bdev_gate *gate, struct bdev_io *io);
 /* `started` requests are past the rate limits and have not ended. Returns whether to call again. */
 bool bdev_gate_watch(struct bdev_gate *gate, unsigned started);

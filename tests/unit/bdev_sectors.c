@@ -531,13 +531,13 @@ UNIT_TEST(test_replays_of_one_block_wait_together_and_keep_their_order)
 	create_device(DISK_SIZE,
 		      (struct bdev_limits){ .device_block_size = 4096, .fence_ns = FENCE_NS });
 	open_disks("disk");
-	start_write(&disks[0], &writes[0], 0, 4096, 'a', BDEV_IO_REPLAY);
-	start_write(&disks[0], &writes[1], 0, 1024, 'b', BDEV_IO_REPLAY);
+	start_write(&disks[0], &writes[0], 0, 2048, 'a', BDEV_IO_REPLAY);
+	start_write(&disks[0], &writes[1], 0, 4096, 'b', BDEV_IO_REPLAY);
 	start_write(&disks[0], &writes[2], 0, SECTOR, 'c', BDEV_IO_REPLAY);
 	for (size_t i = 0; i < CORE_ARRAY_SIZE(writes); i++)
 		CU_ASSERT_EQUAL(unit_disk_finish(&writes[i].request), 0);
 	CU_ASSERT(device.first_change_ns + CORE_MSEC >= crash_ns + FENCE_NS);
-	CU_ASSERT(sectors_are("cbaaaaaa."));
+	CU_ASSERT(sectors_are("cbbbbbbb."));
 	close_and_delete();
 }
 
