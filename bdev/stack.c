@@ -39,7 +39,7 @@ static inline void submit_child(struct stack_channel *channel, struct bdev_io *i
 
 void stack_forward(struct stack_channel *channel, struct bdev_io *io)
 {
-	if (CORE_LIKELY(!channel->base.quiesced && !channel->base.copy && channel->idle))
+	if (CORE_LIKELY(channel->direct && channel->idle))
 		submit_child(channel, io, io->flags);
 	else if (channel->base.quiesced || !channel->idle)
 		bdev_io_queue_push(&channel->waiting, io);
@@ -51,6 +51,7 @@ static void base_changed(struct bdev_handle_channel *base)
 {
 	struct stack_channel *channel = CORE_CONTAINER_OF(base, struct stack_channel, base);
 
+	channel->direct = !base->quiesced && !base->copy;
 	while (!base->quiesced && channel->idle && channel->waiting.head)
 		stack_forward(channel, bdev_io_queue_pop(&channel->waiting));
 }
@@ -93,6 +94,7 @@ int stack_channel_open(void *device, struct core_reactor *reactor, void **opened
 		free(channel);
 		return rc;
 	}
+	channel->direct = !channel->base.copy;
 	LIST_INSERT_HEAD(&stack->channels, channel, link);
 	*opened = channel;
 	return 0;

@@ -208,9 +208,10 @@ static bool poll_queue(struct core_poller *poller)
 	struct vhost_chain *chains[VHOST_RING_BATCH];
 	/* A replay goes on through a pause: its requests have been taken already. */
 	bool replay = vhost_ring_is_replaying(&queue->ring);
-	bool halted = CORE_UNLIKELY(queue->halted) && (!replay || queue->halted & QUIESCED);
-	unsigned count = halted ? 0 : vhost_ring_take(&queue->ring, chains);
+	unsigned count = 0;
 
+	if (CORE_LIKELY(!queue->halted) || (replay && queue->halted == PAUSED))
+		count = vhost_ring_take(&queue->ring, chains);
 	if (CORE_UNLIKELY(queue->ring.broken && !queue->break_reported))
 		core_task_defer(&queue->publish);
 	if (count == 0)
