@@ -45,6 +45,7 @@ static struct vhost_blk_request *request_of(struct vhost_chain *chain)
 
 static bool memory_is_lost(const struct vhost_queue *queue)
 {
+	core_load_fence(); /* behind the reads of guest memory, which may have found the zeroes */
 	return atomic_load_explicit(queue->options.memory_lost, memory_order_relaxed);
 }
 
