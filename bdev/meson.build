@@ -3,6 +3,7 @@ bdev_sources = files(
   'channel.c',
   'modules/fault/delay.c',
   'modules/fault/error.c',
+  'modules/file/direct.c',
   'modules/file/file.c',
   'modules/file/guard.c',
   'modules/file/io.c',

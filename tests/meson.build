@@ -11,7 +11,7 @@ suites = {
   'bdev': [[bdev], ['bdev_layer', 'bdev_rate', 'bdev_support']],
   'sectors': [[bdev], ['bdev_sectors', 'bdev_support']],
   'backends': [[bdev], ['bdev_stack', 'bdev_support', 'host_pages']],
-  'file': [[bdev], ['bdev_file', 'bdev_support']],
+  'file': [[bdev], ['bdev_file', 'bdev_file_systems', 'bdev_support', 'image']],
   'nvme': [[bdev], ['nvme_io', 'nvme_faults', 'nvme_paths', 'nvme_rig', 'nvme_sim', 'bdev_support']],
   'multipath': [[bdev, nvmf_initiator], ['nvme_choice', 'nvme_logs']],
   'tcp': [[nvmf_initiator], ['nvmf_tcp', 'nvmf_identity']],

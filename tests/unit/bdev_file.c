@@ -1,69 +1,18 @@
 /* The aio and uring bdevs, on real files and loop devices. */
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/loop.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <sys/mount.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "tests/unit/bdev_support.h"
+#include "tests/unit/image.h"
 
-#define SIZE (4 * CORE_MIB)
-#define ON_DISK "/var/tmp"
-#define IN_MEMORY "/dev/shm"
+#define SIZE IMAGE_SIZE
 
 static int (*const engines[])(const struct bdev_file_options *) = { bdev_aio_create,
 								    bdev_uring_create };
-
-/* Has no name, so that a failed test leaves nothing behind. */
-struct image {
-	int fd;
-	char path[32];
-};
-
-static struct image image_of(int fd)
-{
-	struct image image = { .fd = fd };
-
-	CU_ASSERT_FATAL(fd >= 0);
-	snprintf(image.path, sizeof(image.path), "/proc/self/fd/%d", fd);
-	return image;
-}
-
-static struct image image_create(const char *directory)
-{
-	struct image image = image_of(open(directory, O_TMPFILE | O_RDWR, 0600));
-
-	CU_ASSERT_FATAL(ftruncate(image.fd, SIZE) == 0);
-	return image;
-}
-
-/* A loop device that ends with its last descriptor. Returns false if we may not make one. */
-static bool loop_create(const struct image *backing, unsigned sector, struct image *loop)
-{
-	CORE_AUTO_CLOSE int control = open("/dev/loop-control", O_RDWR);
-	struct loop_config config = { .fd = backing->fd,
-				      .block_size = sector,
-				      .info.lo_flags = LO_FLAGS_AUTOCLEAR };
-
-	for (int tries = 0; control >= 0 && tries < 10; tries++) {
-		char path[32];
-
-		snprintf(path, sizeof(path), "/dev/loop%d", ioctl(control, LOOP_CTL_GET_FREE));
-		CORE_AUTO_CLOSE int fd = open(path, O_RDWR);
-
-		if (fd >= 0 && ioctl(fd, LOOP_CONFIGURE, &config) == 0) {
-			*loop = image_of(core_take_fd(&fd));
-			return true;
-		}
-	}
-	printf("skipped: no loop device ");
-	return false;
-}
 
 #define CREATE(engine, bdev_name, image, ...)        \
 	engines[engine](&(struct bdev_file_options){ \
@@ -159,17 +108,11 @@ UNIT_TEST(test_a_short_read_fails_and_a_rescan_finds_the_size)
 
 UNIT_TEST(test_a_full_file_system_fails_only_the_write_that_needs_space)
 {
-	/* A small tmpfs that is attached nowhere, and ends with its descriptor. */
-	CORE_AUTO_CLOSE int context = fsopen("tmpfs", 0);
+	CORE_AUTO_CLOSE int root = mount_nowhere("tmpfs", "size", "1m");
 
-	if (context < 0) {
-		printf("skipped: may not mount ");
+	if (root < 0)
 		return;
-	}
-	CU_ASSERT_FATAL(fsconfig(context, FSCONFIG_SET_STRING, "size", "1m", 0) == 0 &&
-			fsconfig(context, FSCONFIG_CMD_CREATE, NULL, NULL, 0) == 0);
 
-	CORE_AUTO_CLOSE int root = fsmount(context, 0, 0);
 	CORE_AUTO_FREE void *data = calloc(1, SIZE);
 	struct image image = image_create(image_of(root).path);
 	struct unit_disk disk;

@@ -11,7 +11,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define SECTOR_SIZE 512U
 #define MAX_WORKERS 16
 
 static int fail_errno(const struct file_device *file, const char *action)
@@ -21,15 +20,16 @@ static int fail_errno(const struct file_device *file, const char *action)
 
 static int measure(const struct file_device *file, uint64_t *size)
 {
+	unsigned block = CORE_MAX(file->block_size, file->alignment);
 	off_t end = lseek(file->fd, 0, SEEK_END);
 
 	if (end < 0)
 		return fail_errno(file, "find its size");
-	if (end < file->block_size)
+	if (end < block)
 		return core_fail(-EINVAL,
 				 "%s: smaller than one block of %u bytes; size it with truncate -s",
-				 file->path, file->block_size);
-	*size = end - end % file->block_size;
+				 file->path, block);
+	*size = end - end % block;
 	if (*size != (uint64_t)end)
 		core_log(CORE_LOG_WARNING, "%s: its last %u bytes fill no block and are not served",
 			 file->path, (unsigned)(end - *size));
@@ -58,8 +58,8 @@ static int find_geometry(struct file_device *file, const struct statx *status,
 			 struct bdev_definition *definition)
 {
 	struct bdev_info *info = &definition->info;
-	unsigned sector = SECTOR_SIZE, physical = 0;
-	int write_protected = 0;
+	unsigned sector = file->is_block ? 0 : file_drive_sector(status), physical = 0;
+	int write_protected = 0, rc;
 
 	if (file->is_block && (ioctl(file->fd, BLKSSZGET, &sector) < 0 ||
 			       ioctl(file->fd, BLKPBSZGET, &physical) < 0 ||
@@ -70,32 +70,13 @@ static int find_geometry(struct file_device *file, const struct statx *status,
 		return core_fail(-EROFS, "%s: the device is write-protected; serve it read-only",
 				 file->path);
 	if (!file->block_size)
-		file->block_size = sector;
+		file->block_size = file->is_block ? sector : BDEV_SECTOR_SIZE;
+	if ((rc = file_choose_direct(file, status, sector)) < 0)
+		return rc;
 
-	/* A file system that names no alignment (NFS, for one) is taken to accept sectors. */
-	unsigned alignment = sector;
-	bool direct = true;
-
-	if (status->stx_mask & STATX_DIOALIGN) {
-		alignment = CORE_MAX(status->stx_dio_mem_align, status->stx_dio_offset_align);
-		direct = alignment != 0;
-	}
-	if (alignment > CORE_MIN(file->block_size, core_page_size())) {
-		core_log(CORE_LOG_NOTICE,
-			 "%s: using the page cache, because direct I/O needs blocks of %u bytes",
-			 file->path, alignment);
-		direct = false;
-	}
-	/* Either fcntl() also clears O_NONBLOCK. overlayfs refuses O_DIRECT only at the next use.
-	 */
-	file->use_engine = direct && fcntl(file->fd, F_SETFL, O_DIRECT) == 0 &&
-			   lseek(file->fd, 0, SEEK_END) >= 0;
-	if (!file->use_engine && fcntl(file->fd, F_SETFL, 0) < 0)
-		return fail_errno(file, "set its flags");
-
-	definition->limits.alignment = file->use_engine ? alignment : 0;
+	definition->limits.alignment = definition->limits.device_block_size = file->alignment;
 	info->block_size = file->block_size;
-	info->physical_block_size = CORE_MAX(file->block_size, CORE_MAX(physical, alignment));
+	info->physical_block_size = CORE_MAX(file->block_size, CORE_MAX(physical, sector));
 	info->discard_granularity = CORE_MAX(file->block_size, status->stx_blksize);
 	if (info->optimal_io_size % file->block_size)
 		info->optimal_io_size = 0;

@@ -4,6 +4,7 @@
 #include "bdev/module.h"
 
 struct file_engine;
+struct statx;
 
 struct file_device {
 	const struct file_engine *engine;
@@ -15,6 +16,8 @@ struct file_device {
 	bool read_only;
 	bool use_engine; /* atomic: the file takes direct I/O with RWF_NOWAIT */
 	uint32_t block_size;
+	uint32_t
+		alignment; /* of direct I/O, in the file and in memory; 0: the page cache is used */
 	struct core_workers *workers;
 	struct core_ratelimit log_limit;
 
@@ -59,6 +62,11 @@ extern const struct file_engine file_aio_engine, file_uring_engine;
 
 int file_create(const struct file_engine *engine, const struct bdev_file_options *options);
 void file_destroy(void *device);
+
+/* The sector of the drive that holds a file; 0 if there is no one drive, as for btrfs or NFS. */
+unsigned file_drive_sector(const struct statx *status);
+/* Sets `alignment` and `use_engine`. `sector` is the block device's own, or the above. */
+int file_choose_direct(struct file_device *file, const struct statx *status, unsigned sector);
 
 /* Applies the guards, takes the locks, and waits for the I/O of dead servers to end. */
 int file_guard(struct file_device *file, const struct bdev_file_options *options);
