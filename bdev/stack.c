@@ -121,17 +121,17 @@ void stack_unmap(void *device, struct core_dma_region *region)
 
 static int check_base(const struct bdev *layer, const struct bdev *base)
 {
-	for (const struct bdev *under = base; under; under = under->base)
-		if (under == layer)
-			return core_fail(-ELOOP,
-					 "bdev %s cannot be built on itself; give another base",
-					 layer->name);
 	if (base->info.block_size != layer->info.block_size ||
 	    base->size < layer->info.base_offset + layer->size ||
 	    (base->info.read_only && !layer->info.read_only))
 		return core_fail(-EINVAL,
 				 "bdev %s does not fit on %s; give a base like its present one",
 				 layer->name, base->name);
+	for (const struct bdev *under = base; under; under = under->base)
+		if (under == layer)
+			return core_fail(-ELOOP,
+					 "bdev %s cannot be built on itself; give another base",
+					 layer->name);
 	return 0;
 }
 

@@ -44,7 +44,7 @@ struct stack_channel {
 	/* Owned by the reactor. */
 	struct bdev_io *idle;	      /* children, linked through `next` */
 	struct bdev_io_queue waiting; /* for a child, or for the handle to resume */
-	bool direct; /* the handle is not quiesced, and needs no copying */
+	bool direct;		      /* the handle is not quiesced, and needs no copying */
 	uint8_t *block;
 	struct stack_child children[STACK_DEPTH];
 };

@@ -26,6 +26,10 @@ foreach suite, parts : suites
   test(suite, program, suite: suite, timeout: 300)
 endforeach
 
+# Its guest is ferrule-perf's virtio driver.
+handle_sources = ['unit/vhost_handle.c', '../app/perf/target_vhost.c', '../app/perf/vhost_link.c']
+test('handle', executable('unit-handle', handle_sources, dependencies: [unit, vhost]), timeout: 300)
+
 executable('bench-nvme', 'unit/nvme_bench.c', 'unit/nvme_sim.c', dependencies: bdev)
 
 if get_option('fuzz')
