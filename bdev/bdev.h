@@ -93,6 +93,7 @@ struct bdev_info {
 	const char *module;  /* "null", "malloc", "aio", ... */
 	const char *product; /* "Null disk", ... */
 	uuid_t uuid;
+	uint64_t serial; /* no other bdev of this process ever has it, and it is not 0 */
 	uint64_t size;
 	uint64_t base_offset; /* where a layer starts on its base */
 	uint32_t block_size;  /* a power of two, at least 512 */
@@ -247,6 +248,7 @@ struct bdev_file_options {
 	bool read_only;
 	bool allow_mounted; /* serve a block device that the host has mounted or otherwise holds */
 	bool allow_shared;  /* write an image that another server writes, as a migration does */
+	bool (*stopping)(void); /* optional: true ends the wait for a dead server's writes */
 };
 
 int bdev_aio_create(const struct bdev_file_options *options);

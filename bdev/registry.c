@@ -14,6 +14,7 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static TAILQ_HEAD(bdev_tailq, bdev) bdevs = TAILQ_HEAD_INITIALIZER(bdevs);
 static LIST_HEAD(, bdev_listener) listeners;
+static _Atomic uint64_t last_serial;
 
 void bdev_listener_add(struct bdev_listener *listener)
 {
@@ -156,6 +157,7 @@ static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
 
 	*info = definition->info;
 	info->name = memcpy(bdev->name, info->name, strlen(info->name));
+	info->serial = ++last_serial;
 	info->module = bdev->module->name;
 	info->product = bdev->module->product;
 	info->physical_block_size = info->physical_block_size ?: info->block_size;

@@ -126,6 +126,7 @@ enum core_log_level {
  */
 void core_log(enum core_log_level level, const char *format, ...) CORE_PRINTF(2, 3);
 void core_log_set_level(enum core_log_level level);
+enum core_log_level core_log_get_level(void);
 /* Waits for queued lines to be written, but not for long. It also runs at exit. */
 void core_log_flush(void);
 

@@ -130,6 +130,11 @@ void core_log_set_level(enum core_log_level level)
 	max_level = level;
 }
 
+enum core_log_level core_log_get_level(void)
+{
+	return max_level;
+}
+
 void core_log_flush(void)
 {
 	uint64_t deadline = core_clock() + FLUSH_WAIT_NS;

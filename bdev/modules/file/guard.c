@@ -118,8 +118,10 @@ static int fail_to_lock(const struct file_device *file)
 			 file->path);
 }
 
-static int lock_for_writing(struct file_device *file, bool allow_shared, struct writers *writers)
+static int lock_for_writing(struct file_device *file, const struct bdev_file_options *options,
+			    struct writers *writers)
 {
+	bool allow_shared = options->allow_shared;
 	struct flock lock;
 	uint32_t random_bits;
 
@@ -145,6 +147,9 @@ static int lock_for_writing(struct file_device *file, bool allow_shared, struct 
 				file->path, writers->live_pid);
 		if (!writers->dead_pid)
 			break;
+		if (options->stopping && options->stopping())
+			return core_fail(-ECANCELED, "%s: gave up waiting for a dead server's I/O",
+					 file->path);
 		if (tries % 2000 == 100)
 			core_log(CORE_LOG_NOTICE,
 				 "%s: waiting for the I/O of a dead server (process %d) to end",
@@ -168,7 +173,7 @@ int file_guard(struct file_device *file, const struct bdev_file_options *options
 	struct writers writers = { 0 };
 	int rc;
 
-	if (!file->read_only && (rc = lock_for_writing(file, options->allow_shared, &writers)) < 0)
+	if (!file->read_only && (rc = lock_for_writing(file, options, &writers)) < 0)
 		return rc;
 	/* The server that we share a device with has made this check, and holds the claim. */
 	if (!file->is_block || options->allow_mounted || writers.live_pid)
