@@ -77,7 +77,7 @@ def test_socket_has_its_mode_before_it_listens(serve, workdir):
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
     serve("--socket-mode=600", "--disk=a=ram:1M", prefix=strace, env=environment).stop()
     calls = trace.read_text().split("bind(")
-    binds = [text.split("listen(")[0] for text in calls if f'"{workdir}/a"' in text]
+    binds = [text.split("listen(")[0] for text in calls if f'"{workdir}/.a~"' in text]
     assert binds
     assert all("0600" in text for text in binds)
 

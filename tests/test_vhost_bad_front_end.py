@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import socket
 import struct
 
 import pytest
@@ -127,6 +128,8 @@ def test_unreadable_message_ends_the_session_and_leaks_nothing(rig, some_file, d
     for _ in range(10):
         connection = export.connect()
         connection.send_bytes(data, [some_file] * count)
+        if len(data) < 16 and count < 20:
+            connection.sock.shutdown(socket.SHUT_WR)  # the rest might still have come
         assert connection.ended()
     rig.check_neighbour()
     rig.wait_released(before)

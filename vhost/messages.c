@@ -100,7 +100,6 @@ static int get_config(struct vhost_device *device, struct vhost_message *message
 		struct virtio_blk_config fields;
 		uint8_t bytes[VHOST_CONFIG_MAX];
 	} space = { .bytes = { 0 } };
-	struct bdev_info info;
 
 	offset -= offset >= MMIO_CONFIG_OFFSET ? MMIO_CONFIG_OFFSET : 0;
 	if (size != message->header.size - CONFIG_HEADER_SIZE)
@@ -110,8 +109,7 @@ static int get_config(struct vhost_device *device, struct vhost_message *message
 		message->header.size = 0; /* how this request is refused */
 		return 0;
 	}
-	bdev_get_info(device->bdev, &info);
-	vhost_blk_describe(&info, &space.fields);
+	vhost_device_describe(device, &space.fields);
 	memcpy(message->payload.config.bytes, space.bytes + offset, size);
 	return 0;
 }
@@ -466,10 +464,16 @@ static int send_reply(const struct vhost_device *device, struct vhost_message *r
 		packet.msg_control = control;
 		packet.msg_controllen = sizeof control;
 	}
-	if (sendmsg(device->socket, &packet, MSG_DONTWAIT | MSG_NOSIGNAL) !=
-	    (ssize_t)(parts[0].iov_len + parts[1].iov_len))
-		return core_fail(-EPIPE, "the front end does not read its replies");
-	return 0;
+
+	ssize_t sent = sendmsg(device->socket, &packet, MSG_DONTWAIT | MSG_NOSIGNAL);
+
+	/* A connection that has ended has a cause of its own, and the transport sees the end. */
+	if (sent == (ssize_t)(parts[0].iov_len + parts[1].iov_len) ||
+	    (sent < 0 && (errno == EPIPE || errno == ECONNRESET)))
+		return 0;
+	if (sent < 0 && errno != EAGAIN)
+		return core_fail(-errno, "the server cannot send a reply: %m");
+	return core_fail(-EAGAIN, "the front end does not read its replies");
 }
 
 int vhost_message_handle(struct vhost_device *device, struct vhost_message *message)
@@ -493,10 +497,4 @@ int vhost_message_handle(struct vhost_device *device, struct vhost_message *mess
 bool vhost_message_needs_bdev(const struct vhost_message *message)
 {
 	return message->header.request == VHOST_GET_CONFIG;
-}
-
-void vhost_message_close_fds(struct vhost_message *message)
-{
-	for (unsigned i = 0; i < VHOST_MESSAGE_FDS; i++)
-		core_close(&message->fds[i]);
 }

@@ -7,4 +7,3 @@
 bool vhost_message_needs_bdev(const struct vhost_message *message);
 /* Handles and answers the message. A failure means that the session must end. */
 int vhost_message_handle(struct vhost_device *device, struct vhost_message *message);
-void vhost_message_close_fds(struct vhost_message *message);

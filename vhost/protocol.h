@@ -61,7 +61,8 @@ enum vhost_protocol_feature {
 #define VHOST_VRING_INDEX_MASK 0xff
 #define VHOST_VRING_NO_FD 0x100
 
-#define VHOST_MESSAGE_FDS 8
+/* The specification has 8, and the `vhost` crate of Cloud Hypervisor and Firecracker 32. */
+#define VHOST_MESSAGE_FDS 32
 #define VHOST_CONFIG_MAX 256
 
 struct vhost_header {
@@ -122,7 +123,9 @@ union vhost_payload {
 
 struct vhost_message {
 	struct vhost_header header;
-	union vhost_payload payload; /* zero beyond `size`, and cut if `size` is beyond it */
+	union vhost_payload payload; /* zero beyond `size` */
 	int fds[VHOST_MESSAGE_FDS];  /* the holder closes those that are not -1 */
 	unsigned fd_count;
 };
+
+void vhost_message_close_fds(struct vhost_message *message);

@@ -1,30 +1,34 @@
 /*
  * All that Ferrule knows of librte_vhost, its private details included: the layout of a message,
- * the wrappers of accept(), bind() and recvmsg(), and how to wake its thread.
- * tests/unit/vhost_transport.c fails if a new DPDK changes them.
+ * and which calls to the C library it makes. tests/unit/vhost_transport.c fails if a new DPDK
+ * changes them.
  */
 #include "vhost/transport.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <libgen.h>
 #include <rte_eal.h>
 #include <rte_errno.h>
 #include <rte_log.h>
 #include <rte_vhost.h>
-#include <search.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include "core/core.h"
+#include "vhost/drops.h"
+#include "vhost/listener.h"
+#include "vhost/reader.h"
 
-#define MAX_CONNECTIONS 1024 /* the library's bound on a vid */
+#define MAX_CONNECTIONS 1024	/* the library's bound on a vid */
+#define LIBRARY_PAYLOAD_MAX 512 /* what every release has room for */
 
 /* The start of what the library passes to its hook. */
 struct __attribute__((packed)) library_message {
@@ -32,91 +36,268 @@ struct __attribute__((packed)) library_message {
 	uint8_t payload[];
 };
 
+struct listener {
+	char path[CORE_SOCKET_PATH_MAX + 1];
+	atomic_int fd; /* the library's; -1 if its start failed */
+	LIST_ENTRY(listener) link;
+};
+
+struct connection {
+	char path[CORE_SOCKET_PATH_MAX + 1];
+	int fd; /* the library's */
+	void *owner;
+	struct vhost_reader reader;
+	int state;	/* what the reader last returned */
+	bool explained; /* its end needs no further line in the log */
+};
+
 static const struct vhost_transport_ops *ops;
-/* For the library's thread. */
-static void *owners[MAX_CONNECTIONS];
-static __thread bool in_library;
-static __thread int accepted_fd = -1;
-/* The descriptors of the message that is being read, until the hook takes them. */
-static int arrived_fds[VHOST_MESSAGE_FDS];
-static unsigned arrived_count;
 
 /* Makes each sequence of library calls one step. The library's thread never takes it. */
-static pthread_mutex_t listen_lock = PTHREAD_MUTEX_INITIALIZER;
-/* Paths whose start failed. The library cannot safely forget them, nor take them again. */
-static void *spoilt_paths;
+static pthread_mutex_t library_lock = PTHREAD_MUTEX_INITIALIZER;
+/* Held only to read or change the list. */
+static pthread_mutex_t listeners_lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, listener) listeners;
+/* The listener that this thread is giving to the library, and its socket. */
+static __thread struct listener *starting;
+static __thread int starting_socket;
+/* The library's thread waits in poll() with a pipe to wake it, or from 24.07 on in epoll. */
+static atomic_int library_pipe = -1, library_epoll = -1;
 
-/* What the sockets that this thread is binding get; or NULL. */
-static __thread const struct vhost_access *wanted_access;
+/* For the library's thread. */
+static __thread bool in_library;
+static struct connection *connections[MAX_CONNECTIONS];
+static struct {
+	char path[CORE_SOCKET_PATH_MAX + 1];
+	int fd;
+} accepted = { .fd = -1 };  /* until new_connection() */
+static int spare_fd = -1;   /* makes room to accept one, and refuse it */
+static char complaint[256]; /* its first, since the last accept or read */
 
-/* Between bind() and listen(), when nobody can connect yet. It follows no link put in its place. */
-static int restrict_socket(const char *path)
+/* ---- Connections ---- */
+
+static void refuse(const char *why)
 {
-	const struct vhost_access *access = wanted_access;
-
-	if (!access)
-		return 0;
-
-	bool given_away = access->owner != VHOST_UNSET || access->group != VHOST_UNSET;
-	mode_t mode = access->mode;
-
-	if (mode == VHOST_UNSET && given_away)
-		mode = access->group != VHOST_UNSET ? 0660 : 0600;
-	if ((mode != VHOST_UNSET && fchmodat(AT_FDCWD, path, mode, AT_SYMLINK_NOFOLLOW) < 0) ||
-	    (given_away && lchown(path, access->owner, access->group) < 0)) {
-		int error = errno;
-
-		unlink(path);
-		errno = error;
-		return -1;
-	}
-	return 0;
-}
-
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
-int __real_accept(int listener, struct sockaddr *address, socklen_t *length);
-int __wrap_accept(int listener, struct sockaddr *address, socklen_t *length);
-ssize_t __real_recvmsg(int socket, struct msghdr *packet, int flags);
-ssize_t __wrap_recvmsg(int socket, struct msghdr *packet, int flags);
-
-/* No library call gives a connection's descriptor, but new_connection() follows its accept(). */
-__attribute__((used)) int __wrap_accept(int listener, struct sockaddr *address, socklen_t *length)
-{
-	in_library = true;
-	accepted_fd = __real_accept(listener, address, length);
-	return accepted_fd;
-}
-
-int __real_bind(int fd, const struct sockaddr *address, socklen_t length);
-int __wrap_bind(int fd, const struct sockaddr *address, socklen_t length);
-
-/* The library binds and listens in one call. */
-__attribute__((used)) int __wrap_bind(int fd, const struct sockaddr *address, socklen_t length)
-{
-	if (__real_bind(fd, address, length) < 0)
-		return -1;
-	return restrict_socket(((const struct sockaddr_un *)address)->sun_path);
+	accepted.fd = -1;
+	ops->dropped(accepted.path, VHOST_REFUSED, why);
 }
 
 /*
- * The library leaks the descriptors of some messages that it rejects before the hook, so that one
- * front end could use up every disk's. It therefore never sees a descriptor.
+ * DPDK 24.07 to 24.11.0 close a connection before they take it out of epoll, where the owner's copy
+ * of the socket then keeps it, always ready. So it is muted while the library might close it.
  */
-__attribute__((used)) ssize_t __wrap_recvmsg(int socket, struct msghdr *packet, int flags)
+static void set_events(const struct connection *connection, uint32_t events)
 {
-	ssize_t size = __real_recvmsg(socket, packet, flags);
-	const struct cmsghdr *rights = size >= 0 && in_library ? CMSG_FIRSTHDR(packet) : NULL;
-
-	if (rights && rights->cmsg_type == SCM_RIGHTS) {
-		arrived_count =
-			CORE_MIN((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int), VHOST_MESSAGE_FDS);
-		memcpy(arrived_fds, CMSG_DATA(rights), arrived_count * sizeof(int));
-		packet->msg_controllen = 0;
-	}
-	return size;
+	if (library_epoll >= 0)
+		epoll_ctl(library_epoll, EPOLL_CTL_MOD, connection->fd,
+			  &(struct epoll_event){ .events = events, .data.fd = connection->fd });
 }
 
+/* Claims every message, so that the library neither acts on one nor replies. */
+static enum rte_vhost_msg_result take_message(int vid, void *arg)
+{
+	struct connection *connection = connections[vid];
+	struct vhost_message *message = &connection->reader.message;
+	struct library_message *framed = arg;
+
+	framed->header.flags &= ~VHOST_FLAG_NEED_REPLY;
+	if (connection->state == VHOST_READER_HEADER)
+		memcpy(&message->payload, framed->payload, message->header.size);
+	if (connection->state != VHOST_READER_PARTIAL) {
+		connection->explained = !ops->received(connection->owner, message);
+		vhost_reader_init(&connection->reader);
+	}
+	if (connection->explained)
+		return RTE_VHOST_MSG_RESULT_ERR;
+	set_events(connection, EPOLLIN);
+	return RTE_VHOST_MSG_RESULT_OK;
+}
+
+/*
+ * Gives the library a header, whose payload it then reads. It can neither wait for the rest of a
+ * message nor hold a table of 32 regions, so for those it gets an empty message, and the reader
+ * gathers the real one. It gets no descriptor, because it leaks those of a message that it rejects.
+ */
+static ssize_t read_header(struct connection *connection, struct msghdr *packet)
+{
+	struct vhost_header header = { .flags = VHOST_FLAG_VERSION };
+
+	complaint[0] = '\0';
+	set_events(connection, EPOLLONESHOT);
+	connection->state =
+		vhost_reader_read(&connection->reader, connection->fd, LIBRARY_PAYLOAD_MAX);
+	if (connection->state < 0)
+		ops->dropped(connection->path, VHOST_HUNG_UP, core_error());
+	if (connection->state < 0 || connection->state == VHOST_READER_ENDED) {
+		connection->explained = true;
+		return 0;
+	}
+	if (connection->state == VHOST_READER_HEADER)
+		header = connection->reader.message.header;
+	memcpy(packet->msg_iov->iov_base, &header, sizeof header);
+	packet->msg_controllen = 0;
+	packet->msg_flags = 0;
+	return sizeof header;
+}
+
+static struct connection *find_connection(int fd)
+{
+	for (unsigned vid = 0; vid < MAX_CONNECTIONS; vid++)
+		if (connections[vid] && connections[vid]->fd == fd)
+			return connections[vid];
+	return NULL;
+}
+
+/* No library call gives a connection's descriptor, but this follows its accept(). */
+static int new_connection(int vid)
+{
+	static const struct rte_vhost_user_extern_ops hooks = { .pre_msg_handle = take_message };
+
+	if (vid >= MAX_CONNECTIONS || rte_vhost_extern_callback_register(vid, &hooks, NULL) < 0) {
+		refuse("librte_vhost has no room for it");
+		return -1;
+	}
+
+	struct connection *connection = calloc(1, sizeof *connection);
+	/* The library closes its number when it likes, and a late reply there would go astray. */
+	int socket = connection ? fcntl(accepted.fd, F_DUPFD_CLOEXEC, 0) : -1;
+
+	if (socket < 0) {
+		refuse(connection ? VHOST_OUT_OF_DESCRIPTORS : "the server is out of memory");
+		free(connection);
+		return -1;
+	}
+	memcpy(connection->path, accepted.path, sizeof connection->path);
+	connection->fd = core_take_fd(&accepted.fd);
+	vhost_reader_init(&connection->reader);
+	if (!(connection->owner = ops->connected(connection->path, socket, vid))) {
+		free(connection);
+		return -1;
+	}
+	connections[vid] = connection;
+	return 0;
+}
+
+static void destroy_connection(int vid)
+{
+	struct connection *connection = connections[vid];
+
+	if (!connection->explained) {
+		core_error_set("librte_vhost ended the connection: %s", complaint);
+		ops->dropped(connection->path, VHOST_HUNG_UP, core_error());
+	}
+	vhost_message_close_fds(&connection->reader.message);
+	ops->disconnected(connection->owner);
+	connections[vid] = NULL;
+	free(connection);
+}
+
+/* A connection that stayed in the backlog would keep the library's thread spinning. */
+static void refuse_for_want_of_descriptors(int listener)
+{
+	core_close(&spare_fd);
+
+	int fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
+
+	if (fd >= 0)
+		refuse(VHOST_OUT_OF_DESCRIPTORS);
+	else
+		usleep(1000); /* another thread took the room */
+	core_close(&fd);
+	spare_fd = eventfd(0, EFD_CLOEXEC);
+}
+
+static int accept_connection(int listener)
+{
+	in_library = true;
+	complaint[0] = '\0';
+	if (spare_fd < 0)
+		spare_fd = eventfd(0, EFD_CLOEXEC);
+	accepted.fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+	if (accepted.fd < 0 && (errno == EMFILE || errno == ENFILE))
+		refuse_for_want_of_descriptors(listener);
+	return accepted.fd;
+}
+
+/* If `fd` is one of the library's listeners, notes its path for the connection to come. */
+static bool note_listener(int fd)
+{
+	CORE_LOCK_SCOPE(&listeners_lock);
+	struct listener *listener;
+
+	LIST_FOREACH(listener, &listeners, link)
+		if (listener->fd == fd)
+			break;
+	if (listener)
+		memcpy(accepted.path, listener->path, sizeof accepted.path);
+	return listener;
+}
+
+/* ---- The library's calls to the C library ---- */
+
+/*
+ * A program's own definition of a function comes before the C library's, for a static library and
+ * a shared one alike. Every caller in the process arrives here, and all others are passed on.
+ */
+#define INTERPOSED __attribute__((used, visibility("default")))
+#define NEXT(name)                                      \
+	({                                              \
+		static void *_Atomic next;              \
+		if (!next)                              \
+			next = dlsym(RTLD_NEXT, #name); \
+		(typeof(&(name)))atomic_load(&next);    \
+	})
+
+/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the C library's are reserved */
+INTERPOSED int accept(int fd, __SOCKADDR_ARG address, socklen_t *length)
+{
+	return note_listener(fd) ? accept_connection(fd) : NEXT(accept)(fd, address, length);
+}
+
+INTERPOSED ssize_t recvmsg(int fd, struct msghdr *packet, int flags)
+{
+	/* The library passes no flag, and the reader always does. */
+	struct connection *connection = in_library && !flags ? find_connection(fd) : NULL;
+
+	return connection ? read_header(connection, packet) : NEXT(recvmsg)(fd, packet, flags);
+}
+
+/* The library's socket would appear before it listens. It gets one that is ready instead. */
+INTERPOSED int bind(int fd, __CONST_SOCKADDR_ARG address, socklen_t length)
+{
+	if (!starting)
+		return NEXT(bind)(fd, address, length);
+	starting->fd = dup3(starting_socket, fd, O_CLOEXEC);
+	return starting->fd < 0 ? -1 : 0;
+}
+
+/* The library would shorten the backlog. */
+INTERPOSED int listen(int fd, int backlog)
+{
+	return starting ? 0 : NEXT(listen)(fd, backlog);
+}
+
+INTERPOSED int pipe(int fds[2])
+{
+	int rc = pipe2(fds, starting ? O_CLOEXEC | O_NONBLOCK : 0);
+
+	if (starting && rc == 0)
+		library_pipe = fds[1];
+	return rc;
+}
+
+INTERPOSED int epoll_create(int size)
+{
+	int fd = NEXT(epoll_create)(size);
+
+	if (starting)
+		library_epoll = fd;
+	return fd;
+}
+/* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
+
 #ifdef __SANITIZE_THREAD__
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the sanitizer's name */
 const char *__tsan_default_suppressions(void);
 
 /* DPDK's heap passes blocks between threads under a spinlock that ThreadSanitizer cannot see. */
@@ -124,61 +305,23 @@ const char *__tsan_default_suppressions(void)
 {
 	return "race:malloc_elem_free\nrace:vhost_set_ifname\n";
 }
-#endif
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+#endif
 
-/* Claims every message, so that the library neither acts on one nor replies. */
-static enum rte_vhost_msg_result take_message(int vid, void *arg)
-{
-	struct library_message *original = arg;
-	struct vhost_message message = { .header = original->header, .fd_count = arrived_count };
-
-	memcpy(&message.payload, original->payload,
-	       CORE_MIN(message.header.size, sizeof message.payload));
-	for (unsigned i = 0; i < VHOST_MESSAGE_FDS; i++)
-		message.fds[i] = i < message.fd_count ? arrived_fds[i] : -1;
-	arrived_count = 0;
-	original->header.flags &= ~VHOST_FLAG_NEED_REPLY;
-	return ops->received(owners[vid], &message) ? RTE_VHOST_MSG_RESULT_OK
-						    : RTE_VHOST_MSG_RESULT_ERR;
-}
-
-static int new_connection(int vid)
-{
-	static const struct rte_vhost_user_extern_ops hooks = { .pre_msg_handle = take_message };
-	char path[CORE_SOCKET_PATH_MAX + 1];
-
-	/* Without O_NONBLOCK, half a message from one front end would stop every disk's messages.
-	 */
-	if (vid >= MAX_CONNECTIONS || rte_vhost_get_ifname(vid, path, sizeof path) < 0 ||
-	    rte_vhost_extern_callback_register(vid, &hooks, NULL) < 0 ||
-	    fcntl(accepted_fd, F_SETFL, O_NONBLOCK) < 0)
-		return -1;
-
-	/* The library closes its number when it likes, and a late reply there would go astray. */
-	int socket = fcntl(accepted_fd, F_DUPFD_CLOEXEC, 0);
-
-	owners[vid] = socket < 0 ? NULL : ops->connected(path, socket, vid);
-	return owners[vid] ? 0 : -1;
-}
-
-static void destroy_connection(int vid)
-{
-	while (arrived_count > 0)
-		close(arrived_fds[--arrived_count]);
-	if (owners[vid])
-		ops->disconnected(owners[vid]);
-	owners[vid] = NULL;
-}
+/* ---- Starting ---- */
 
 /* Front ends decide what the library complains of, and how often. */
 static ssize_t write_library_log(void *cookie, const char *text, size_t size)
 {
 	static struct core_ratelimit limit;
+	int length = (int)size - (size > 0 && text[size - 1] == '\n');
 
-	if (size > 1 && core_ratelimit_pass(&limit))
-		core_log(CORE_LOG_INFO, "librte_vhost: %.*s", (int)size - (text[size - 1] == '\n'),
-			 text);
+	if (length > 0 && core_ratelimit_pass(&limit))
+		core_log(CORE_LOG_INFO, "librte_vhost: %.*s", length, text);
+	if (in_library && !complaint[0])
+		snprintf(complaint, sizeof complaint, "%.*s", length, text);
+	if (in_library && accepted.fd >= 0) /* it will not come to new_connection() */
+		refuse(complaint);
 	return (ssize_t)size;
 }
 
@@ -223,6 +366,7 @@ int vhost_transport_start(const struct vhost_transport_ops *callbacks)
 	lcores[length - 1] = ')';
 
 	ops = callbacks;
+	spare_fd = eventfd(0, EFD_CLOEXEC);
 	rte_openlog_stream(
 		fopencookie(NULL, "w", (cookie_io_functions_t){ .write = write_library_log }));
 	if (rte_eal_init(CORE_ARRAY_SIZE(argv), argv) < 0)
@@ -233,102 +377,99 @@ int vhost_transport_start(const struct vhost_transport_ops *callbacks)
 	return 0;
 }
 
-/* Returns a listener, or a negative errno. */
-static int listen_on(const char *path)
-{
-	struct sockaddr_un address = { .sun_family = AF_UNIX };
-	CORE_AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+/* ---- Listeners ---- */
 
-	snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
-	if (fd < 0 || __wrap_bind(fd, (struct sockaddr *)&address, sizeof address) < 0 ||
-	    listen(fd, 1) < 0)
-		return -errno;
-	return core_take_fd(&fd);
+/* In poll(), the library's thread overlooks a change of listeners for up to a second. */
+static void wake_library(void)
+{
+	/* A pipe that is full wakes it as well. */
+	if (library_pipe >= 0 && write(library_pipe, "", 1) < 0 && errno != EAGAIN)
+		core_log(CORE_LOG_WARNING, "librte_vhost cannot be woken: %m");
 }
 
-/*
- * The library's thread overlooks a new listener for up to a second, but is woken by a connection
- * that the library makes itself. So it is made to connect to a socket of ours, beside `path`.
- */
-static void wake_library(const char *path)
+static struct listener *find_listener(const char *path)
 {
-	static const struct rte_vhost_device_ops no_callbacks;
-	CORE_AUTO_FREE char *copy = strdup(path);
-	CORE_AUTO_CLOSE int directory = copy ? open(dirname(copy), O_PATH | O_CLOEXEC) : -1;
-	char waker[CORE_SOCKET_PATH_MAX];
+	CORE_LOCK_SCOPE(&listeners_lock);
+	struct listener *listener;
 
-	snprintf(waker, sizeof waker, "/proc/self/fd/%d/.ferrule-%lx", directory, core_clock());
-
-	CORE_AUTO_CLOSE int listener = listen_on(waker);
-
-	if (listener < 0)
-		return;
-	if (rte_vhost_driver_register(waker, RTE_VHOST_USER_CLIENT | RTE_VHOST_USER_NO_RECONNECT) ==
-	    0) {
-		rte_vhost_driver_callback_register(waker, &no_callbacks);
-		rte_vhost_driver_start(waker);
-		rte_vhost_driver_unregister(waker);
-	}
-	unlink(waker);
+	LIST_FOREACH(listener, &listeners, link)
+		if (strcmp(listener->path, path) == 0)
+			break;
+	return listener;
 }
 
-static int compare_paths(const void *a, const void *b)
+static void add_listener(struct listener *listener)
 {
-	return strcmp(a, b);
+	CORE_LOCK_SCOPE(&listeners_lock);
+	LIST_INSERT_HEAD(&listeners, listener, link);
 }
 
-static int start_listening(const char *path)
+static void remove_listener(struct listener *listener)
+{
+	CORE_LOCK_SCOPE(&listeners_lock);
+	LIST_REMOVE(listener, link);
+	free(listener);
+}
+
+/* Takes over `listener`. */
+static int start_listener(struct listener *listener)
 {
 	static const struct rte_vhost_device_ops callbacks = {
 		.new_connection = new_connection,
 		.destroy_connection = destroy_connection,
 	};
 	CORE_CLEANUP(restore_signals) sigset_t mask = block_signals();
-	CORE_LOCK_SCOPE(&listen_lock);
-	int rc = core_socket_claim(path);
+	CORE_LOCK_SCOPE(&library_lock);
+	const char *path = listener->path;
+	bool spoilt = find_listener(path);
+	int rc = 0;
 
-	if (rc < 0)
+	add_listener(listener);
+	if (spoilt || rte_vhost_driver_register(path, 0) < 0) {
+		rc = core_fail(-EIO, "socket %s: librte_vhost cannot take it; %s", path,
+			       spoilt ? "use another name" : "raise the limit on descriptors");
+		remove_listener(listener);
 		return rc;
-	/* A trial of our own finds nearly every failure, with its cause, before the library can. */
-	if ((rc = listen_on(path)) == -EPERM)
-		return core_fail(rc,
-				 "socket %s: this user may not give it that owner or group; name a "
-				 "group that the user is in, and no owner",
-				 path);
-	if (rc < 0)
-		return core_fail(rc, "socket %s: %s; use another directory, or raise the limits",
-				 path, strerror(-rc));
-	close(rc);
-	unlink(path);
-	if (tfind(path, &spoilt_paths, compare_paths) || rte_vhost_driver_register(path, 0) < 0)
-		return core_fail(-EIO, "socket %s: librte_vhost cannot take it; use another name",
-				 path);
+	}
 	rte_vhost_driver_callback_register(path, &callbacks);
 	if (rte_vhost_driver_start(path) < 0) {
-		char *spoilt = strdup(path);
-
-		if (spoilt)
-			tsearch(spoilt, &spoilt_paths, compare_paths);
+		/* The library can neither forget the path safely nor take it again, so it stays. */
+		listener->fd = -1;
 		return core_fail(-EIO,
 				 "socket %s: librte_vhost cannot listen on it; use another name",
 				 path);
 	}
-	wake_library(path);
+	wake_library();
 	return 0;
 }
 
 int vhost_transport_listen(const char *path, const struct vhost_access *access)
 {
-	wanted_access = access;
+	int rc = vhost_listener_open(path, access);
 
-	int rc = start_listening(path);
+	if (rc < 0)
+		return rc;
 
-	wanted_access = NULL;
+	CORE_AUTO_CLOSE int socket = starting_socket = rc;
+
+	if ((starting = malloc(sizeof *starting))) {
+		snprintf(starting->path, sizeof starting->path, "%s", path);
+		starting->fd = -1;
+		rc = start_listener(starting);
+		starting = NULL;
+	} else {
+		rc = core_fail(-ENOMEM, "socket %s: out of memory", path);
+	}
+	if (rc < 0)
+		unlink(path);
 	return rc;
 }
 
 void vhost_transport_unlisten(const char *path)
 {
-	CORE_LOCK_SCOPE(&listen_lock);
+	CORE_LOCK_SCOPE(&library_lock);
+
 	rte_vhost_driver_unregister(path);
+	remove_listener(find_listener(path));
+	wake_library();
 }

@@ -20,7 +20,7 @@ struct vhost_transport_ops {
 };
 
 int vhost_transport_start(const struct vhost_transport_ops *ops);
-/* `access` may be NULL. It holds from before the first connection is possible. */
+/* The socket appears once, ready, and with `access` (or NULL). Several threads may call these. */
 int vhost_transport_listen(const char *path, const struct vhost_access *access);
 /* The socket has no connection that was accepted and has not been `disconnected`. */
 void vhost_transport_unlisten(const char *path);
