@@ -53,6 +53,9 @@ def test_guest_that_takes_neither_block_size_nor_flush_writes_sectors(rig):
     disk.write_zeroes(SECTOR, SECTOR)
     assert export.image.read_bytes()[: 11 * SECTOR] == sectors(b"a\0aaaaabba\0")
     assert disk.read(6 * SECTOR, 4 * SECTOR) == sectors(b"abba")
+    export.inject("write", "failure")
+    assert disk.wait(disk.submit(Op.WRITE, 0, sectors(b"c"))).status == Status.IOERR
+    assert disk.read(0, SECTOR) == sectors(b"a")
 
 
 def test_two_exports_of_one_bdev_share_blocks(rig):
