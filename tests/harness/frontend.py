@@ -87,7 +87,7 @@ class FrontEnd:
             self.inflight.close()
         self.inflight = None
 
-    def _send_table(self):
+    def send_table(self):
         regions = self.memory.regions
         table = pair(len(regions), 0) + b"".join(region.describe() for region in regions)
         self.tell(Message.SET_MEM_TABLE, table, [region.fd for region in regions])
@@ -97,7 +97,7 @@ class FrontEnd:
 
     def share_memory(self):
         if Protocol.MEM_SLOTS not in self.protocol:
-            self._send_table()
+            self.send_table()
         elif not self._memory_shared:
             for region in self.memory.regions:
                 self.send_region(Message.ADD_MEM_REG, region)
@@ -107,7 +107,7 @@ class FrontEnd:
         if Protocol.MEM_SLOTS in self.protocol:
             self.send_region(message, region)
         else:
-            self._send_table()
+            self.send_table()
 
     def plug(self, region):
         self.memory.add(region)
