@@ -14,6 +14,7 @@ vhost_sources = files(
   'reader.c',
   'ring.c',
   'session.c',
+  'sharing.c',
   'transport.c',
 )
 vhost = declare_dependency(

@@ -7,6 +7,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "vhost/sharing.h"
+
 #define PROTOCOL_FEATURES                                                              \
 	(VHOST_BIT(VHOST_PROTOCOL_MQ) | VHOST_BIT(VHOST_PROTOCOL_LOG_SHMFD) |          \
 	 VHOST_BIT(VHOST_PROTOCOL_REPLY_ACK) | VHOST_BIT(VHOST_PROTOCOL_BACKEND_REQ) | \
@@ -370,6 +372,8 @@ static int set_vring_fd(struct vhost_device *device, struct vhost_message *messa
 	if (kick && fd < 0)
 		return core_fail(-EINVAL, "queue %u has no kick descriptor; turn ioeventfd on",
 				 index);
+	if (kick && index == 0)
+		vhost_sharing_check(device, ring);
 	if (kick)
 		vhost_device_stop_ring(ring);
 	else if (fd >= 0)
