@@ -374,6 +374,12 @@ int vhost_transport_start(const struct vhost_transport_ops *callbacks)
 			-rte_errno,
 			"DPDK cannot start: %s; check the limits on memory and descriptors",
 			rte_strerror(rte_errno));
+	/*
+	 * Newer releases end their thread with their last socket, which takes up to a second. This
+	 * one is never started, so it makes no file.
+	 */
+	if (rte_vhost_driver_register("/", 0) < 0)
+		return core_fail(-EIO, "librte_vhost cannot start; check the limit on descriptors");
 	return 0;
 }
 

@@ -120,6 +120,7 @@ UNIT_TEST(test_the_library_hands_over_messages_descriptors_and_the_socket)
 	UNIT_AWAIT(library_sleeps());
 
 	vhost_transport_unlisten(address.sun_path);
+	UNIT_AWAIT(library_sleeps());	      /* its thread outlives the last socket */
 	CU_ASSERT_EQUAL(rmdir(directory), 0); /* neither the socket nor its draft is left */
 }
 
