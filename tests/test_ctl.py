@@ -131,6 +131,13 @@ def test_libvirts_schema_accepts_the_xml(ctl):
     validate(guest.xml(example), "domain")
 
 
+def test_an_arm64_host_gets_an_arm64_domain(monkeypatch):
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "", "", "", "aarch64")))
+    domain = guest.domain("vm", [], memory_mib=1024, cpus=2, balloon=True)
+    assert domain.find("os/type").attrib == {"arch": "aarch64", "machine": "virt"}
+    validate(guest.xml(domain), "domain")
+
+
 def test_a_guest_gets_no_balloon_while_its_storage_is_unknown(serve, workdir):
     state = ("--state-file", workdir / "state.json")
     (workdir / "img").write_bytes(bytes(MIB))

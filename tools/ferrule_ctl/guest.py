@@ -1,5 +1,6 @@
 """What QEMU and libvirt need to know to use some disks."""
 
+import os
 import re
 import string
 import xml.etree.ElementTree as ET
@@ -71,12 +72,16 @@ def domain(
     backing = _add(root, "memoryBacking")
     _add(backing, "source", type="memfd")
     _add(backing, "access", mode="shared")
-    _add(_add(root, "os"), "type", "hvm", arch="x86_64", machine="q35")
+    if os.uname().machine == "aarch64":  # which has ACPI only with UEFI, and no named CPU under KVM
+        _add(_add(root, "os", firmware="efi"), "type", "hvm", arch="aarch64", machine="virt")
+        _add(root, "cpu", mode="host-passthrough")
+    else:
+        _add(_add(root, "os"), "type", "hvm", arch="x86_64", machine="q35")
+        _add(root, "cpu", mode="host-model")
     _add(_add(root, "features"), "acpi")
-    _add(root, "cpu", mode="host-model")
     devices = _add(root, "devices")
     devices.extend(disks)
-    # On q35 each device takes a port, hot-plugged ones too, and libvirt would leave one spare.
+    # Each device takes a port, hot-plugged ones too, and libvirt would leave one spare.
     _add(devices, "controller", type="pci", model="pcie-root")
     for _ in range(len(disks) + 7):
         _add(devices, "controller", type="pci", model="pcie-root-port")
