@@ -9,10 +9,13 @@ from harness.blk import Disk
 from harness.memory import KIB
 from harness.model import assert_same, compare_with_model
 from harness.server import RpcError, Server
-from lab.kernel import host
+from lab.kernel import Kernel, host
 from lab.target import Target
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.skipif(
+    not Kernel().has("NVME_TARGET_AUTH"),
+    reason="the guests' kernel lacks it; see tools/test debian13",
+)
 HOST = "nqn.2014-08.org.example:host"
 
 
@@ -76,7 +79,7 @@ class Remote:
 @pytest.fixture(scope="module")
 def target(folder):
     (folder / "share").mkdir()
-    with Target.boot(folder / "share", kernel="linux-image-6.12-amd64") as target:
+    with Target.boot(folder / "share") as target:
         yield target
 
 

@@ -144,7 +144,7 @@ def test_bad_parameters_are_explained_in_the_message(server):
         ({"block_size": None}, '"block_size" is missing'),
         ({"block_size": 1 << 32}, "from 0 to 4294967295"),
         ({"num_blocks": -1}, "not -1"),
-        ({"num_blocks": 1 << 70}, "whole number"),
+        ({"num_blocks": (1 << 64) - 1}, "whole number"),
         ({"num_blocks": 1.5}, "whole number"),
         ({"num_blocks": 1e30}, "whole number"),
         ({"name": "a\0b"}, "must be a string"),
@@ -154,6 +154,10 @@ def test_bad_parameters_are_explained_in_the_message(server):
     ]:
         error = failure(server, "bdev_malloc_create", **SMALL | params)
         assert (error.code, words in error.message) == (-32603, True), error
+    # Newer versions of json-c refuse a number of over 64 bits themselves.
+    assert (
+        "number" in failure(server, "bdev_malloc_create", **SMALL | {"num_blocks": 1 << 70}).message
+    )
     assert failure(server, "vhost_delete_controller").code == -32602
     assert names(server) == []
 

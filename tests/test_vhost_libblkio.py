@@ -1,16 +1,17 @@
-"""libblkio as a second real front end. Debian 12 lacks it, so FERRULE_LIBBLKIO names its file."""
+"""libblkio as a second real front end. Debian 12 lacks it; FERRULE_LIBBLKIO may name its file."""
 
 import ctypes
+import ctypes.util
 import os
 import random
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p
 
 import pytest
 
-LIBRARY = os.environ.get("FERRULE_LIBBLKIO")
+LIBRARY = os.environ.get("FERRULE_LIBBLKIO") or ctypes.util.find_library("blkio")
 BLOCK, BLOCKS, DEPTH = 4096, 256, 16
 
-pytestmark = pytest.mark.skipif(not LIBRARY, reason="FERRULE_LIBBLKIO does not name libblkio.so.1")
+pytestmark = pytest.mark.skipif(not LIBRARY, reason="no libblkio; see tools/test debian13")
 
 
 class Region(ctypes.Structure):

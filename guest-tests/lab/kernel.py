@@ -42,6 +42,10 @@ class Kernel:
         [self.compressed] = self.root.glob("boot/vmlinuz-*")
         self.elf = self.root / "vmlinux"
 
+    def has(self, option: str) -> bool:
+        """Whether it was built with an option, such as NVME_TARGET_AUTH."""
+        return f"\nCONFIG_{option}=" in next(self.root.glob("boot/config-*")).read_text()
+
     def module_files(self, names: Iterable[str]) -> list[Path]:
         """The files of these modules and of those they need, in loading order."""
         where = ["-C", "/dev/null", "-d", self.root, "-S", self.modules.name]

@@ -93,7 +93,11 @@ def _run(args: argparse.Namespace) -> None:
     build_it = "build Ferrule, or give --build"
     servers = [
         Ferrule(_program(args.build / "app/ferrule", build_it)),
-        QemuStorageDaemon(_program(args.qsd, "install qemu-system-common, or give --qsd")),
+        QemuStorageDaemon(
+            _program(
+                args.qsd, "install qemu-utils (on Debian 12, qemu-system-common), or give --qsd"
+            )
+        ),
     ]
     if args.spdk:
         servers.append(Spdk(_program(args.spdk, "give --spdk the path of SPDK's build/bin/vhost")))
