@@ -122,11 +122,6 @@ static int start_queue(struct vhost_device *device, unsigned index,
 	if (device->inflight && index >= device->inflight_queues)
 		return core_fail(-EINVAL, "the inflight area is for only %u queues",
 				 device->inflight_queues);
-	/* Before any queue runs: a new write on one may share a block with a replay on another. */
-	if (!device->has_run && device->inflight &&
-	    vhost_inflight_has_requests(device->inflight->addr, device->inflight_queues,
-					device->inflight_entries))
-		bdev_expect_replay(device->bdev);
 	if (device->inflight)
 		options.inflight =
 			(void *)((char *)device->inflight->addr +
@@ -163,9 +158,11 @@ static int apply_ring(struct vhost_device *device, unsigned index, bool may_wait
 		return 0;
 
 	bool enabled = ring->enabled || !(device->features & VHOST_BIT(VHOST_F_PROTOCOL_FEATURES));
+	bool started = enabled && ring->kick_fd >= 0 && ring->size && ring->has_addresses &&
+		       device->memory;
 
-	if (!enabled || ring->kick_fd < 0 || !ring->size || !ring->has_addresses ||
-	    !device->memory || !device->bdev) {
+	device->has_guest |= started;
+	if (!started || !device->bdev) {
 		stop_queue(ring);
 	} else if (!describe_ring(device, ring, &setup)) {
 		stop_queue(ring);
@@ -176,6 +173,11 @@ static int apply_ring(struct vhost_device *device, unsigned index, bool may_wait
 		vhost_queue_update(ring->queue, &setup);
 	} else if ((rc = start_queue(device, index, &setup)) == 0) {
 		device->has_run = true;
+		/*
+		 * QEMU ignores news while its device is stopped, and does not read the size again
+		 * when it reconnects or its guest reboots.
+		 */
+		device->announced_size = device->read_size;
 	}
 	return rc < 0 ? core_fail(rc, "queue %u cannot start: %s", index, core_error()) : 0;
 }
@@ -267,15 +269,25 @@ int vhost_device_refresh(struct vhost_device *device)
 	return device->bdev == last ? 0 : vhost_device_apply(device);
 }
 
+bool vhost_device_has_unannounced_size(const struct vhost_device *device)
+{
+	struct bdev_info info = { 0 };
+
+	if (device->bdev)
+		bdev_get_info(device->bdev, &info);
+	return info.size != device->announced_size;
+}
+
 void vhost_device_describe(struct vhost_device *device, struct virtio_blk_config *config)
 {
 	struct bdev_info info;
 
 	bdev_get_info(device->bdev, &info);
+	device->read_size = device->announced_size = info.size;
 	if (device->disk->emulate_512) {
 		/* A discard of less than a real block frees nothing. */
 		info.discard_granularity = CORE_MAX(info.discard_granularity, info.block_size);
-		info.block_size = 512;
+		info.block_size = BDEV_SECTOR_SIZE;
 	}
 	vhost_blk_describe(&info, config);
 }

@@ -30,9 +30,11 @@ struct vhost_device {
 	struct bdev_handle *handle;
 	int socket;
 
-	struct bdev *bdev; /* a reference to the handle's, as last seen; NULL until it has one */
-	bool has_run;	   /* a ring has started */
-	uint64_t announced_size;
+	struct bdev *bdev;  /* a reference to the handle's, as last seen; NULL until it has one */
+	bool has_guest;	    /* the front end has started a ring, even one that waits for the bdev */
+	bool has_run;	    /* a queue has started */
+	uint64_t read_size; /* what the front end last read over this connection, or 0 */
+	uint64_t announced_size; /* what it has read, or been told to read since a queue started */
 	uint64_t features;
 	bool copy; /* guest pages are not mapped for DMA */
 	int back_channel;
@@ -59,6 +61,8 @@ void vhost_device_get_info(struct vhost_device *device, struct vhost_session_inf
 
 /* The handle may have another bdev, or its bdev another size. */
 int vhost_device_refresh(struct vhost_device *device);
+/* Whether vhost_device_refresh() would tell the front end to read the size. */
+bool vhost_device_has_unannounced_size(const struct vhost_device *device);
 /* Gives the front end its configuration space. The device has a bdev. */
 void vhost_device_describe(struct vhost_device *device, struct virtio_blk_config *config);
 bool vhost_device_is_read_only(const struct vhost_device *device);

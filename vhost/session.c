@@ -13,6 +13,11 @@
 /* A front end may set up every queue, with eight messages and four descriptors, before it waits. */
 #define MAX_QUEUED_MESSAGES (16 * VHOST_MAX_QUEUES)
 #define MAX_QUEUED_FDS (5 * VHOST_MAX_QUEUES)
+/*
+ * A front end that starts its rings hears of the size only after this much silence. QEMU 6.0 to
+ * 7.2.0 would act on the news while it waits for another reply, and mix the two replies up.
+ */
+#define QUIET_NS (100 * CORE_MSEC)
 
 struct letter {
 	struct vhost_message message;
@@ -103,13 +108,27 @@ static bool has_work(const struct vhost_session *session)
 	       (first && (session->device.bdev || !vhost_message_needs_bdev(&first->message)));
 }
 
+static void await_change(struct vhost_session *session)
+{
+	if (session->bdev_changed || !vhost_device_has_unannounced_size(&session->device)) {
+		pthread_cond_wait(&session->changed, &vhost_lock);
+		return;
+	}
+
+	uint64_t end_ns = core_clock() + QUIET_NS;
+	struct timespec end = { (time_t)(end_ns / CORE_SEC), (long)(end_ns % CORE_SEC) };
+
+	if (pthread_cond_clockwait(&session->changed, &vhost_lock, CLOCK_MONOTONIC, &end) != 0)
+		session->bdev_changed = true;
+}
+
 /* Waits for a message, or for news of the bdev (*letter is NULL). Returns false at the end. */
 static bool await_work(struct vhost_session *session, struct letter **letter)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
 
 	while (!session->ending && !has_work(session))
-		pthread_cond_wait(&session->changed, &vhost_lock);
+		await_change(session);
 	if (session->ending)
 		return false;
 	*letter = session->bdev_changed ? NULL : STAILQ_FIRST(&session->inbox);
@@ -159,7 +178,7 @@ static int serve(struct vhost_session *session)
 			    : refresh_bdev(session);
 		if (letter)
 			discard(letter);
-		report_guest(session, session->device.has_run);
+		report_guest(session, session->device.has_guest);
 	}
 	return rc;
 }
