@@ -22,6 +22,7 @@ int control_config_load(const char *path, int (*add_bdevs)(void));
 struct control_export {
 	bool read_only;
 	bool copy;
+	bool emulate_512;
 	char serial[CONTROL_SERIAL_MAX + 1];	       /* empty if not given */
 	char socket_access[3][CONTROL_SERIAL_MAX + 1]; /* owner, group and mode; likewise */
 };

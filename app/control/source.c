@@ -133,6 +133,7 @@ static int create_nvme(const struct source *source)
 	CONTROL_PARAM("socket-owner", STRING, OPTIONAL, "the socket's user"), \
 	CONTROL_PARAM("socket-group", STRING, OPTIONAL, "its group"),        \
 	CONTROL_PARAM("socket-mode", STRING, OPTIONAL, "its mode"),          \
+	CONTROL_PARAM("512e", BOOL, OPTIONAL, "present 512-byte blocks"),    \
 	CONTROL_PARAM("copy", BOOL, OPTIONAL, "never pin the guest's pages")
 #define COMMON_OPTIONS                                                       \
 	EXPORT_OPTIONS,                                                      \
@@ -235,6 +236,7 @@ static int apply_common_options(const struct source *source, struct control_expo
 	if (export) {
 		export->read_only = control_get_bool(source->options, "ro");
 		export->copy = control_get_bool(source->options, "copy");
+		export->emulate_512 = control_get_bool(source->options, "512e");
 		snprintf(export->serial, sizeof(export->serial), "%s", serial ? serial : "");
 		for (size_t i = 0; i < CORE_ARRAY_SIZE(access); i++)
 			snprintf(export->socket_access[i], sizeof(export->socket_access[i]), "%s",

@@ -53,6 +53,8 @@ static int create_controller(const struct server_disk *disk)
 	control_set_string(params, "dev_name", disk->name);
 	control_set_bool(params, "readonly", disk->export.read_only);
 	control_set_bool(params, "copy", disk->export.copy);
+	if (disk->export.emulate_512)
+		control_set_bool(params, "emulate_512", true);
 	if (disk->export.serial[0])
 		control_set_string(params, "serial", disk->export.serial);
 	for (size_t i = 0; i < CORE_ARRAY_SIZE(access); i++)

@@ -42,6 +42,7 @@ static const char usage[] =
 	"  ro                      read-only\n"
 	"  serial=TEXT             the serial number that the guest sees (default: NAME)\n"
 	"  block-size=SIZE         such as 4096 (default: the device's own, or 512)\n"
+	"  512e                    present larger blocks as 512 logical, as SeaBIOS needs\n"
 	"  socket-owner=USER, socket-group=GROUP, socket-mode=OCTAL   as the flags\n"
 	"  engine=aio|uring        how a path is read and written (default: aio)\n"
 	"  raw                     serve a file although it looks like a qcow2 image\n"

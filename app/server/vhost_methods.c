@@ -77,6 +77,7 @@ static int make_controller(const char *name, json_object *params)
 		.cpumask = cpumask ? &cores : NULL,
 		.read_only = control_get_bool(params, "readonly"),
 		.copy = control_get_bool(params, "copy"),
+		.emulate_512 = control_get_bool(params, "emulate_512"),
 		.await_bdev = control_bdev_is_expected(control_get_string(params, "dev_name")),
 	});
 }
@@ -144,6 +145,7 @@ static void describe_controller(json_object *item, const struct vhost_controller
 	control_set_string(block, "transport", TRANSPORT);
 	control_set_string(block, "serial", info->serial);
 	control_set_bool(block, "copy", info->copy);
+	control_set_bool(block, "emulate_512", info->emulate_512);
 }
 
 static int get_controllers(struct control_call *call)
@@ -185,6 +187,7 @@ const struct control_method server_vhost_methods[] = {
 			CONTROL_PARAM("socket_group", STRING, OPTIONAL, "its group, in place of --socket-group"),
 			CONTROL_PARAM("socket_mode", STRING, OPTIONAL, "its octal mode, in place of --socket-mode"),
 			CONTROL_PARAM("copy", BOOL, OPTIONAL, "never pin the guest's pages, as a balloon needs"),
+			CONTROL_PARAM("emulate_512", BOOL, OPTIONAL, "present larger blocks as 512 logical, as SeaBIOS needs"),
 			CONTROL_PARAM("transport", CHOICE, OPTIONAL, "there is one", CONTROL_CHOICES(TRANSPORT)),
 			CONTROL_PARAM("packed_ring", BOOL, IGNORED, "guests use split rings"),
 			CONTROL_PARAM("packed_ring_recovery", BOOL, IGNORED, "guests use split rings")),
