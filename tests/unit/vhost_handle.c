@@ -413,12 +413,12 @@ static void switch_under_load(struct bdev *served, struct bdev *layer)
 	finish();
 }
 
-UNIT_TEST(a_disk_switches_bdevs_under_load)
+UNIT_TEST(test_a_disk_switches_bdevs_under_load)
 {
 	switch_under_load(probe_create(0), NULL);
 }
 
-UNIT_TEST(a_layer_switches_bases_under_load)
+UNIT_TEST(test_a_layer_switches_bases_under_load)
 {
 	probe_create(0);
 	CU_ASSERT_EQUAL_FATAL(bdev_error_create("layer", "probe0", (uuid_t){ 0 }), 0);
@@ -428,7 +428,7 @@ UNIT_TEST(a_layer_switches_bases_under_load)
 	switch_under_load(layer, layer);
 }
 
-UNIT_TEST(a_layer_is_deleted_with_its_new_base_and_not_its_old)
+UNIT_TEST(test_a_layer_is_deleted_with_its_new_base_and_not_its_old)
 {
 	CORE_CLEANUP(bdev_put_at) struct bdev *coarse = null_create("coarse", 4096);
 
@@ -451,7 +451,7 @@ UNIT_TEST(a_layer_is_deleted_with_its_new_base_and_not_its_old)
 	delete_bdevs();
 }
 
-UNIT_TEST(a_stalled_request_makes_a_switch_give_up_and_resume)
+UNIT_TEST(test_a_stalled_request_makes_a_switch_give_up_and_resume)
 {
 	struct bdev_fault stall = { BDEV_FAULT_STALL, .ops = 1 << BDEV_OP_WRITE, .count = 1 };
 
@@ -495,7 +495,7 @@ static void *bind_once_connected(void *bdev)
 	return vhost_controller_set_bdev("vm0", bdev) == 0 ? bdev : NULL;
 }
 
-UNIT_TEST(a_guest_waits_for_late_storage_and_outlives_its_deletion)
+UNIT_TEST(test_a_guest_waits_for_late_storage_and_outlives_its_deletion)
 {
 	pthread_t thread;
 	void *bound;
@@ -523,7 +523,7 @@ UNIT_TEST(a_guest_waits_for_late_storage_and_outlives_its_deletion)
 	finish();
 }
 
-UNIT_TEST(a_connected_guest_keeps_its_block_size_and_its_right_to_write)
+UNIT_TEST(test_a_connected_guest_keeps_its_block_size_and_its_right_to_write)
 {
 	CORE_CLEANUP(bdev_put_at) struct bdev *coarse = null_create("coarse", 4096);
 	static const struct bdev_module module = { .name = "rom", .destroy = probe_destroy };
@@ -555,7 +555,7 @@ UNIT_TEST(a_connected_guest_keeps_its_block_size_and_its_right_to_write)
 	finish();
 }
 
-UNIT_TEST(a_disk_lets_go_of_its_bdev_only_without_a_guest)
+UNIT_TEST(test_a_disk_lets_go_of_its_bdev_only_without_a_guest)
 {
 	serve(probe_create(0), (struct vhost_controller_options){ 0 });
 	guest_connect();
@@ -578,7 +578,7 @@ UNIT_TEST(a_disk_lets_go_of_its_bdev_only_without_a_guest)
 }
 
 /* It stops the server, so it comes last. */
-UNIT_TEST(a_guest_is_reported_from_its_first_ring_until_it_hangs_up)
+UNIT_TEST(test_a_guest_is_reported_from_its_first_ring_until_it_hangs_up)
 {
 	serve(probe_create(0), (struct vhost_controller_options){ 0 });
 	guest_connect();
