@@ -300,10 +300,13 @@ INTERPOSED int epoll_create(int size)
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the sanitizer's name */
 const char *__tsan_default_suppressions(void);
 
-/* DPDK's heap passes blocks between threads under a spinlock that ThreadSanitizer cannot see. */
+/*
+ * ThreadSanitizer sees neither the spinlock under which DPDK's heap passes blocks between threads,
+ * nor the flag by which an unregistering thread waits for the library's.
+ */
 const char *__tsan_default_suppressions(void)
 {
-	return "race:malloc_elem_free\nrace:vhost_set_ifname\n";
+	return "race:malloc_elem_free\nrace:vhost_set_ifname\nrace:rte_vhost_driver_unregister\n";
 }
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 #endif
