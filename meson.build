@@ -62,6 +62,7 @@ summary('DPDK', libdpdk.version() + (static_dpdk ? ', static' : ', shared'))
 root = include_directories('.')
 
 subdir('core')
+subdir('control')
 subdir('nvme')
 subdir('nvmf_initiator')
 subdir('bdev')

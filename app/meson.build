@@ -1,61 +1,15 @@
 # Everything but vhost, so that benchmarks can make bdevs as the server does.
-control_sources = files(
-  'control/await.c',
-  'control/bdev_methods.c',
-  'control/config.c',
-  'control/discovery.c',
-  'control/framework_methods.c',
-  'control/json.c',
-  'control/keyring.c',
-  'control/layer_methods.c',
-  'control/method.c',
-  'control/multipath_methods.c',
-  'control/nvme_methods.c',
-  'control/nvme_options.c',
-  'control/nvme_report.c',
-  'control/param.c',
-  'control/qos_methods.c',
-  'control/record.c',
-  'control/report_methods.c',
-  'control/runtime_methods.c',
-  'control/saved.c',
-  'control/saved_rules.c',
-  'control/source.c',
-  'control/source_nvme.c',
-  'control/split_methods.c',
-  'control/stats_methods.c',
-)
-control_dependencies = [
-  bdev,
-  nvmf_initiator,
-  dependency('libcrypto'),
-  dependency('json-c', version: '>= 0.15'),
-]
-control = declare_dependency(
-  link_with: static_library('control', control_sources, dependencies: control_dependencies),
-  dependencies: control_dependencies,
+modules = declare_dependency(
+  link_with: static_library('modules', 'modules.c', dependencies: bdev_control),
+  dependencies: bdev_control,
 )
 
-server_sources = files(
-  'json_strict.c',
-  'qemu.c',
-  'server/access.c',
-  'server/disk.c',
-  'server/flags.c',
-  'server/identity.c',
-  'server/metrics.c',
-  'server/metrics_page.c',
-  'server/rpc.c',
-  'server/rpc_socket.c',
-  'server/state.c',
-  'server/vhost_methods.c',
+executable(
+  'ferrule',
+  files('flags.c', 'main.c', 'qemu.c', 'qemu_arguments.c'),
+  dependencies: [modules, vhost_control, control_metrics, dependency('libsystemd')],
+  install: true,
 )
-server_dependencies = [control, vhost, dependency('libevent'), dependency('libsystemd')]
-server = declare_dependency(
-  link_with: static_library('server', server_sources, dependencies: server_dependencies),
-  dependencies: server_dependencies,
-)
-executable('ferrule', 'server/main.c', dependencies: server, install: true)
 
 perf_sources = files(
   'perf/job.c',
@@ -70,7 +24,7 @@ perf_sources = files(
   'perf/verify.c',
   'perf/vhost_link.c',
 )
-executable('ferrule-perf', perf_sources, dependencies: control, install: true)
+executable('ferrule-perf', perf_sources, dependencies: modules, install: true)
 
 if get_option('fio_source') != ''
   # After the system's headers, some of whose names fio also uses.
@@ -87,7 +41,7 @@ if get_option('fio_source') != ''
     # fio unloads an engine between jobs, while our threads go on.
     link_args: ['-Wl,-z,nodelete', '-Wl,--version-script=' + meson.current_source_dir() / 'fio/exports.map'],
     link_depends: fio_exports,
-    dependencies: control,
+    dependencies: modules,
     install: true,
     install_dir: get_option('libdir') / 'ferrule',
   )

@@ -357,6 +357,11 @@ int bdev_nvme_attach(const struct bdev_nvme_options *options);
  * controller and its bdevs. -ENODEV: no such controller. -ENXIO: no such path.
  */
 int bdev_nvme_detach(const char *name, const struct nvme_transport_id *match);
+/* Likewise, for the one path of this normalized address. */
+int bdev_nvme_detach_path(const char *name, const struct nvme_transport_id *trid);
+/* Whether the fields that `match` has are those of `trid`. */
+bool bdev_nvme_trid_matches(const struct nvme_transport_id *trid,
+			    const struct nvme_transport_id *match);
 /* For shutdown, before bdev_delete_all(): requests that wait for a path fail, and drives stop. */
 void bdev_nvme_detach_all(void);
 /* Resets the path with this controller id, or with 0 all paths. */
@@ -372,8 +377,6 @@ typedef int bdev_nvme_guard_fn(const char *name, const struct nvme_ns_info *ns,
 			       const struct nvme_ctrlr_info *path);
 /* Call it before the first attach. */
 void bdev_nvme_set_guard(bdev_nvme_guard_fn *guard);
-/* Told when bdev_nvme_list() has a new bdev, which is after BDEV_EVENT_ADDED. It must not wait. */
-void bdev_nvme_set_listed(void (*listed)(void));
 
 /* For one bdev, until it is deleted. */
 int bdev_nvme_set_multipath(const char *bdev, const struct bdev_nvme_multipath *multipath);
@@ -406,6 +409,7 @@ int bdev_nvme_visit_io_paths(const char *bdev,
 struct bdev_nvme_ctrlr_info {
 	struct bdev_nvme_ctrlr_info *next;
 	char name[BDEV_NAME_MAX + 1];
+	char refusal[NVME_MESSAGE_MAX]; /* why a namespace last got no bdev */
 	bool single;
 	uint32_t nsid;
 	enum bdev_nvme_mode mode;

@@ -1,35 +1,31 @@
 bdev_sources = files(
-  'modules/file/aio.c',
   'channel.c',
-  'modules/fault/delay.c',
-  'modules/fault/error.c',
-  'modules/file/direct.c',
-  'modules/file/file.c',
-  'modules/file/guard.c',
-  'modules/file/io.c',
   'gate.c',
   'handle.c',
   'io.c',
-  'modules/memory/malloc.c',
-  'modules/memory/null.c',
-  'modules/nvme/choice.c',
-  'modules/nvme/ctrlr.c',
-  'modules/nvme/disk.c',
-  'modules/nvme/follow.c',
-  'modules/nvme/io.c',
-  'modules/nvme/report.c',
   'qos.c',
   'range_lock.c',
   'registry.c',
   'reshape.c',
-  'modules/split/split.c',
   'stack.c',
   'stats.c',
   'throttle.c',
-  'modules/file/uring.c',
 )
-bdev_dependencies = [core, nvme, dependency('uuid'), dependency('liburing'), cc.find_library('aio')]
+bdev_dependencies = [core, dependency('uuid')]
+# What knows the control plane is a library apart, which the data path's tests do without.
+bdev_rpc_sources = files('rpc.c', 'rpc_metrics.c', 'rpc_qos.c', 'rpc_report.c', 'rpc_stats.c')
+bdev_rpc_dependencies = [control, dependency('libcrypto')]
+
+# Each adds to those four lists.
+foreach module : ['fault', 'file', 'memory', 'nvme', 'passthru', 'split']
+  subdir('modules' / module)
+endforeach
+
 bdev = declare_dependency(
   link_with: static_library('bdev', bdev_sources, dependencies: bdev_dependencies),
   dependencies: bdev_dependencies,
+)
+bdev_control = declare_dependency(
+  link_with: static_library('bdev-control', bdev_rpc_sources, dependencies: [bdev, bdev_rpc_dependencies]),
+  dependencies: [bdev, bdev_rpc_dependencies],
 )

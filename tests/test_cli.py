@@ -107,10 +107,12 @@ def test_qemu_arguments_are_quoted_for_the_shell_and_for_qemu(serve, workdir):
     ]
 
 
-def test_qcow2_image_is_served_only_as_raw(serve, workdir):
+def test_image_that_looks_like_qcow2_is_served_with_a_warning_unless_it_is_raw(serve, workdir):
     image(workdir / "vm.img", b"QFI\xfb\0\0\0\3")
-    assert "qemu-img convert" in refusal(workdir, "--disk=a=vm.img")
-    assert serve("--disk=a=vm.img,raw").socket("a").is_socket()
+    for option, warned in ("", True), (",raw", False):
+        with serve(f"--disk=a=vm.img{option}") as server:
+            assert server.socket("a").is_socket()
+            assert ("qemu-img convert" in server.log()) == warned
 
 
 def test_second_writer_of_an_image_needs_the_shared_option(serve, workdir):

@@ -121,7 +121,7 @@ def test_a_read_only_bdev_stays_so_when_its_limit_is_lifted(rig):
 
 @pytest.mark.parametrize("ending", ["delete", "delete the part", "stop"])
 def test_a_tiny_limit_holds_up_no_deletion_or_shutdown(serve, ending):
-    server = serve("--disk=base=null:8M")
+    server = serve("--disk=base=null:8M,ro")
     server.rpc("bdev_split_create", base_bdev="base", split_count=1)
     server.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name="basep0")
     for name in "base", "basep0":

@@ -57,14 +57,14 @@ def test_parts_come_and_go_with_their_base_and_have_the_uuids_of_spdk(serve):
 
 
 def test_a_part_as_large_as_its_base_does_not_grow_with_it(serve):
-    server = serve("--disk=a=null:4M")
+    server = serve("--disk=a=null:4M,ro")
     server.rpc("bdev_split_create", base_bdev="a", split_count=1)
     server.rpc("bdev_null_resize", name="a", new_size=8)
     assert sizes(server) == {"a": 8 * MIB, "ap0": 4 * MIB}
 
 
 def test_only_the_parts_that_fit_are_made(serve):
-    server = serve("--disk=a=null:5M")
+    server = serve("--disk=a=null:5M,ro")
     parts = server.rpc("bdev_split_create", base_bdev="a", split_count=9, split_size_mb=2)
     assert parts == ["ap0", "ap1"]
     assert sizes(server) == {"a": 5 * MIB, "ap0": 2 * MIB, "ap1": 2 * MIB}
@@ -73,7 +73,7 @@ def test_only_the_parts_that_fit_are_made(serve):
 
 
 def test_a_split_that_fails_leaves_nothing(serve):
-    server = serve("--disk=a=null:4K", "--disk=ap2=null:4K")
+    server = serve("--disk=a=null:4K,ro", "--disk=ap2=null:4K")
     for params, words in [
         ({"split_count": 0}, "from 1 to 1024"),
         ({"split_count": 1025}, "from 1 to 1024"),
@@ -92,7 +92,7 @@ def test_a_split_that_fails_leaves_nothing(serve):
 
 
 def test_a_base_is_split_once_by_whatever_name(serve):
-    server = serve("--disk=a=null:1M")
+    server = serve("--disk=a=null:1M,ro")
     (base,) = server.rpc("bdev_get_bdevs")
     assert server.rpc("bdev_split_create", base_bdev=base["uuid"], split_count=1) == ["ap0"]
     with pytest.raises(RpcError):

@@ -244,18 +244,18 @@ def test_paths_to_a_target_that_is_down_are_kept_until_each_is_detached(serve, w
         assert saved(workdir) == []
 
 
-def test_change_that_cannot_be_saved_says_so_and_leaves_the_old_file(serve, workdir):
+def test_change_that_cannot_be_saved_is_taken_back(serve, workdir):
     server = serve(STATE)
     before = (workdir / "state.json").read_text()
     limits = resource.prlimit(server.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (len(before), limits[1]))
     error = failure(server, "ferrule_disk_add", disk="a=ram:1M")
     assert error.code == -errno.EFBIG
-    assert "in effect, but a restart would lose it" in error.message
+    assert "nothing has changed" in error.message
     assert (workdir / "state.json").read_text() == before
-    assert served(server) == {"a": "a"}
+    assert (names(server), served(server), server.socket("a").exists()) == ([], {}, False)
     resource.prlimit(server.pid, resource.RLIMIT_FSIZE, limits)
-    server.rpc("ferrule_state_sync")
+    server.rpc("ferrule_disk_add", disk="a=ram:1M")
     assert len(saved(workdir)) == 2
 
 
@@ -277,7 +277,7 @@ DAMAGED = {
     "empty": ("", "it is empty"),
     "zeroes": ("\0" * 4096, "not text"),
     "cut": (VERSION_1[:-40], "ends early"),
-    "newer": (VERSION_1.replace('_state": 1', '_state": 2, "more": 0'), "version 2"),
+    "newer": (VERSION_1.replace('_state": 1', '_state": 3, "more": 0'), "version 3"),
     "config": ((ROOT / "configs" / "ram-disk.json").read_text(), "--state-file wrote"),
     "method": (VERSION_1.replace("bdev_null_resize", "bdev_new_thing"), "bdev_new_thing"),
     "not-saved": (VERSION_1.replace("bdev_null_resize", "bdev_set_options"), "is not a call that"),

@@ -56,15 +56,13 @@ static void dropped(const char *path, const char *what, const char *why)
 		vhost_drop_log_write(&controller->drops, controller->info.name, what, why);
 }
 
-/* A controller may know its bdev by an alias, so every session is asked to look. */
 static void bdev_changed(struct bdev_listener *listener, const char *name, enum bdev_event event)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
 	struct vhost_controller *controller;
 
 	TAILQ_FOREACH(controller, &controllers, link)
-		if (event == BDEV_EVENT_RESIZED ||
-		    (event == BDEV_EVENT_ADDED && controller->info.bdev_name[0]))
+		if (event == BDEV_EVENT_RESIZED)
 			vhost_sessions_refresh(controller);
 }
 
@@ -113,11 +111,10 @@ static int describe(struct vhost_controller *controller,
 		    const struct vhost_controller_options *options)
 {
 	struct vhost_controller_info *info = &controller->info;
-	struct bdev_info bdev = { .name = options->bdev_name ?: "" };
+	struct bdev_info bdev = { .name = "" };
 
-	if (!options->name[0] || strlen(options->name) > VHOST_NAME_MAX ||
-	    strlen(bdev.name) > VHOST_NAME_MAX)
-		return core_fail(-EINVAL, "disk '%.40s': give names of 1 to %d bytes",
+	if (!options->name[0] || strlen(options->name) > VHOST_NAME_MAX)
+		return core_fail(-EINVAL, "disk '%.40s': give a name of 1 to %d bytes",
 				 options->name, VHOST_NAME_MAX);
 	if (strlen(options->socket_path) > VHOST_PATH_MAX)
 		return core_socket_claim(options->socket_path); /* which says why not */
@@ -127,11 +124,6 @@ static int describe(struct vhost_controller *controller,
 				 options->name, VHOST_SERIAL_MAX);
 	if (options->bdev)
 		bdev_get_info(options->bdev, &bdev);
-	else if (options->bdev_name && !options->await_bdev)
-		return core_fail(-ENODEV, "disk %s: bdev %s does not exist; create it first",
-				 options->name, options->bdev_name);
-	else if (options->bdev_name)
-		snprintf(info->bdev_name, sizeof info->bdev_name, "%s", options->bdev_name);
 	snprintf(info->name, sizeof info->name, "%s", options->name);
 	snprintf(info->socket_path, sizeof info->socket_path, "%s", options->socket_path);
 	snprintf(info->serial, sizeof info->serial, "%.*s", VHOST_SERIAL_MAX,
@@ -176,13 +168,6 @@ static void remove_and_destroy(struct vhost_controller *controller)
 
 int vhost_controller_create(const struct vhost_controller_options *options)
 {
-	CORE_CLEANUP(bdev_put_at)
-	struct bdev *found = options->bdev_name ? bdev_find(options->bdev_name) : NULL;
-	struct vhost_controller_options by_name = *options;
-
-	by_name.bdev = options->bdev ?: found;
-	options = &by_name;
-
 	struct vhost_controller *controller = calloc(1, sizeof *controller);
 	int rc;
 
@@ -220,13 +205,8 @@ static struct vhost_controller *find_open(const char *name)
 	return NULL;
 }
 
-int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing coalescing)
+int vhost_coalescing_check(const char *name, struct vhost_coalescing coalescing)
 {
-	CORE_LOCK_SCOPE(&vhost_lock);
-	struct vhost_controller *controller = find_open(name);
-
-	if (!controller)
-		return -ENODEV;
 	if (coalescing.delay_base_us > VHOST_COALESCING_MAX_US)
 		return core_fail(-EINVAL,
 				 "disk %s: delay_base_us is over a second; give at most %d", name,
@@ -235,6 +215,18 @@ int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing co
 		return core_fail(-EINVAL,
 				 "disk %s: iops_threshold is too low to measure; give at least %d",
 				 name, VHOST_COALESCING_MIN_IOPS);
+	return 0;
+}
+
+int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing coalescing)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	struct vhost_controller *controller = find_open(name);
+
+	if (!controller)
+		return -ENODEV;
+	if (vhost_coalescing_check(name, coalescing) < 0)
+		return -EINVAL;
 	controller->coalescing = coalescing;
 	return 0;
 }
@@ -402,9 +394,14 @@ void vhost_stop(void)
 	vhost_notify_stop();
 }
 
-/* Fills the list. `bdev_present` is left true for those that still await theirs. */
-static int take_snapshot(struct vhost_controller_info *list)
+int vhost_controller_list(struct vhost_controller_info **created)
 {
+	struct vhost_controller_info *list = *created =
+		malloc(VHOST_MAX_CONTROLLERS * sizeof *list);
+
+	if (!list)
+		return core_fail(-ENOMEM, "out of memory");
+
 	CORE_LOCK_SCOPE(&vhost_lock);
 	struct vhost_controller *controller;
 	int count = 0;
@@ -422,29 +419,9 @@ static int take_snapshot(struct vhost_controller_info *list)
 			snprintf(list[count].bdev_name, sizeof list->bdev_name, "%s", info.name);
 		}
 		list[count].coalescing = controller->coalescing;
-		list[count].bdev_present = bdev ? !info.deleted : controller->info.bdev_name[0];
+		list[count].bdev_present = bdev && !info.deleted;
 		list[count].connected = vhost_sessions_get_info(controller, &list[count].session);
 		count++;
-	}
-	return count;
-}
-
-int vhost_controller_list(struct vhost_controller_info **created)
-{
-	struct vhost_controller_info *list = *created =
-		malloc(VHOST_MAX_CONTROLLERS * sizeof *list);
-
-	if (!list)
-		return core_fail(-ENOMEM, "out of memory");
-
-	int count = take_snapshot(list);
-
-	/* Not under the lock, which the bdev registry takes inside its own. */
-	for (int i = 0; i < count; i++) {
-		struct bdev *bdev = bdev_find(list[i].bdev_name);
-
-		list[i].bdev_present &= bdev != NULL;
-		bdev_put(bdev);
 	}
 	return count;
 }

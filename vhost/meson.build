@@ -21,3 +21,11 @@ vhost = declare_dependency(
   link_with: static_library('vhost', vhost_sources, dependencies: bdev),
   dependencies: bdev,
 )
+vhost_control = declare_dependency(
+  link_with: static_library(
+    'vhost-control',
+    files('rpc.c', 'rpc_access.c', 'rpc_disk.c'),
+    dependencies: [vhost, bdev_control],
+  ),
+  dependencies: [vhost, bdev_control],
+)

@@ -47,13 +47,11 @@ struct vhost_controller_options {
 	const char *name;
 	const char *socket_path; /* a stale socket there is replaced; a live one is an error */
 	const struct vhost_access *access; /* NULL: all unset */
-	struct bdev *bdev;     /* NULL: listen now, and serve from vhost_controller_set_bdev() on */
-	const char *bdev_name; /* in place of `bdev`: look it up */
-	const char *serial;    /* NULL: the bdev's name, cut to VHOST_SERIAL_MAX */
+	struct bdev *bdev;  /* NULL: listen now, and serve from vhost_controller_set_bdev() on */
+	const char *serial; /* NULL: the bdev's name, cut to VHOST_SERIAL_MAX */
 	const cpu_set_t *cpumask; /* the reactors that its queues may use; NULL: all */
 	bool read_only;
 	bool copy;	  /* never pin guest pages for DMA, as a guest with a balloon needs */
-	bool await_bdev;  /* the bdev is still connecting: listen now, and serve when it appears */
 	bool emulate_512; /* present larger blocks as physical ones, made of 512-byte sectors */
 	/*
 	 * Optional. Told when a front end starts its first ring, and when its connection ends,
@@ -84,6 +82,8 @@ struct vhost_coalescing {
 	uint32_t iops_threshold;	    /* of each queue */
 };
 
+/* Whether vhost_controller_set_coalescing() would take these values. */
+int vhost_coalescing_check(const char *name, struct vhost_coalescing coalescing);
 /* Spaces out the interrupts of busy queues, from their next completions on. */
 int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing coalescing);
 

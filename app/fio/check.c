@@ -1,6 +1,6 @@
 /* Finds the mistakes in a job before it starts, so that each gets one message. */
-#include "app/control/control.h"
 #include "app/fio/engine.h"
+#include "bdev/rpc.h"
 
 #define NAMES_SHOWN 8
 
@@ -96,7 +96,7 @@ static int name_all_bdevs(struct thread_data *td)
 		struct bdev_info info;
 
 		bdev_get_info(*bdev, &info);
-		if (control_record_is_base(info.name))
+		if (bdev_rpc_is_claimed(info.name))
 			continue;
 		if (first) {
 			fio_file_free(td->files[0]);

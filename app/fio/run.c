@@ -1,6 +1,7 @@
 /* What the jobs of one fio process share: the reactors, the bdevs, and the news of Ctrl-C. */
-#include "app/control/control.h"
 #include "app/fio/engine.h"
+#include "app/modules.h"
+#include "control/control.h"
 
 #include <stdatomic.h>
 
@@ -70,7 +71,8 @@ static int start(void)
 		return rc;
 	overhear(SIGINT);
 	overhear(SIGTERM);
-	rc = control_config_load(config, NULL);
+	app_modules_add();
+	rc = control_start() ?: control_config_load(config, NULL) ?: control_load_start();
 	atexit(stop); /* last, so that it runs before the libraries' own handlers */
 	return rc;
 }

@@ -7,9 +7,10 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "app/control/control.h"
+#include "app/modules.h"
 #include "app/perf/perf.h"
 #include "bdev/bdev.h"
+#include "control/control.h"
 
 enum { EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
 enum target_kind { TARGET_BDEV, TARGET_NVME, TARGET_SOCKET };
@@ -26,12 +27,17 @@ static int create_disk(const char *text, unsigned number)
 		name = NULL;
 		return core_fail(-ENOMEM, "out of memory");
 	}
-	return control_source_create(name, named ? text + length + 1 : text, NULL);
+	return control_source_create(name, named ? text + length + 1 : text);
 }
 
 static int create_bdevs(const struct perf_options *options)
 {
-	int rc = options->config ? control_config_load(options->config, NULL) : 0;
+	app_modules_add();
+
+	int rc = control_start()
+			 ?: options->config
+			    ? control_config_load(options->config, NULL) ?: control_load_start()
+			    : 0;
 
 	for (unsigned i = 0; i < options->disks.count && rc == 0; i++)
 		rc = create_disk(options->disks.items[i], i);

@@ -6,8 +6,8 @@
 #include <string.h>
 #include <strings.h>
 
-#include "app/control/control.h"
 #include "app/perf/perf.h"
+#include "control/control.h"
 
 #define SECONDS_MAX 1e9
 #define IO_SIZE_MAX (64 * CORE_MIB)

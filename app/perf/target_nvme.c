@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "app/control/control.h"
 #include "app/perf/local.h"
+#include "bdev/modules/nvme/rpc.h"
 #include "nvme/nvme.h"
 
 struct nvme_target {
@@ -144,7 +144,7 @@ int perf_nvme_create(const char *uri, const struct perf_shape *shape, struct per
 		return core_fail(-ENOMEM, "out of memory");
 	self->target = (struct perf_target){ .ops = &ops, .name = uri, .shape = *shape };
 	snprintf(name, sizeof(name), "nvme%u", count++);
-	if ((rc = control_source_read_nvme(name, uri, &options, &nsid)) < 0 ||
+	if ((rc = nvme_rpc_read_source(name, uri, &options, &nsid)) < 0 ||
 	    (rc = nvme_ctrlr_attach(&options, NULL, NULL, &self->ctrlr)) < 0 ||
 	    (rc = nvme_ctrlr_wait(self->ctrlr, NVME_FOREVER)) < 0 ||
 	    (rc = choose_namespace(self, nsid)) < 0) {

@@ -13,8 +13,10 @@
 #include <unistd.h>
 
 #include "app/json_strict.h"
-#include "app/server/server.h"
+#include "app/modules.h"
+#include "control/internal.h"
 #include "tests/fuzz/fuzz.h"
+#include "vhost/rpc.h"
 
 #define PIECES_MAX 16
 
@@ -24,6 +26,7 @@ static const char *const harmless[] = {
 	"bdev_split_create", "bdev_split_delete",
 	"bdev_error_create", "bdev_error_delete", "bdev_error_inject_error",
 	"bdev_delay_create", "bdev_delay_delete", "bdev_delay_update_latency",
+	"bdev_passthru_create", "bdev_passthru_delete",
 	"bdev_set_qos_limit", "ferrule_qos_group_set", "ferrule_qos_group_delete",
 	"bdev_get_bdevs", "bdev_get_iostat", "bdev_reset_iostat", "bdev_enable_histogram",
 	"framework_get_config", "framework_get_subsystems", "rpc_get_methods", "spdk_get_version",
@@ -42,20 +45,22 @@ static const char *const others[] = {
 };
 /* clang-format on */
 
+static struct control_module vhost_methods;
 static unsigned calls_seen;
 static int config_fd = -1;
 static char config_path[32];
 
 /* The linker sends every checked call here. NOLINTBEGIN(*-reserved-identifier,cert-dcl*) */
-int __real_control_saved_run(struct control_call *call);
-int __wrap_control_saved_run(struct control_call *call);
+int __real_control_call_run(struct control_call *call);
+int __wrap_control_call_run(struct control_call *call);
 
-int __wrap_control_saved_run(struct control_call *call)
+int __wrap_control_call_run(struct control_call *call)
 {
 	calls_seen++;
+	control_unset(call->params, "timeout"); /* or bdev_get_bdevs would wait */
 	if (control_choice_index(harmless, call->method->name) < 0)
 		return 0;
-	return __real_control_saved_run(call);
+	return __real_control_call_run(call);
 }
 /* NOLINTEND(*-reserved-identifier,cert-dcl*) */
 
@@ -87,6 +92,11 @@ static void check_replies(int fd)
 	}
 }
 
+static void begin(void)
+{
+	assert(control_start() == 0);
+}
+
 /* Packets keep the text in pieces, so that it is cut in mid-token. */
 static void converse(const char *text, size_t size)
 {
@@ -97,7 +107,8 @@ static void converse(const char *text, size_t size)
 	for (size_t at = 0; at < size; at += piece)
 		send(fds[0], text + at, CORE_MIN(piece, size - at), 0);
 	shutdown(fds[0], SHUT_WR);
-	server_rpc_converse(fds[1], -1);
+	begin();
+	control_rpc_converse(fds[1], -1);
 	check_replies(fds[0]);
 	close(fds[0]);
 	close(fds[1]);
@@ -107,7 +118,9 @@ static void converse(const char *text, size_t size)
 static void configure(const char *text, size_t size)
 {
 	assert(ftruncate(config_fd, 0) == 0 && pwrite(config_fd, text, size, 0) == (ssize_t)size);
-	control_config_load(config_path, NULL);
+	begin();
+	if (control_config_load(config_path, NULL) == 0)
+		control_load_start();
 	control_stop();
 }
 
@@ -133,7 +146,7 @@ static void write_value(FILE *out, const struct control_param *param, unsigned c
 		while (param->choices[count])
 			count++;
 		fprintf(out, "\"%s\"", param->choices[choice % CORE_MAX(count, 1)]);
-	} else if (type == CONTROL_STRING || type == CONTROL_UUID) {
+	} else if (type <= CONTROL_KEY || type == CONTROL_UUID) {
 		fputs(PICK(strings, choice), out);
 	} else if (type >= CONTROL_U8 && type <= CONTROL_LIMIT) {
 		fputs(PICK(numbers, choice), out);
@@ -201,10 +214,9 @@ static void set_up(void)
 
 	setlocale(LC_CTYPE, "C.UTF-8");
 	core_log_set_level(CORE_LOG_ERROR);
-	control_methods_add(server_vhost_methods);
-	control_methods_add(server_disk_methods);
-	control_methods_add(server_state_methods);
-	control_end_waits();
+	app_modules_add();
+	vhost_methods.methods = vhost_control_module.methods;
+	control_module_add(&vhost_methods);
 	config_fd = memfd_create("config", 0);
 	snprintf(config_path, sizeof config_path, "/proc/self/fd/%d", config_fd);
 	/* No input is tried unless both ways in are seen to lead through the filter. */

@@ -59,11 +59,9 @@ static bool field_matches(const char *wanted, const char *actual)
 	return !*wanted || strcasecmp(wanted, actual) == 0;
 }
 
-bool bdev_nvme_path_matches(const struct bdev_nvme_path *path,
+bool bdev_nvme_trid_matches(const struct nvme_transport_id *trid,
 			    const struct nvme_transport_id *match)
 {
-	const struct nvme_transport_id *trid = &path->trid;
-
 	return field_matches(match->trtype, trid->trtype) &&
 	       field_matches(match->adrfam, trid->adrfam) &&
 	       field_matches(match->traddr, trid->traddr) &&
@@ -110,7 +108,7 @@ static struct bdev_nvme_path *path_share(const struct nvme_transport_id *trid)
 			struct bdev_nvme_path *path = controller->paths[i];
 
 			if (controller->single && path->users && !*trid->subnqn &&
-			    bdev_nvme_path_matches(path, trid)) {
+			    bdev_nvme_trid_matches(&path->trid, trid)) {
 				path->users++;
 				path->references++;
 				return path;
@@ -269,7 +267,7 @@ static int check_new_path(struct bdev_nvme_ctrlr *controller,
 					 "nvme controller %s has another subnqn or hostnqn; "
 					 "choose another name",
 					 controller->name);
-		if (bdev_nvme_path_matches(path, trid) &&
+		if (bdev_nvme_trid_matches(&path->trid, trid) &&
 		    strcmp(path->trid.hostaddr, trid->hostaddr) == 0)
 			return core_fail(-EALREADY, "nvme controller %s already has this path",
 					 controller->name);
@@ -361,23 +359,26 @@ int bdev_nvme_attach(const struct bdev_nvme_options *given)
 
 /* Returns a mask of the paths that this call is now the one to remove. */
 static unsigned claim_paths(struct bdev_nvme_ctrlr *controller,
-			    const struct nvme_transport_id *match)
+			    const struct nvme_transport_id *match, bool exact)
 {
 	CORE_LOCK_SCOPE(&bdev_nvme_lock);
 	unsigned claimed = 0;
 
 	BDEV_NVME_FOREACH_PATH(i, controller) {
-		if (!match || bdev_nvme_path_matches(controller->paths[i], match))
+		const struct nvme_transport_id *trid = &controller->paths[i]->trid;
+
+		if (!match || (bdev_nvme_trid_matches(trid, match) &&
+			       (!exact || bdev_nvme_trid_matches(match, trid))))
 			claimed |= 1U << i & ~controller->claimed;
 	}
 	controller->claimed |= claimed;
 	return claimed;
 }
 
-int bdev_nvme_detach(const char *name, const struct nvme_transport_id *match)
+static int detach(const char *name, const struct nvme_transport_id *match, bool exact)
 {
 	CORE_CLEANUP(controller_put_at) struct bdev_nvme_ctrlr *controller = controller_find(name);
-	unsigned claimed = controller ? claim_paths(controller, match) : 0, stopped = 0;
+	unsigned claimed = controller ? claim_paths(controller, match, exact) : 0, stopped = 0;
 
 	if (!controller)
 		return -ENODEV;
@@ -401,6 +402,16 @@ int bdev_nvme_detach(const char *name, const struct nvme_transport_id *match)
 			remove_path(controller, i);
 	}
 	return 0;
+}
+
+int bdev_nvme_detach(const char *name, const struct nvme_transport_id *match)
+{
+	return detach(name, match, false);
+}
+
+int bdev_nvme_detach_path(const char *name, const struct nvme_transport_id *trid)
+{
+	return detach(name, trid, true);
 }
 
 void bdev_nvme_detach_all(void)
@@ -462,7 +473,7 @@ void bdev_nvme_revive(const char *name, const struct nvme_transport_id *match)
 
 	path_set_get(&set, name);
 	for (unsigned i = 0; i < set.count; i++) {
-		if (bdev_nvme_path_matches(set.paths[i], match))
+		if (bdev_nvme_trid_matches(&set.paths[i]->trid, match))
 			nvme_ctrlr_revive(set.paths[i]->ctrlr);
 	}
 }

@@ -5,14 +5,6 @@
 
 #include "bdev/modules/nvme/internal.h"
 
-static void (*tell_listed)(void);
-
-void bdev_nvme_set_listed(void (*listed)(void))
-{
-	CORE_LOCK_SCOPE(&bdev_nvme_lock);
-	tell_listed = listed;
-}
-
 static void drop_route(struct bdev_nvme_ctrlr *controller, struct bdev_nvme_disk *disk,
 		       unsigned index)
 {
@@ -66,8 +58,6 @@ static int add_disk(struct bdev_nvme_ctrlr *controller, unsigned index, const st
 		controller->served = *info;
 	disk->routes = 1U << index;
 	TAILQ_INSERT_TAIL(&controller->disks, disk, link);
-	if (tell_listed)
-		tell_listed();
 	return 0;
 }
 
@@ -188,7 +178,7 @@ static bool await_news(struct bdev_nvme_ctrlr *controller)
 void *bdev_nvme_follow(void *arg)
 {
 	struct bdev_nvme_ctrlr *controller = arg;
-	char last[NVME_MESSAGE_MAX] = "";
+	char *last = controller->refusal;
 
 	while (await_news(controller)) {
 		CORE_LOCK_SCOPE(&controller->change_lock);
@@ -198,9 +188,11 @@ void *bdev_nvme_follow(void *arg)
 			bdev_nvme_drop_routes(controller, i, false);
 		BDEV_NVME_FOREACH_PATH(i, controller) {
 			if (bdev_nvme_follow_path(controller, i) == 0 ||
-			    strncmp(last, core_error(), sizeof(last) - 1) == 0)
+			    strncmp(last, core_error(), sizeof(controller->refusal) - 1) == 0)
 				continue;
-			snprintf(last, sizeof(last), "%s", core_error());
+			pthread_mutex_lock(&bdev_nvme_lock);
+			snprintf(last, sizeof(controller->refusal), "%s", core_error());
+			pthread_mutex_unlock(&bdev_nvme_lock);
 			core_log(CORE_LOG_ERROR, "%s", last);
 		}
 	}

@@ -92,6 +92,7 @@ struct bdev_nvme_ctrlr {
 	unsigned claimed; /* a mask of the paths that some call is adding or removing */
 	bool stale;	  /* a path has news */
 	bool gone;
+	char refusal[NVME_MESSAGE_MAX]; /* why a namespace last got no bdev */
 	TAILQ_ENTRY(bdev_nvme_ctrlr) link;
 
 	/* Held across changes, which may wait for requests. What follows changes under both locks.
@@ -119,9 +120,6 @@ extern TAILQ_HEAD(bdev_nvme_ctrlr_list, bdev_nvme_ctrlr) bdev_nvme_controllers;
 
 /* Returns NULL, with a message, if there is none. */
 struct bdev_nvme_ctrlr *bdev_nvme_find(const char *name);
-/* Whether the fields that `match` has are the path's. */
-bool bdev_nvme_path_matches(const struct bdev_nvme_path *path,
-			    const struct nvme_transport_id *match);
 
 /* follow.c: the controller's thread, and two calls for holders of the change lock. */
 

@@ -16,7 +16,7 @@ int bdev_nvme_get_path_status(const char *name, const struct nvme_transport_id *
 	if (!controller)
 		return -ENODEV;
 	BDEV_NVME_FOREACH_PATH(i, controller) {
-		if (!bdev_nvme_path_matches(controller->paths[i], match))
+		if (!bdev_nvme_trid_matches(&controller->paths[i]->trid, match))
 			continue;
 		nvme_ctrlr_get_info(controller->paths[i]->ctrlr, &info);
 		*status =
@@ -56,6 +56,7 @@ static struct bdev_nvme_ctrlr_info *snapshot(const struct bdev_nvme_ctrlr *contr
 	if (!info)
 		return NULL;
 	memcpy(info->name, controller->name, sizeof(info->name));
+	memcpy(info->refusal, controller->refusal, sizeof(info->refusal));
 	info->single = controller->single;
 	info->nsid = controller->nsid;
 	info->mode = controller->mode;

@@ -1,0 +1,32 @@
+/* The server's command line. */
+#pragma once
+
+#include "vhost/vhost.h"
+
+#define SERVER_RPC_PATH "/var/tmp/spdk.sock"
+
+/* Texts are NULL unless given. */
+extern struct server_options {
+	const char *config;
+	const char *cpumask;
+	const char *lcores;
+	const char *socket_dir;
+	const char *socket_owner;
+	const char *socket_group;
+	const char *socket_mode;
+	const char *rpc_path;
+	const char *pid_file;
+	const char *rpcs_allowed;
+	const char *state_file;
+	const char *metrics;
+	bool no_rpc;
+	bool wait_for_rpc;
+	bool ignore_errors;
+	const char *disks[VHOST_MAX_CONTROLLERS]; /* each NAME=SOURCE */
+	char *disk_names[VHOST_MAX_CONTROLLERS];
+	size_t disk_count;
+} server_options;
+
+/* Returns 1 if there is nothing left to do. */
+int server_flags_parse(int argc, char **argv);
+int server_flags_choose_cores(cpu_set_t *cores);

@@ -1,0 +1,238 @@
+/* The ferrule program: its life from start to signal. */
+#include <errno.h>
+#include <fcntl.h>
+#include <locale.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <systemd/sd-daemon.h>
+#include <unistd.h>
+
+#include "app/flags.h"
+#include "app/modules.h"
+#include "app/qemu.h"
+#include "control/control.h"
+#include "vhost/rpc.h"
+
+#define EXIT_USAGE 2
+
+static struct server_options *const options = &server_options;
+static sem_t woken; /* by a signal, or by framework_start_init */
+static atomic_bool stop_requested;
+
+static void request_stop(int signal_number)
+{
+	stop_requested = true;
+	sem_post(&woken);
+}
+
+static void prepare_process(void)
+{
+	/* Without SA_RESTART, so that a start which waits on a pipe can be interrupted. */
+	struct sigaction stop = { .sa_handler = request_stop };
+	struct rlimit files;
+
+	sem_init(&woken, 0, 0);
+	sigaction(SIGINT, &stop, NULL);
+	sigaction(SIGTERM, &stop, NULL);
+	signal(SIGPIPE, SIG_IGN);
+	signal(SIGXFSZ, SIG_IGN);
+	/* Each queue of each guest takes several descriptors. */
+	if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+		files.rlim_cur = files.rlim_max;
+		setrlimit(RLIMIT_NOFILE, &files);
+	}
+	/* RPC replies are checked as UTF-8, whatever the user's locale. */
+	setlocale(LC_CTYPE, "C.UTF-8");
+}
+
+static void wait_for_stop(void)
+{
+	while (!stop_requested)
+		sem_wait(&woken);
+	sd_notify(0, "STOPPING=1");
+	/* A second signal must not interrupt the drain. */
+	signal(SIGINT, SIG_IGN);
+	signal(SIGTERM, SIG_IGN);
+}
+
+/* As SPDK's, it is never removed. */
+static int write_pid_file(const char *path)
+{
+	CORE_AUTO_CLOSE int fd =
+		open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0644);
+
+	if (fd < 0 || dprintf(fd, "%d\n", getpid()) < 0)
+		return core_fail(-errno, "pid file %s: %m; give -f a file that this user may write",
+				 path);
+	return 0;
+}
+
+/* Sets *moved_to if the default path was taken, and the socket went beside the first disk's. */
+static int listen_rpc(char **moved_to)
+{
+	const char *usual = getenv("FERRULE_RPC_SOCKET");
+	bool may_move = !options->rpc_path && options->disk_count > 0;
+
+	if (!options->rpc_path)
+		options->rpc_path = usual && usual[0] ? usual : SERVER_RPC_PATH;
+
+	int rc = control_rpc_listen(options->rpc_path);
+
+	if (rc < 0 && may_move && (*moved_to = vhost_socket_path(options->disk_names[0], ".rpc")))
+		return control_rpc_listen(*moved_to);
+	return rc;
+}
+
+static int add_disk_flags(void)
+{
+	char place[128];
+	int rc = 0;
+
+	for (size_t i = 0; i < options->disk_count && rc == 0; i++) {
+		CONTROL_AUTO_PUT json_object *params = control_new_object();
+
+		snprintf(place, sizeof(place), "--disk %.64s", options->disk_names[i]);
+		control_set_string(params, "disk", options->disks[i]);
+		rc = control_load_call("ferrule_disk_add", params, CONTROL_FROM_FLAG, place);
+	}
+	return rc < 0 ? core_fail(rc, "%s: %s", place, core_error()) : 0;
+}
+
+static void request_init(void)
+{
+	sem_post(&woken);
+}
+
+static int wait_for_init(void)
+{
+	control_init_hold(request_init);
+
+	int rc = control_rpc_start();
+
+	if (rc < 0)
+		return rc;
+	core_log(CORE_LOG_NOTICE, "waiting for a call of framework_start_init");
+	/* Or systemd would never run what is to make that call. */
+	sd_notify(0, "READY=1");
+	while (sem_wait(&woken) < 0)
+		continue;
+	return stop_requested ? -ECANCELED : 0;
+}
+
+static int load(void)
+{
+	int exists = options->state_file ? control_state_open(options->state_file) : 0;
+
+	if (exists < 0)
+		return exists;
+	if (exists) {
+		int rc = control_state_load(options->state_file, add_disk_flags);
+
+		if (rc == 0)
+			core_log(CORE_LOG_NOTICE, "restoring the state file %s%s%s",
+				 options->state_file,
+				 options->config ? ", which replaces the config " : "",
+				 options->config ?: "");
+		return rc;
+	}
+	if (options->ignore_errors)
+		control_config_ignore_errors();
+	return options->config ? control_config_load(options->config, add_disk_flags)
+			       : add_disk_flags();
+}
+
+static int make_disks(void)
+{
+	return load() ?: (options->wait_for_rpc ? control_load_start_options() ?: wait_for_init() : 0)
+			     ?: control_load_start();
+}
+
+static void print_qemu_args(const char *reconnect)
+{
+	qemu_print_arguments(options->disk_names, options->disk_count, reconnect, stdout);
+}
+
+static int start_serving(void)
+{
+	CORE_AUTO_FREE char *moved_to = NULL;
+	int rc;
+
+	control_methods_expose(options->rpcs_allowed);
+	control_set_starting(true);
+	if ((!options->no_rpc && (rc = listen_rpc(&moved_to)) < 0) ||
+	    (options->metrics && (rc = control_metrics_listen(options->metrics)) < 0) ||
+	    (options->pid_file && (rc = write_pid_file(options->pid_file)) < 0) ||
+	    (rc = make_disks()) < 0 || (options->state_file && (rc = control_state_start()) < 0) ||
+	    (options->metrics && (rc = control_metrics_start()) < 0))
+		return rc;
+	control_set_starting(false);
+
+	if (moved_to)
+		core_log(CORE_LOG_NOTICE, "%s is taken, so this server's RPC socket is %s",
+			 options->rpc_path, moved_to);
+	core_log(CORE_LOG_NOTICE, "Ferrule v" FERRULE_VERSION " is ready, with RPC on %s%s",
+		 options->no_rpc ? "no socket" : moved_to ?: options->rpc_path,
+		 options->disk_count ? "; give QEMU these arguments, with the guest's memory size "
+				      "for each 1G:"
+				    : "");
+	core_log_flush();
+	if (options->disk_count)
+		qemu_find_reconnect_option(print_qemu_args);
+	if (!options->no_rpc && !options->wait_for_rpc && (rc = control_rpc_start()) < 0)
+		return rc;
+	sd_notify(0, "READY=1");
+	return 0;
+}
+
+/* Logs a failure before the clean-up after it can replace the message. */
+static int report(int rc)
+{
+	if (rc < 0)
+		core_log(CORE_LOG_ERROR, "%s", core_error());
+	return rc;
+}
+
+static int run(void)
+{
+	cpu_set_t cores;
+	int rc;
+
+	if ((rc = vhost_socket_dir_set(options->socket_dir)) < 0 ||
+	    (rc = server_flags_choose_cores(&cores)) < 0 || (rc = core_start(&cores)) < 0)
+		return report(rc);
+	rc = control_start() ?: start_serving();
+	control_init_end(rc == 0);
+	if (rc == -ECANCELED && stop_requested)
+		rc = 0;
+	if (report(rc) == 0)
+		wait_for_stop();
+	vhost_announce_stop();
+	control_metrics_stop();
+	control_rpc_stop();
+	control_state_stop();
+	if (!control_stop()) {
+		core_log(CORE_LOG_WARNING,
+			 "some storage has still not opened; stopping without it");
+		core_log_flush();
+		_exit(rc < 0 ? EXIT_FAILURE : EXIT_SUCCESS);
+	}
+	core_stop();
+	return rc;
+}
+
+int main(int argc, char **argv)
+{
+	app_modules_add();
+	control_module_add(&vhost_control_module);
+
+	int rc = report(server_flags_parse(argc, argv));
+
+	if (rc != 0)
+		return rc < 0 ? EXIT_USAGE : EXIT_SUCCESS;
+	prepare_process();
+	return run() < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+}

@@ -1,0 +1,1 @@
+bdev_rpc_sources += files('rpc.c')

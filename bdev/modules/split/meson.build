@@ -1,0 +1,2 @@
+bdev_sources += files('split.c')
+bdev_rpc_sources += files('rpc.c')

@@ -1,0 +1,322 @@
+/*
+ * Needs. A *user* names a bdev, and the bdev's *provider* is the object that makes it. Once a user
+ * has found its bdev, its fact "need" holds that one's identity, and it takes no other. An export
+ * whose bdev a call deleted has the fact "lost".
+ */
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <uuid/uuid.h>
+
+#include "control/internal.h"
+
+#define IDENTITY_MAX 512
+
+uint64_t (*control_find_bdev)(const char *name, char found[CONTROL_NAME_MAX + 1]);
+
+bool control_name_is_uuid(const char *name)
+{
+	uuid_t uuid;
+
+	return uuid_parse(name, uuid) == 0;
+}
+
+/* A bdev also goes by its UUID. */
+static void spell_out(const char *name, char found[CONTROL_NAME_MAX + 1])
+{
+	if (control_name_is_uuid(name) && control_find_bdev(name, found))
+		return;
+
+	const struct control_object *object =
+		control_name_is_uuid(name) ? control_object_find(NULL, "bdev", name) : NULL;
+
+	snprintf(found, CONTROL_NAME_MAX + 1, "%s", object ? object->name : name);
+}
+
+struct control_object *control_provider_find(struct control_call *call, const char *name,
+					     char found[CONTROL_NAME_MAX + 1])
+{
+	struct control_object *object, *best = NULL;
+
+	spell_out(name, found);
+	TAILQ_FOREACH(object, &control_objects, link) {
+		if (strlen(name) > CONTROL_NAME_MAX || !object->kind->offers ||
+		    !object->kind->offers(object, found))
+			continue;
+		control_call_meet(call, object);
+		if (!object->spec.removed && (!best || strcmp(object->name, found) == 0))
+			best = object;
+	}
+	return best;
+}
+
+static const char *need_name(const struct control_object *user)
+{
+	return user->kind->need && !control_get_bool(user->spec.facts, "lost")
+		       ? control_get_string(user->spec.params, user->kind->need)
+		       : NULL;
+}
+
+struct control_object *control_need_find(const struct control_object *user,
+					 char found[CONTROL_NAME_MAX + 1])
+{
+	found[0] = '\0';
+	return need_name(user) ? control_provider_find(NULL, need_name(user), found) : NULL;
+}
+
+struct control_object *control_user_find(const char *bdev, unsigned roles,
+					 const struct control_object *except)
+{
+	char found[CONTROL_NAME_MAX + 1];
+
+	CONTROL_FOREACH_OBJECT(user) {
+		if (user == except || !(roles & 1U << user->kind->role) || !need_name(user))
+			continue;
+		spell_out(need_name(user), found);
+		if (strcmp(found, bdev) == 0)
+			return user;
+	}
+	return NULL;
+}
+
+/* ---- What is there, and what may come ---- */
+
+/* A UUID says nothing of whose bdev it will be, so anything that expects bdevs may bring it. */
+static struct control_object *find_expecting(const char *name)
+{
+	CONTROL_FOREACH_OBJECT(object)
+		if (control_name_is_uuid(name) && object->kind->expects &&
+		    object->kind->expects(object, name))
+			return object;
+	return NULL;
+}
+
+static bool may_come(const char *name, unsigned depth)
+{
+	char bdev[CONTROL_NAME_MAX + 1];
+	const struct control_object *provider = control_provider_find(NULL, name, bdev);
+
+	if (!provider || depth == CONTROL_LAYERS_MAX)
+		return find_expecting(name) != NULL;
+	if (control_find_bdev(name, bdev))
+		return true;
+	if (provider->kind->expects)
+		return provider->kind->expects(provider, bdev);
+	return provider->state != CONTROL_UP &&
+	       (!need_name(provider) || may_come(need_name(provider), depth + 1));
+}
+
+int control_provider_expect(struct control_call *call, const char *name,
+			    char found[CONTROL_NAME_MAX + 1], struct control_object **provider)
+{
+	*provider = control_provider_find(call, name, found) ?: find_expecting(name);
+	/* What is being loaded has not started, and so cannot tell. */
+	if (*provider && ((call && call->place) || may_come(name, 0)))
+		return 0;
+	return core_fail(-ENODEV, "bdev %s does not exist; bdev_get_bdevs lists those that do",
+			 name);
+}
+
+int control_need_check(struct control_call *call, const struct control_object *user)
+{
+	struct control_object *provider;
+	char bdev[CONTROL_NAME_MAX + 1];
+
+	if (user->kind->role != CONTROL_EXPORTS ||
+	    control_provider_expect(call, control_get_string(user->spec.params, user->kind->need),
+				    bdev, &provider) == 0)
+		return 0;
+	return core_fail(-ENODEV, "%s %s: %s", user->kind->noun, user->name, core_error());
+}
+
+/* ---- Identities ---- */
+
+const char *control_identity_get(const struct control_object *provider, const char *bdev)
+{
+	return control_get_string(provider->identities, bdev);
+}
+
+static const char *identify(const struct control_object *provider, const char *bdev,
+			    char text[IDENTITY_MAX])
+{
+	const char *storage = control_identity_get(provider, bdev);
+
+	snprintf(text, IDENTITY_MAX, "%s%s%s",
+		 control_get_string(provider->spec.facts, "uuid") ?: "", storage ? " " : "",
+		 storage ?: "");
+	return text;
+}
+
+/* A user that has yet to see the storage knows only its object. */
+static bool is_substitute(const struct control_object *user, const struct control_object *provider,
+			  const char *bdev)
+{
+	const char *known = control_get_string(user->spec.facts, "need");
+	char text[IDENTITY_MAX];
+
+	return known && strncmp(known, identify(provider, bdev, text),
+				strchr(known, ' ') ? IDENTITY_MAX : UUID_STR_LEN - 1) != 0;
+}
+
+uint64_t control_need_ready(const struct control_object *user, char found[CONTROL_NAME_MAX + 1])
+{
+	uint64_t serial = need_name(user) ? control_find_bdev(need_name(user), found) : 0;
+
+	if (!serial || serial == user->need_serial)
+		return serial;
+
+	const struct control_object *provider = control_need_find(user, found);
+
+	/* No guest may get ahead of its limits. */
+	return provider && provider->state == CONTROL_UP && !provider->busy &&
+			       !control_setting_next_due(provider) &&
+			       !is_substitute(user, provider, found)
+		       ? serial
+		       : 0;
+}
+
+void control_need_bind(struct control_object *user)
+{
+	char bdev[CONTROL_NAME_MAX + 1], text[IDENTITY_MAX];
+	const struct control_object *provider = control_need_find(user, bdev);
+
+	if (provider && !is_substitute(user, provider, bdev))
+		control_set_string(user->spec.facts, "need", identify(provider, bdev, text));
+}
+
+int control_identity_admit(const char *bdev, const char *identity, const char *address)
+{
+	CONTROL_LOCK_SCOPE();
+	char found[CONTROL_NAME_MAX + 1];
+	struct control_object *provider = control_provider_find(NULL, bdev, found);
+
+	if (!provider || !provider->kind->expects)
+		return 0;
+
+	const char *known = control_identity_get(provider, bdev);
+
+	if (known && strcmp(known, identity) == 0)
+		return 0;
+	if (known && control_state_is_kept())
+		return core_fail(-ESTALE,
+				 "bdev %s: the state file has it as [%s], but %s has [%s]; put the "
+				 "right drive there, or to serve this one %s",
+				 bdev, known, address, identity,
+				 provider->origin == CONTROL_FROM_FLAG
+					 ? "remove its line from the file"
+					 : "use ferrulectl replace");
+	if (known)
+		control_settings_drop(provider, bdev);
+	control_set_string(provider->identities, bdev, identity);
+	control_state_touch();
+	return control_json_check_memory();
+}
+
+/* ---- When a call changes what users stand on ---- */
+
+static void lose_need(struct control_object *user)
+{
+	if (user->kind->role == CONTROL_EXPORTS) {
+		control_set_bool(user->spec.facts, "lost", true);
+		return;
+	}
+	control_settings_drop(user, NULL);
+	control_unset(user->spec.facts, "need");
+	/* A layer that never fitted its base does not lie in wait for the next of that name. */
+	user->spec.removed |= user->state == CONTROL_FAILED;
+}
+
+static int hold_users(struct control_call *call, struct control_object *provider, bool goes,
+		      unsigned depth)
+{
+	char bdev[CONTROL_NAME_MAX + 1];
+	int rc = 0;
+
+	CONTROL_FOREACH_OBJECT(user) {
+		if (rc < 0 || !provider->kind->offers || depth == CONTROL_LAYERS_MAX)
+			break;
+		if (user == provider || !need_name(user))
+			continue;
+		spell_out(need_name(user), bdev);
+		if (!provider->kind->offers(provider, bdev) ||
+		    control_need_find(user, bdev) != provider)
+			continue;
+		rc = control_object_hold(call, user) ?: hold_users(call, user, goes, depth + 1);
+		if (rc == 0 && goes)
+			lose_need(user);
+	}
+	return rc;
+}
+
+int control_users_hold(struct control_call *call, struct control_object *provider, bool goes)
+{
+	return hold_users(call, provider, goes, 0);
+}
+
+int control_need_replace(struct control_call *call, struct control_object *user, const char *bdev)
+{
+	control_set_string(user->spec.params, user->kind->need, bdev);
+	control_unset(user->spec.facts, "lost");
+	control_unset(user->spec.facts, "need");
+	control_need_bind(user);
+	user->need_serial = 0;
+	return control_claim_check(call, user);
+}
+
+/* ---- Reports ---- */
+
+static void report_waiting(json_object *report, const char *format, const char *bdev)
+{
+	char cause[CONTROL_CAUSE_MAX];
+
+	snprintf(cause, sizeof(cause), format, bdev);
+	control_set_string(report, "state", control_state_name(CONTROL_WAITING));
+	control_set_string(report, "cause", cause);
+}
+
+/* The state and cause are those of the lowest object that is in trouble. */
+static void report_stack(const struct control_object *user, json_object *report, unsigned depth)
+{
+	char bdev[CONTROL_NAME_MAX + 1], source[CONTROL_CAUSE_MAX];
+	const struct control_object *provider = control_need_find(user, bdev);
+
+	if (!provider || depth == CONTROL_LAYERS_MAX) {
+		report_waiting(
+			report,
+			need_name(user)
+				? "nothing makes bdev %s"
+				: "bdev %s was deleted; ferrulectl replace gives other storage",
+			control_get_string(user->spec.params, user->kind->need));
+		return;
+	}
+	if (provider->kind->need)
+		report_stack(provider, report, depth + 1);
+
+	const char *lower = control_get_string(report, "source");
+
+	snprintf(source, sizeof(source), "%s%s%s", provider->kind->type, lower ? " on " : "",
+		 lower ?: "");
+	control_set_string(report, "source", source);
+	if (control_get_string(report, "cause"))
+		return;
+	control_set_string(report, "state", control_state_name(provider->state));
+	control_set_string(report, "cause",
+			   provider->state != CONTROL_UP && provider->error ? provider->cause
+									    : NULL);
+	if (provider->state == CONTROL_UP && !control_find_bdev(bdev, source))
+		report_waiting(report, "bdev %s is not there", bdev);
+	if (provider->kind->report)
+		provider->kind->report(provider, report);
+	if (is_substitute(user, provider, bdev))
+		report_waiting(report,
+			       "bdev %s is not the storage that it was; ferrulectl replace accepts "
+			       "other storage",
+			       bdev);
+}
+
+void control_need_report(const struct control_object *user, json_object *report)
+{
+	control_set_string(report, "source", NULL);
+	control_set_string(report, "cause", NULL);
+	report_stack(user, report, 0);
+}

@@ -1,0 +1,233 @@
+/* Takes "SOURCE[,OPTION...]" apart, for the module whose scheme it has. */
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "control/internal.h"
+
+#define DIGITS "0123456789"
+#define SECTOR_SIZE 512
+#define OPTIONS_MAX 32
+
+/* clang-format off */
+/* These concern whoever serves the bdev, so every source has them. */
+static const struct control_param *const common_options = CONTROL_PARAMS(
+	CONTROL_PARAM("ro", BOOL, OPTIONAL, "read-only"),
+	CONTROL_PARAM("serial", STRING, OPTIONAL, "the serial number that the guest sees (default: NAME)"),
+	CONTROL_PARAM("socket-owner", STRING, OPTIONAL, "as the flag, for this disk"),
+	CONTROL_PARAM("socket-group", STRING, OPTIONAL, "likewise"),
+	CONTROL_PARAM("socket-mode", STRING, OPTIONAL, "likewise"),
+	CONTROL_PARAM("512e", BOOL, OPTIONAL, "show larger blocks as 512 bytes, so that firmware boots"),
+	CONTROL_PARAM("copy", BOOL, OPTIONAL, "never pin the guest's pages, as a balloon needs"));
+/* clang-format on */
+
+int control_parse_size(const char *text, uint64_t *bytes)
+{
+	static const char units[] = "kmgtpe";
+	const char *rest = text + strspn(text, DIGITS);
+
+	if (rest > text && *rest == '.')
+		rest += 1 + strspn(rest + 1, DIGITS);
+
+	/* The 64-bit mantissa holds every size exactly. */
+	long double size = rest > text ? strtold(text, NULL) : -1;
+
+	rest += *rest == ' ';
+
+	const char *unit = *rest ? strchr(units, tolower((unsigned char)*rest)) : NULL;
+
+	if (unit) {
+		size *= 1ULL << (10 * (unit - units + 1));
+		rest += 1 + (tolower((unsigned char)rest[1]) == 'i');
+	}
+	rest += tolower((unsigned char)*rest) == 'b';
+	if (size < 0 || *rest)
+		return core_fail(-EINVAL, "\"%s\" is not a size; write one such as 4096, 64M or 1G",
+				 text);
+	if (size > INT64_MAX)
+		return core_fail(-ERANGE, "the size %s is too large; stay under 8E", text);
+	*bytes = (uint64_t)size;
+	if (*bytes != size)
+		return core_fail(-EINVAL,
+				 "the size %s is not a whole number of bytes; use a smaller unit",
+				 text);
+	return 0;
+}
+
+/* Counts through the schemes of all modules, and returns NULL past the end. */
+static const struct control_scheme *scheme_at(size_t index)
+{
+	const struct control_module *module;
+
+	for (size_t i = 0; (module = control_module_at(i)); i++)
+		for (const struct control_scheme *scheme = module->schemes;
+		     scheme && scheme->prefix; scheme++)
+			if (index-- == 0)
+				return scheme;
+	return NULL;
+}
+
+/* The longest prefix wins. What looks like a URI is never taken for a path. */
+static int find_scheme(const char *text, const struct control_scheme **found)
+{
+	const struct control_scheme *scheme;
+	char forms[CONTROL_CAUSE_MAX / 2] = "";
+	const char *slashes = strstr(text, "://");
+
+	*found = NULL;
+	for (size_t i = 0; (scheme = scheme_at(i)); i++) {
+		snprintf(forms + strlen(forms), sizeof(forms) - strlen(forms), "%s%s",
+			 !i		    ? ""
+			 : scheme_at(i + 1) ? ", "
+					    : " or ",
+			 scheme->form);
+		if (strncasecmp(text, scheme->prefix, strlen(scheme->prefix)) == 0 &&
+		    (!*found || strlen(scheme->prefix) > strlen((*found)->prefix)))
+			*found = scheme;
+	}
+	if (*found && ((*found)->prefix[0] || (text[0] && !slashes)))
+		return 0;
+	return core_fail(-EINVAL, "\"%s\" is not a source; give %s", text, forms);
+}
+
+/* Like strsep() on commas, but two in a row stand for one, as in QEMU. */
+static char *next_field(char **rest)
+{
+	char *field = *rest, *from = field, *to = field;
+
+	while (*from && (from[0] != ',' || from[1] == ',')) {
+		from += *from == ',';
+		*to++ = *from++;
+	}
+	*rest = *from ? from + 1 : NULL;
+	*to = '\0';
+	return field;
+}
+
+static int parse_option(const struct control_source *source, const struct control_param *options,
+			char *value)
+{
+	static const char *const switches[] = { "off", "on", "false", "true", "no", "yes", NULL };
+	char *key = strsep(&value, "=");
+	const struct control_param *option;
+	int rc;
+
+	key += strspn(key, " ");
+	for (char *c = key; *c; c++)
+		*c = (char)(*c == '_' ? '-' : tolower((unsigned char)*c));
+	/* The backends' messages name the overrides as the RPC methods do: allow_shared. */
+	if (strncmp(key, "allow-", strlen("allow-")) == 0)
+		key += strlen("allow-");
+	if ((rc = control_param_find(options, "option", key, &option)) < 0)
+		return core_fail(rc, "%s (a comma in a path is written twice)", core_error());
+	if (json_object_object_get(source->options, key))
+		return core_fail(-EINVAL, "the option %s is given twice; remove one", key);
+	if (option->type == CONTROL_BOOL) {
+		int index = control_choice_index(switches, value ? value : "on");
+
+		if (index < 0)
+			return core_fail(-EINVAL, "the option %s is on or off, not \"%s\"", key,
+					 value);
+		control_set_bool(source->options, key, index % 2);
+	} else if (value && value[0]) {
+		control_set_string(source->options, key, value);
+	} else {
+		return core_fail(-EINVAL, "the option %s needs a value; write %s=VALUE", key, key);
+	}
+	return 0;
+}
+
+static int read_block_size(const struct control_source *source)
+{
+	const char *text = control_get_string(source->options, "block-size");
+	uint64_t bytes = 0;
+
+	if (!text)
+		return 0;
+	if (control_parse_size(text, &bytes) < 0 || !core_is_power_of_two(bytes) ||
+	    bytes < SECTOR_SIZE || bytes > INT32_MAX)
+		return core_fail(
+			-EINVAL,
+			"block-size=%s is not a block size; give a power of two such as 512 "
+			"or 4096",
+			text);
+	control_set_int(source->params, "block_size", (int64_t)bytes);
+	return 0;
+}
+
+void control_source_release(struct control_source *source)
+{
+	json_object_put(source->options);
+	json_object_put(source->params);
+	free(source->text);
+}
+
+int control_source_parse(struct control_source *source, const char *name, const char *text)
+{
+	*source = (struct control_source){ .options = control_new_object(),
+					   .params = control_new_object(),
+					   .text = strdup(text) };
+
+	struct control_param options[OPTIONS_MAX] = { 0 }, *next = options;
+	char *rest = source->text;
+	int rc = rest ? find_scheme(next_field(&rest), &source->scheme) : control_fail_memory();
+
+	if (rc < 0)
+		return rc;
+	source->address = source->text + strlen(source->scheme->prefix);
+	for (const struct control_param *option = common_options; option->name; option++)
+		*next++ = *option;
+	for (const struct control_param *option = source->scheme->options; option->name; option++)
+		*next++ = *option;
+	while (rest && rest[0])
+		if ((rc = parse_option(source, options, next_field(&rest))) < 0)
+			return rc;
+	control_set_string(source->params, "name", name);
+	return control_json_check_memory() ?: control_params_check(options, source->options) ?: read_block_size(source);
+}
+
+static int plan_source(struct control_call *call)
+{
+	CONTROL_AUTO_SOURCE struct control_source source = { 0 };
+
+	return control_source_parse(&source, control_get_string(call->params, "name"),
+				    control_get_string(call->params, "source"))
+		       ?: source.scheme->plan(call, &source);
+}
+
+int control_source_create(const char *name, const char *text)
+{
+	CONTROL_AUTO_PUT json_object *params = control_new_object();
+
+	control_set_string(params, "name", name);
+	control_set_string(params, "source", text);
+	return control_json_check_memory()
+		       ?: control_transact(&(struct control_call){ .params = params }, plan_source,
+					   NULL);
+}
+
+static void print_options(FILE *out, const struct control_param *options)
+{
+	for (const struct control_param *option = options; option->name; option++) {
+		int width = fprintf(out, "    %s%s", option->name,
+				    option->type == CONTROL_BOOL ? "" : "=VALUE");
+
+		fprintf(out, "%*s%s\n", CORE_MAX(26 - width, 2), "", option->help);
+	}
+}
+
+void control_source_print_help(FILE *out)
+{
+	const struct control_scheme *scheme;
+
+	fputs("The kinds of SOURCE, and their options. Write a comma in a value twice.\n"
+	      "A HOST may have a :PORT.\n  any\n",
+	      out);
+	print_options(out, common_options);
+	for (size_t i = 0; (scheme = scheme_at(i)); i++) {
+		fprintf(out, "  %s\n", scheme->form);
+		if (!scheme_at(i + 1) || scheme_at(i + 1)->options != scheme->options)
+			print_options(out, scheme->options);
+	}
+}

@@ -1,0 +1,23 @@
+/* What the vhost methods share, and what the server's flags need of them. */
+#pragma once
+
+#include "bdev/rpc.h"
+#include "vhost/vhost.h"
+
+#define VHOST_NOUN "controller"
+
+extern const struct control_module vhost_control_module;
+extern const struct control_method vhost_disk_methods[];
+
+/* Sets the directory of vhost sockets (NULL: the working directory). The string is kept. */
+int vhost_socket_dir_set(const char *directory);
+/* Returns the path of the socket with this name and suffix, to free(), or NULL. */
+char *vhost_socket_path(const char *name, const char *suffix);
+
+/* Each text may be NULL, which stands for the server's default. */
+int vhost_access_parse(const char *owner, const char *group, const char *mode,
+		       struct vhost_access *access);
+int vhost_access_set_default(const char *owner, const char *group, const char *mode);
+
+/* Splits NAME=SOURCE. `name` is to be freed, and `source` points into the text. */
+int vhost_disk_parse(const char *text, char **name, const char **source);
