@@ -55,6 +55,42 @@ def test_an_image_is_added_grown_under_its_guest_and_removed(server, ctl, workdi
     assert image.stat().st_size == 4 * MIB
 
 
+def test_storage_is_replaced_from_a_relative_path_once_the_guest_has_left(server, ctl, workdir):
+    (workdir / "here").mkdir()
+    (workdir / "here" / "new.img").write_bytes(b"n" * MIB)
+    ctl("add", "vm=ram:2M,serial=s1")
+    ctl("limit", "vm", "--iops", "5000")
+    with Disk(server.socket("vm")) as front_end:
+        front_end.read(0, 512)
+        assert "guest" in ctl.refusal("replace", "vm", "ram:1M")
+        assert "guest" in ctl.refusal("replace", "vm", "ram:1M", "--force")
+    wait_for(lambda: not server.rpc("vhost_get_controllers", name="vm")[0]["sessions"])
+    [disk] = ctl.json("replace", "vm", "new.img", cwd=workdir / "here")
+    assert (disk["source"], disk["size"]) == (str(workdir / "here" / "new.img"), MIB)
+    assert (disk["serial"], disk["limits"]) == ("s1", {"iops": 5000})
+    with Disk(server.socket("vm")) as front_end:
+        assert front_end.read(0, 512) == b"n" * 512
+
+
+def test_list_tells_why_a_disk_waits_and_for_what(serve, workdir):
+    image = workdir / "vm.img"
+    image.write_bytes(bytes(MIB))
+    with serve("--state-file=state.json") as server:
+        server.rpc("ferrule_disk_add", disk=f"vm={image}")
+        server.rpc("ferrule_disk_add", disk="taken=ram:1M")
+    image.rename(workdir / "away")
+    (workdir / "taken").touch()
+    ctl = Ctl(serve("--state-file=state.json").rpc_path)
+    taken, disk = ctl.json("list")
+    assert (taken["state"], "not a socket" in taken["cause"]) == ("no-socket", True)
+    assert (disk["state"], disk["source"]) == ("no-storage", str(image))
+    assert f"{image}: cannot open it" in disk["cause"]
+    assert f"{image}: cannot open it" in ctl("list").splitlines()[-1]
+    (workdir / "away").rename(image)
+    wait_for(lambda: ctl.json("list", "vm")[0]["state"] == "listening")
+    assert len(ctl("list", "vm").splitlines()) == 2
+
+
 def test_a_resize_that_cannot_be_done_changes_nothing(server, workdir):
     (workdir / "img").write_bytes(bytes(MIB))
     server.rpc("ferrule_disk_add", disk="file=img,ro")

@@ -51,6 +51,12 @@ def remove(run: Run) -> None:
         print("true")
 
 
+def replace(run: Run) -> None:
+    source = disks.resolve_source(run.source)
+    run.client.call("ferrule_disk_replace", name=run.disk, source=source, force=run.force)
+    run.show_disks([run.disk])
+
+
 def resize(run: Run) -> None:
     size = {} if run.size is None else {"size": run.size}
     run.client.call("ferrule_disk_resize", name=disks.bdev_of(run.client, run.disk), **size)
@@ -218,6 +224,11 @@ def make_parsers() -> dict[str, argparse.ArgumentParser]:
 
     option = command("remove", remove, "stop serving a disk that no guest uses; its image stays")
     option("disk", metavar="DISK", help="its name")
+
+    option = command("replace", replace, "put other storage behind a disk that has no guest")
+    option("disk", metavar="DISK", help="its name; its socket, serial and limits stay")
+    option("source", metavar="SOURCE[,OPTION...]", help="as for --disk; the old storage is let go")
+    option("--force", action="store_true", help="its guest from before a restart will not return")
 
     option = command("resize", resize, "grow a disk, also under a running guest")
     option("disk", metavar="DISK", help="its name")

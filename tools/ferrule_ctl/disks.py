@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from ferrule_ctl import text
-from ferrule_ctl.rpc import Client, Failure, Json
+from ferrule_ctl.rpc import Client, Failure, Json, UnknownMethod
 
 PINNING_TRANSPORTS = {"PCIe", "RDMA"}
 LIMITS = {
@@ -19,8 +19,8 @@ NOT_A_PATH = re.compile(r"ram:|null:|[a-z+]+://", re.IGNORECASE)
 KEY_OPTION = re.compile(r"( *dhchap[-_](?:ctrlr[-_])?key=)(?!DHHC-)(.+)", re.IGNORECASE | re.DOTALL)
 
 
-def resolve(specification: str) -> str:
-    """Makes the paths in NAME=SOURCE[,OPTION...] absolute, for a server that runs elsewhere."""
+def resolve_source(source: str) -> str:
+    """Makes the paths in SOURCE[,OPTION...] absolute, for a server that runs elsewhere."""
 
     def absolute(path: str) -> str:
         # Neither links nor ".." are resolved: /dev/disk/by-id/ names must stay as they are.
@@ -32,8 +32,13 @@ def resolve(specification: str) -> str:
         key = KEY_OPTION.fullmatch(field[0])
         return key[1] + absolute(key[2]) if key else field[0]
 
+    return FIELD.sub(resolve_field, source)
+
+
+def resolve(specification: str) -> str:
+    """Likewise for NAME=SOURCE[,OPTION...]."""
     name, equals, source = specification.partition("=")
-    return name + equals + FIELD.sub(resolve_field, source)
+    return name + equals + resolve_source(source)
 
 
 def uri(trid: Json) -> str:
@@ -75,6 +80,8 @@ def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
         "size": None,
         "block_size": None,
         "source": None,
+        "storage_state": None,
+        "cause": None,
         "limits": {},
         "group": None,
     }
@@ -98,11 +105,30 @@ def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
     return disk | {"pins_guest_memory": may_pin and not block["copy"]}
 
 
+def _storage(client: Client) -> list[Json]:
+    try:
+        return list(client.call("ferrule_get_disks"))
+    except UnknownMethod:  # the package has been upgraded, and the server not yet restarted
+        return []
+
+
+def _without_socket(storage: Json) -> Json:
+    block = {"bdev": None, "serial": None, "readonly": False, "copy": False}
+    controller = {"ctrlr": storage["name"], "socket": storage["socket"], "sessions": []}
+    return describe(controller | {"backend_specific": {"block": block}}, {}) | {
+        "state": "no-socket"
+    }
+
+
 def fetch(client: Client, names: list[str] | None = None) -> list[Json]:
     """These disks, or all."""
     bdevs = {bdev["name"]: bdev for bdev in client.call("bdev_get_bdevs")}
     controllers = client.call("vhost_get_controllers")
     disks = {one["ctrlr"]: describe(one, bdevs) for one in controllers}
+    for storage in _storage(client):
+        disk = disks.setdefault(storage["name"], _without_socket(storage))
+        disk["storage_state"], disk["cause"] = storage["state"], storage["cause"]
+        disk["source"] = disk["source"] or storage["source"]
     for name in names or ():
         if name not in disks:
             raise Failure(f"there is no disk named {name}; `ferrulectl list` shows them")
@@ -112,7 +138,8 @@ def fetch(client: Client, names: list[str] | None = None) -> list[Json]:
 def bdev_of(client: Client, name: str) -> str:
     [disk] = fetch(client, [name])
     if not disk["bdev"]:
-        raise Failure(f"disk {name}: its storage is missing; `ferrulectl doctor` says why")
+        cause = disk["cause"] or "`ferrulectl doctor` says why"
+        raise Failure(f"disk {name}: its storage is missing; {cause}")
     return str(disk["bdev"])
 
 
@@ -138,7 +165,12 @@ def render(disks: list[Json]) -> str:
         ]
 
     heads = ["NAME", ">SIZE", "MODE", "STATE", "LIMITS", "SOCKET", "SOURCE"]
-    return text.table(heads, map(row, disks))
+    troubles = [
+        text.printable(f"{disk['name']}: {disk['storage_state']}: {disk['cause'] or 'it is slow'}")
+        for disk in disks
+        if disk["storage_state"] not in ("up", None)
+    ]
+    return "\n".join([text.table(heads, map(row, disks)), *[""] * bool(troubles), *troubles])
 
 
 def paths(client: Client) -> list[Json]:

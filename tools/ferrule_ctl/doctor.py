@@ -105,7 +105,7 @@ class Host:
 
 
 def check_storage(host: Host) -> Iterator[Finding]:
-    retry = "put that right, then run `ferrulectl rpc ferrule_state_sync`; or remove the disk"
+    retry = "put that right, and the server takes it up within a second; or remove the disk"
     for call in host.unrestored:
         yield Finding("storage", "failed", f"not restored: {call['error']}", retry)
     for path in host.paths:
@@ -115,7 +115,9 @@ def check_storage(host: Host) -> Iterator[Finding]:
     for disk in host.disks:
         if not disk["bdev"]:
             detail = f"disk {disk['name']} has no storage, so its guest waits"
-            yield Finding("storage", "failed", detail, "bring the storage back, or remove the disk")
+            detail += f": {disk['cause']}" if disk.get("cause") else ""
+            remedy = "bring the storage back, give it other with `ferrulectl replace`, or remove it"
+            yield Finding("storage", "failed", detail, remedy)
 
 
 def check_iommu(host: Host) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from typing import Any
 
 # Those of the packaged service and of a server started by hand.
 USUAL_SOCKETS = ("/run/ferrule/rpc.sock", "/var/tmp/spdk.sock")
+METHOD_NOT_FOUND = -32601
 
 Json = dict[str, Any]
 
@@ -21,6 +22,10 @@ class NoServer(Failure):
 
 class Refused(Failure):
     """The server answered with an error."""
+
+
+class UnknownMethod(Refused):
+    pass
 
 
 def candidates(given: str | None) -> list[str]:
@@ -73,5 +78,6 @@ class Client:
                 "this is its RPC socket"
             ) from error
         if refusal := reply.get("error"):
-            raise Refused(refusal.get("data") or refusal["message"])
+            kind = UnknownMethod if refusal["code"] == METHOD_NOT_FOUND else Refused
+            raise kind(refusal.get("data") or refusal["message"])
         return reply["result"]
