@@ -127,10 +127,25 @@ int bdev_channel_open(struct bdev *bdev, struct core_reactor *reactor,
 void bdev_channel_close(struct bdev_channel *channel);
 
 /*
- * A server died with requests in flight; call this before submitting for its guest on any channel.
- * If it may have been writing whole blocks back, all writes now wait until its own cannot land.
+ * A block that is written back for a partial write may land after the server has died, over any
+ * later write to it. A *witness* keeps word of that danger where the next server will find it.
  */
-void bdev_expect_replay(struct bdev *bdev);
+struct bdev_witness {
+	/* On the reactor. It is told before any user of the bdev writes a block back. */
+	void (*tell)(struct bdev_witness *witness, bool danger);
+
+	/* Owned by the layer. */
+	struct bdev_gate *gate;
+	LIST_ENTRY(bdev_witness) link;
+};
+
+/* On the reactor: attaches it to this channel alone, or with NULL, before closing, to none. */
+void bdev_witness_move(struct bdev_witness *witness, struct bdev_channel *channel);
+/*
+ * A dead server's witness was left told of danger: all writes now wait until that server's cannot
+ * land. Call it before submitting for that user on any channel.
+ */
+void bdev_expect_late_blocks(struct bdev *bdev);
 
 /*
  * Lets the device reach a region of buffers directly, which pins it if the device does DMA. If this

@@ -8,9 +8,9 @@
  *             them from other requests, so every new request is held until the device has none.
  *   locking   Each change locks its blocks first. The state lasts as long as the bdev.
  *
- * A dead server may have been writing a block back, so after a crash all changes are held for the
- * bdev's fence time, whatever the state. Reads lock nothing: a block that is written back differs
- * only in the sectors that the change named.
+ * If a dead server may have been writing a block back, all changes are held for the bdev's fence
+ * time, whatever the state. Reads lock nothing: a block that is written back differs only in the
+ * sectors that the change named.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -32,8 +32,9 @@ struct bdev_gate {
 	enum { OPEN, DRAINING, LOCKING } state;
 	struct bdev_io_queue held; /* for the drain, or the fence */
 	unsigned held_count;
-	uint64_t fence_end_ns; /* 0: no fence */
+	uint64_t fence_start_ns; /* 0: no fence */
 	struct core_timer fence_timer;
+	LIST_HEAD(, bdev_witness) witnesses;
 
 	struct bdev_range_port port;
 	struct bdev_io_queue waiting; /* for a slot */
@@ -47,10 +48,34 @@ static struct bdev_gate *gate_of(struct bdev_range_port *port)
 	return CORE_CONTAINER_OF(port, struct bdev_gate, port);
 }
 
+/* No range is granted until every gate is locking, so every witness has heard by then. */
+static void tell(struct bdev_witness *witness)
+{
+	witness->tell(witness, witness->gate->state == LOCKING || witness->gate->fence_start_ns);
+}
+
+void bdev_witness_move(struct bdev_witness *witness, struct bdev_channel *channel)
+{
+	if (witness->gate) {
+		LIST_REMOVE(witness, link);
+		if (!channel) /* its own blocks have landed; a dead server's may not have */
+			witness->tell(witness, witness->gate->fence_start_ns);
+	}
+	witness->gate = channel ? channel->gate : NULL;
+	if (witness->gate) {
+		LIST_INSERT_HEAD(&witness->gate->witnesses, witness, link);
+		tell(witness);
+	}
+}
+
 static void update_channel(struct bdev_gate *gate)
 {
-	bdev_io_set_gated(gate->channel, gate->state != OPEN || gate->fence_end_ns,
+	struct bdev_witness *witness;
+
+	bdev_io_set_gated(gate->channel, gate->state != OPEN || gate->fence_start_ns,
 			  gate->state == DRAINING);
+	LIST_FOREACH(witness, &gate->witnesses, link)
+		tell(witness);
 }
 
 /* ---- Locking ---- */
@@ -146,20 +171,31 @@ bool bdev_gate_watch(struct bdev_gate *gate, unsigned started)
 	return gate->state == DRAINING;
 }
 
-static void extend_fence(struct bdev_gate *gate, uint64_t end_ns)
+/* Returns false if a fence that began at `start_ns` is over. */
+static bool time_fence(struct bdev_gate *gate, uint64_t start_ns)
 {
-	if (end_ns <= CORE_MAX(gate->fence_end_ns, core_now()))
-		return;
-	gate->fence_end_ns = end_ns;
-	update_channel(gate);
-	core_timer_start(&gate->fence_timer, end_ns);
+	uint64_t end_ns = start_ns + gate->channel->bdev->fence_ns;
+
+	if (end_ns > core_now())
+		core_timer_start(&gate->fence_timer, end_ns);
+	return end_ns > core_now();
+}
+
+static void extend_fence(struct bdev_gate *gate, uint64_t start_ns)
+{
+	if (start_ns > gate->fence_start_ns && time_fence(gate, start_ns)) {
+		gate->fence_start_ns = start_ns;
+		update_channel(gate);
+	}
 }
 
 static void end_fence(struct core_timer *timer)
 {
 	struct bdev_gate *gate = CORE_CONTAINER_OF(timer, struct bdev_gate, fence_timer);
 
-	gate->fence_end_ns = 0;
+	if (time_fence(gate, gate->fence_start_ns)) /* a slower path has been added */
+		return;
+	gate->fence_start_ns = 0;
 	update_channel(gate);
 	submit_held(gate);
 }
@@ -167,19 +203,18 @@ static void end_fence(struct core_timer *timer)
 void bdev_gate_submit(struct bdev_gate *gate, struct bdev_io *io)
 {
 	struct bdev_channel *channel = gate->channel;
-	uint64_t fence_ns = channel->bdev->limits.fence_ns;
 	bool change = bdev_op_is_change(io->op);
 
 	/* A replay waits here. At the device, those of one block would wait one after another. */
-	if (change && io->flags & BDEV_IO_REPLAY && fence_ns) {
+	if (change && io->flags & BDEV_IO_REPLAY && channel->bdev->fence_ns) {
 		io->flags &= ~BDEV_IO_REPLAY;
-		extend_fence(gate, io->start_ns + fence_ns);
+		extend_fence(gate, io->start_ns);
 	}
 	/* A discard leaves out the blocks that it covers only in part. */
 	if (change && io->op != BDEV_OP_DISCARD && (io->offset | io->length) & channel->block_mask)
 		begin_draining(&gate->port);
 
-	if (gate->state == DRAINING || (change && gate->fence_end_ns))
+	if (gate->state == DRAINING || (change && gate->fence_start_ns))
 		hold(gate, io);
 	else if (change && gate->state == LOCKING)
 		lock_blocks(gate, io);
@@ -193,18 +228,18 @@ static void adopt_fence(void *arg)
 {
 	struct bdev_gate *gate = arg;
 
-	extend_fence(gate, gate->channel->bdev->fence_end_ns);
+	extend_fence(gate, gate->channel->bdev->fence_start_ns);
 }
 
-void bdev_expect_replay(struct bdev *bdev)
+void bdev_expect_late_blocks(struct bdev *bdev)
 {
 	struct bdev_channel *channel;
 
-	if (!bdev->limits.fence_ns || bdev->limits.device_block_size == BDEV_SECTOR_SIZE)
+	if (!bdev->fence_ns || bdev->limits.device_block_size == BDEV_SECTOR_SIZE)
 		return;
 
 	CORE_LOCK_SCOPE(&bdev->control_lock);
-	bdev->fence_end_ns = core_clock() + bdev->limits.fence_ns;
+	bdev->fence_start_ns = core_clock();
 	LIST_FOREACH(channel, &bdev->channels, link)
 		core_reactor_call(channel->reactor, adopt_fence, channel->gate);
 }
@@ -247,7 +282,7 @@ void bdev_gate_start(struct bdev_gate *gate)
 
 	if (!bdev_range_port_open(&gate->port, &channel->bdev->range_lock, channel->reactor, &ops))
 		core_reactor_call(channel->reactor, start_locking, gate);
-	if (channel->bdev->fence_end_ns)
+	if (channel->bdev->fence_start_ns)
 		core_reactor_call(channel->reactor, adopt_fence, gate);
 }
 

@@ -100,6 +100,14 @@ void bdev_handle_unmap(struct bdev_handle *handle, struct core_dma_region *dma)
 		handle->current.mapped = handle->current.bdev != NULL;
 }
 
+static void move_witness(void *arg)
+{
+	struct bdev_handle_channel *channel = arg;
+
+	if (channel->witness.tell)
+		bdev_witness_move(&channel->witness, channel->channel);
+}
+
 int bdev_handle_channel_open(struct bdev_handle *handle, struct core_reactor *reactor,
 			     struct bdev_handle_channel *channel)
 {
@@ -112,6 +120,7 @@ int bdev_handle_channel_open(struct bdev_handle *handle, struct core_reactor *re
 	channel->handle = handle;
 	channel->reactor = reactor;
 	LIST_INSERT_HEAD(&handle->channels, channel, link);
+	core_reactor_call(reactor, move_witness, channel);
 	return 0;
 }
 
@@ -121,8 +130,12 @@ void bdev_handle_channel_close(struct bdev_handle_channel *channel)
 		return;
 
 	CORE_LOCK_SCOPE(&channel->handle->lock);
+	struct bdev_channel *last = channel->channel;
+
 	LIST_REMOVE(channel, link);
-	bdev_channel_close(channel->channel);
+	channel->channel = NULL;
+	core_reactor_call(channel->reactor, move_witness, channel);
+	bdev_channel_close(last);
 }
 
 /* Unmaps the regions before `end` from the spare bdev. */
@@ -262,6 +275,7 @@ static void switch_channel(void *arg)
 	channel->channel = channel->spare;
 	channel->spare = last;
 	channel->copy = !channel->handle->current.mapped;
+	move_witness(channel);
 }
 
 void bdev_handle_switch(struct bdev_handle *handle)

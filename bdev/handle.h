@@ -38,6 +38,9 @@ struct bdev_handle_channel {
 	/* On the reactor: whether all that was submitted here has completed. */
 	bool (*is_idle)(struct bdev_handle_channel *channel);
 
+	/* Optional: set its `tell`, and the handle keeps it on `channel`. */
+	struct bdev_witness witness;
+
 	/* Owned by the handle. */
 	struct bdev_handle *handle;
 	struct core_reactor *reactor;

@@ -55,6 +55,7 @@ struct bdev {
 
 	struct bdev *_Atomic base; /* a reference; NULL unless it is a layer */
 	_Atomic uint64_t size;
+	_Atomic uint64_t fence_ns; /* it only grows, under the registry's lock */
 	atomic_bool deleted;
 	atomic_uint references;
 	TAILQ_ENTRY(bdev) link; /* under the registry's lock */
@@ -63,7 +64,7 @@ struct bdev {
 	pthread_mutex_t control_lock;
 	LIST_HEAD(, bdev_mapping) mappings;
 	bool destroyed;
-	uint64_t fence_end_ns; /* of the last bdev_expect_replay(), or 0 */
+	uint64_t fence_start_ns; /* the last bdev_expect_late_blocks(), or 0 */
 
 	/* Never held for long, so that statistics do not wait for storage. Writers hold both. */
 	pthread_mutex_t channels_lock;

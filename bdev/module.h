@@ -23,7 +23,7 @@ struct bdev_limits {
 	 * same.
 	 */
 	uint32_t device_block_size;
-	/* How long a dead server's write may still land. A layer has its base's. */
+	/* How long a dead server's write may still land, at first. A layer has its base's. */
 	uint64_t fence_ns;
 };
 
@@ -89,6 +89,9 @@ int bdev_control(const char *name, const struct bdev_module *module,
 		 int (*function)(struct bdev *bdev, void *device, void *arg), void *arg);
 /* Inside bdev_control(): returns once every channel and listener knows the new size. */
 void bdev_resize(struct bdev *bdev, uint64_t size);
+
+/* The bdev has gained a path on which a dead server's write may land for this long. */
+void bdev_raise_fence(struct bdev *bdev, uint64_t fence_ns);
 
 /* On the request's reactor. */
 void bdev_io_complete(struct bdev_io *io, int status);

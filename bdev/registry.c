@@ -171,8 +171,24 @@ static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
 	limits->max_segments = limits->max_segments ?: UINT16_MAX;
 	limits->alignment = limits->alignment ?: 1;
 	limits->device_block_size = CORE_MAX(limits->device_block_size, info->block_size);
-	if (bdev->base)
-		limits->fence_ns = bdev->base->limits.fence_ns;
+}
+
+static void raise_fence_locked(struct bdev *bdev, uint64_t fence_ns)
+{
+	struct bdev *layer;
+
+	if (fence_ns <= bdev->fence_ns)
+		return;
+	bdev->fence_ns = fence_ns;
+	TAILQ_FOREACH(layer, &bdevs, link)
+		if (layer->base == bdev)
+			raise_fence_locked(layer, fence_ns);
+}
+
+void bdev_raise_fence(struct bdev *bdev, uint64_t fence_ns)
+{
+	CORE_LOCK_SCOPE(&lock);
+	raise_fence_locked(bdev, fence_ns);
 }
 
 static int publish(struct bdev *bdev)
@@ -187,6 +203,7 @@ static int publish(struct bdev *bdev)
 		return core_fail(-ENODEV,
 				 "bdev %s: its base %s has been deleted; create that first",
 				 bdev->name, bdev->base->name);
+	bdev->fence_ns = bdev->base ? bdev->base->fence_ns : bdev->limits.fence_ns;
 	TAILQ_INSERT_TAIL(&bdevs, bdev, link);
 	announce_locked(bdev, BDEV_EVENT_ADDED);
 	return 0;
@@ -217,6 +234,7 @@ int bdev_set_base(struct bdev *layer, struct bdev *base)
 	if (base->deleted)
 		return core_fail(-ENODEV, "bdev %s has been deleted", base->name);
 	bdev_qos_set_base(layer, bdev_get(base));
+	bdev_raise_fence(layer, base->fence_ns);
 	bdev_put(last);
 	return 0;
 }

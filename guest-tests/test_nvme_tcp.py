@@ -313,14 +313,29 @@ def test_late_write_of_a_killed_server_does_not_overwrite_newer_data(remote, sec
     overwrite_then_deliver(remote, disk, write, links, not_before)
 
 
-def test_late_read_modify_write_of_a_killed_server_undoes_no_other_write(remote):
+def test_new_writes_do_not_wait_after_a_crash_if_all_were_whole_blocks(remote):
+    remote.subsystem.namespace(2, SPAN, block_size=4096)
+    remote.serve()
+    disk = remote.disk("rn2")
+    replayed, _ = remote.hold_write(disk)
+    remote.server.kill()
+    remote.serve()
+    disk.reconnect()
+    disk.write(MIB, NEW)
+    assert replayed.status is None
+    disk.finish(replayed)
+
+
+@pytest.mark.parametrize("first_back", ["queue", "export"])
+def test_late_read_modify_write_of_a_killed_server_undoes_no_other_write(remote, first_back):
     namespace = remote.subsystem.namespace(2, SPAN, block_size=4096)
 
     def serve():
         remote.start(QUICK)
         remote.attach()
         remote.server.rpc("bdev_error_create", base_name="rn2")
-        remote.server.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name="EE_rn2")
+        for name in "vm", "twin":
+            remote.server.rpc("vhost_create_blk_controller", ctrlr=name, dev_name="EE_rn2")
 
     def inject(io_type, error_type):
         fault = {"name": "EE_rn2", "io_type": io_type, "error_type": error_type, "num": 1}
@@ -330,7 +345,7 @@ def test_late_read_modify_write_of_a_killed_server_undoes_no_other_write(remote)
         return remote.server.rpc("bdev_get_iostat", name="rn2")["bdevs"][0]["num_read_ops"]
 
     serve()
-    disk = remote.disk("vm", queues=2)
+    disk, twin = remote.disk("vm", queues=2), remote.disk("twin")
     inject("write", "pending")
     replayed = disk.submit(Op.WRITE, 0, OLD[:512], queue=1)
     wait_for(block_is_read, "the read")
@@ -343,12 +358,20 @@ def test_late_read_modify_write_of_a_killed_server_undoes_no_other_write(remote)
     remote.server.kill()
     serve()
 
-    # The queue that has nothing to replay starts first, and writes another sector of that block.
-    disk.disconnect()
-    disk.connect()
-    disk.prepare()
-    disk.start_ring(disk.rings[0])
-    disk.write(512, NEW[:512])
+    def start_first_queue():
+        disk.disconnect()
+        disk.connect()
+        disk.prepare()
+        disk.start_ring(disk.rings[0])
+
+    # What has nothing to replay starts first, and writes another sector of that block.
+    if first_back == "queue":
+        start_first_queue()
+        disk.write(512, NEW[:512])
+    else:
+        twin.reconnect()
+        twin.write(512, NEW[:512])
+        start_first_queue()
     remote.deliver_late(links)
     disk.start_ring(disk.rings[1])
     disk.finish(replayed)

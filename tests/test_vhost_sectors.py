@@ -152,3 +152,26 @@ def test_longest_range_holds_up_no_other_request(rig):
     assert discard.status is None
     export.release()
     disk.finish(discard)
+
+
+def late_block_marks(disk):
+    return [disk.inflight[queue].header.features >> 63 for queue in range(len(disk.rings))]
+
+
+def test_every_running_queue_is_marked_before_a_block_is_written_back(rig):
+    """The mark makes the next server hold writes, so whole blocks and clean stops leave none."""
+    export = rig.export("malloc", block_size=4096, faults=True)
+    rig.rpc("vhost_create_blk_controller", ctrlr="twin", dev_name=export.top)
+    disk = export.attach(2)
+    with Disk(rig.server.socket("twin"), 3) as twin:
+        disk.write(0, sectors(b"aaaaaaaa"))
+        disk.read(SECTOR, SECTOR)
+        assert late_block_marks(disk) + late_block_marks(twin) == [0] * 5
+        disk.write(SECTOR, sectors(b"b"))
+        assert late_block_marks(disk) + late_block_marks(twin) == [1] * 5
+        twin.stop()
+        assert late_block_marks(disk) + late_block_marks(twin) == [1, 1, 0, 0, 0]
+        twin.start()
+        assert late_block_marks(twin) == [1] * 3
+    wait_for(lambda: not rig.rpc("vhost_get_controllers", name="twin")[0]["sessions"])
+    rig.rpc("vhost_delete_controller", ctrlr="twin")

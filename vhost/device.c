@@ -126,11 +126,11 @@ static int start_queue(struct vhost_device *device, unsigned index,
 		options.inflight =
 			(void *)((char *)device->inflight->addr +
 				 index * vhost_inflight_region_size(device->inflight_entries));
-	/* Before any queue runs: a new write on one may share a block with a replay on another. */
+	/* Before any queue runs: a write on any of them may share a block with a late one. */
 	if (!device->has_run && device->inflight &&
-	    vhost_inflight_has_requests(device->inflight->addr, device->inflight_queues,
-					device->inflight_entries))
-		bdev_expect_replay(device->bdev);
+	    vhost_inflight_has_late_blocks(device->inflight->addr, device->inflight_queues,
+					   device->inflight_entries))
+		bdev_expect_late_blocks(device->bdev);
 	return vhost_queue_start(&options, setup, &ring->queue);
 }
 

@@ -81,7 +81,12 @@ int vhost_inflight_recover(struct vhost_inflight *inflight, struct vhost_infligh
 	return count;
 }
 
-bool vhost_inflight_has_requests(const void *area, unsigned queue_count, unsigned entry_count)
+void vhost_inflight_note_late_blocks(struct vhost_inflight *inflight, bool danger)
+{
+	inflight->region->features = danger ? VHOST_INFLIGHT_LATE_BLOCKS : 0;
+}
+
+bool vhost_inflight_has_late_blocks(const void *area, unsigned queue_count, unsigned entry_count)
 {
 	size_t stride = vhost_inflight_region_size(entry_count);
 
@@ -89,9 +94,8 @@ bool vhost_inflight_has_requests(const void *area, unsigned queue_count, unsigne
 		const volatile struct vhost_inflight_region *region =
 			(const void *)((const char *)area + queue * stride);
 
-		for (unsigned head = 0; region->version != 0 && head < entry_count; head++)
-			if (region->entries[head].inflight)
-				return true;
+		if (region->version != 0 && region->features & VHOST_INFLIGHT_LATE_BLOCKS)
+			return true;
 	}
 	return false;
 }

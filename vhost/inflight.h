@@ -13,6 +13,8 @@
 #include "core/core.h"
 
 #define VHOST_INFLIGHT_VERSION 1
+/* Ferrule's own bit of `features`: see struct bdev_witness. Release 0.1 leaves it clear. */
+#define VHOST_INFLIGHT_LATE_BLOCKS (1ULL << 63)
 
 struct vhost_inflight_entry {
 	uint8_t inflight;
@@ -52,8 +54,10 @@ int vhost_inflight_recover(struct vhost_inflight *inflight, struct vhost_infligh
 			   unsigned entry_count, unsigned size, uint16_t used_index,
 			   uint16_t *heads);
 
-/* Whether any of an area's regions has a request in flight. */
-bool vhost_inflight_has_requests(const void *area, unsigned queue_count, unsigned entry_count);
+/* Notes whether a block that was written back might land late, if the server died now. */
+void vhost_inflight_note_late_blocks(struct vhost_inflight *inflight, bool danger);
+/* Whether any of an area's regions says so. */
+bool vhost_inflight_has_late_blocks(const void *area, unsigned queue_count, unsigned entry_count);
 
 void vhost_inflight_take(struct vhost_inflight *inflight, const uint16_t *heads, size_t count);
 /* Before the used index moves past a batch of completions, and after. */

@@ -255,6 +255,13 @@ static bool storage_is_idle(struct bdev_handle_channel *storage)
 	return CORE_CONTAINER_OF(storage, struct vhost_queue, storage)->in_flight == 0;
 }
 
+static void note_late_blocks(struct bdev_witness *witness, bool danger)
+{
+	struct vhost_queue *queue = CORE_CONTAINER_OF(witness, struct vhost_queue, storage.witness);
+
+	vhost_inflight_note_late_blocks(&queue->ring.inflight, danger);
+}
+
 static void adopt_setup(void *arg)
 {
 	struct vhost_queue *queue = arg;
@@ -319,6 +326,7 @@ static int place(struct vhost_queue *queue)
 	queue->reactor = core_reactor_claim(queue->options.cpumask, queue->options.numa_node);
 	queue->storage.changed = storage_changed;
 	queue->storage.is_idle = storage_is_idle;
+	queue->storage.witness.tell = note_late_blocks;
 	return bdev_handle_channel_open(queue->options.handle, queue->reactor, &queue->storage);
 }
 

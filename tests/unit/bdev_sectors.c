@@ -510,10 +510,10 @@ UNIT_TEST(test_all_writes_wait_for_those_of_a_dead_server)
 		CORE_CLEANUP(bdev_put_at) struct bdev *layer = bdev_find("layer");
 
 		if (late_channel)
-			bdev_expect_replay(layer);
+			bdev_expect_late_blocks(layer);
 		open_disks("layer");
 		if (!late_channel)
-			bdev_expect_replay(layer);
+			bdev_expect_late_blocks(layer);
 		start_write(&disks[0], &whole, 4096, 4096, 'a', 0);
 		start_write(&disks[1], &part, 0, SECTOR, 'b', 0);
 		CU_ASSERT(!unit_disk_finish(&whole.request) && !unit_disk_finish(&part.request));

@@ -178,3 +178,30 @@ UNIT_TEST(paths_are_added_removed_and_reset_under_load)
 		finish();
 	}
 }
+
+/* The dead server may have used any path, so the slowest counts, though it is attached later. */
+UNIT_TEST(writes_wait_for_late_blocks_as_long_as_the_slowest_path_needs)
+{
+	struct rig_request write;
+
+	rig = (struct rig){ .state.namespaces[0].block_shift = 12 };
+	rig_create(&rig, "simfabric");
+	rig.options.path.policy.keep_alive_ns = 300 * CORE_MSEC;
+	second = sim_create("b", &rig.state);
+	rig_attach(&rig);
+	unit_disk_close(&rig.disk);
+	CU_ASSERT_EQUAL_FATAL(bdev_error_create("layer", "cn1", (uuid_t){ 0 }), 0);
+	unit_disk_open(&rig.disk, "layer", 1);
+
+	uint64_t first_end_ns = core_clock() + rig_info().fence_ns, earliest_ns = first_end_ns;
+
+	bdev_expect_late_blocks(rig.disk.bdev);
+	rig.options.path.policy.keep_alive_ns += 200 * CORE_MSEC;
+	CU_ASSERT_EQUAL(attach("b"), 0);
+	if (core_clock() < first_end_ns) /* a busy machine may be too late */
+		earliest_ns += 400 * CORE_MSEC;
+	rig_start(&rig, &write, BDEV_OP_WRITE, 0);
+	CU_ASSERT_EQUAL(unit_disk_finish(&write.request), 0);
+	CU_ASSERT(SIM_GET(rig.sim, last_write_ns) >= earliest_ns);
+	finish();
+}

@@ -175,6 +175,17 @@ static void tell_driver_of_routes(struct bdev_nvme_disk *disk)
 	}
 }
 
+/* A server that died may have written through any path. */
+static void raise_fence(const struct bdev_nvme_disk *disk, struct nvme_ctrlr *ctrlr)
+{
+	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_find(disk->name);
+	struct nvme_ctrlr_info path;
+
+	nvme_ctrlr_get_info(ctrlr, &path);
+	if (bdev)
+		bdev_raise_fence(bdev, path.fence_ns);
+}
+
 int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, const struct bdev_nvme_ctrlr *controller,
 			     unsigned index, const struct nvme_ns *ns)
 {
@@ -190,6 +201,7 @@ int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, const struct bdev_nvme
 			return rc;
 		}
 	}
+	raise_fence(disk, ctrlr);
 	/* Every channel tracks writes before any flush can skip a path for having had none.
 	 * What came before that, perhaps from an earlier server, may have taken any path. */
 	disk->tracked = true;
