@@ -83,7 +83,7 @@ static void refuse(const char *why)
 }
 
 /*
- * DPDK 24.07 to 24.11.0 close a connection before they take it out of epoll, where the owner's copy
+ * DPDK 24.07 to 24.11.1 close a connection before they take it out of epoll, where the owner's copy
  * of the socket then keeps it, always ready. So it is muted while the library might close it.
  */
 static void set_events(const struct connection *connection, uint32_t events)
