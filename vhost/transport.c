@@ -388,7 +388,7 @@ int vhost_transport_start(const struct vhost_transport_ops *callbacks)
 
 /* ---- Listeners ---- */
 
-/* In poll(), the library's thread overlooks a change of listeners for up to a second. */
+/* In poll(), the library's thread overlooks a new listener for up to a second. */
 static void wake_library(void)
 {
 	/* A pipe that is full wakes it as well. */
@@ -480,5 +480,4 @@ void vhost_transport_unlisten(const char *path)
 
 	rte_vhost_driver_unregister(path);
 	remove_listener(find_listener(path));
-	wake_library();
 }
