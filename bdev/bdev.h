@@ -143,9 +143,9 @@ struct bdev_witness {
 void bdev_witness_move(struct bdev_witness *witness, struct bdev_channel *channel);
 /*
  * A dead server's witness was left told of danger: all writes now wait until that server's cannot
- * land. Call it before submitting for that user on any channel.
+ * land. It had died by `since_ns`. Call this before submitting for that user on any channel.
  */
-void bdev_expect_late_blocks(struct bdev *bdev);
+void bdev_expect_late_blocks(struct bdev *bdev, uint64_t since_ns);
 
 /*
  * Lets the device reach a region of buffers directly, which pins it if the device does DMA. If this

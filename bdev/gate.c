@@ -231,7 +231,7 @@ static void adopt_fence(void *arg)
 	extend_fence(gate, gate->channel->bdev->fence_start_ns);
 }
 
-void bdev_expect_late_blocks(struct bdev *bdev)
+void bdev_expect_late_blocks(struct bdev *bdev, uint64_t since_ns)
 {
 	struct bdev_channel *channel;
 
@@ -239,7 +239,7 @@ void bdev_expect_late_blocks(struct bdev *bdev)
 		return;
 
 	CORE_LOCK_SCOPE(&bdev->control_lock);
-	bdev->fence_start_ns = core_clock();
+	bdev->fence_start_ns = CORE_MAX(bdev->fence_start_ns, since_ns);
 	LIST_FOREACH(channel, &bdev->channels, link)
 		core_reactor_call(channel->reactor, adopt_fence, channel->gate);
 }

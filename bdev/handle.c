@@ -26,8 +26,9 @@ struct bdev_handle {
 
 	/* Held across calls to bdevs, which may block, and from a quiesce to its resume. */
 	pthread_mutex_t lock;
-	struct target current; /* `bdev` is written under both locks */
-	struct target spare;   /* while quiesced: the next bdev, or after a switch the last */
+	struct target current;	 /* `bdev` is written under both locks */
+	struct target spare;	 /* while quiesced: the next bdev, or after a switch the last */
+	uint64_t fence_start_ns; /* the last bdev_handle_expect_late_blocks(), or 0 */
 	LIST_HEAD(, region) regions;
 	LIST_HEAD(, bdev_handle_channel) channels;
 };
@@ -100,6 +101,15 @@ void bdev_handle_unmap(struct bdev_handle *handle, struct core_dma_region *dma)
 		handle->current.mapped = handle->current.bdev != NULL;
 }
 
+void bdev_handle_expect_late_blocks(struct bdev_handle *handle)
+{
+	CORE_LOCK_SCOPE(&handle->lock);
+
+	handle->fence_start_ns = core_clock();
+	if (handle->current.bdev)
+		bdev_expect_late_blocks(handle->current.bdev, handle->fence_start_ns);
+}
+
 static void move_witness(void *arg)
 {
 	struct bdev_handle_channel *channel = arg;
@@ -168,6 +178,8 @@ static int prepare_spare(struct bdev_handle *handle, struct bdev *bdev)
 
 	handle->spare.bdev = bdev_get(bdev);
 	handle->spare.mapped = map_spare(handle);
+	if (handle->fence_start_ns)
+		bdev_expect_late_blocks(bdev, handle->fence_start_ns);
 	LIST_FOREACH(channel, &handle->channels, link)
 		if ((rc = bdev_channel_open(bdev, channel->reactor, &channel->spare)) < 0)
 			return rc;

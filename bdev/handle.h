@@ -25,6 +25,8 @@ struct bdev *bdev_handle_get_bdev(struct bdev_handle *handle);
 /* As bdev_map() and bdev_unmap(), for this bdev and each later one. */
 int bdev_handle_map(struct bdev_handle *handle, struct core_dma_region *region);
 void bdev_handle_unmap(struct bdev_handle *handle, struct core_dma_region *region);
+/* Likewise as bdev_expect_late_blocks(), from now: a later bdev may be the same storage. */
+void bdev_handle_expect_late_blocks(struct bdev_handle *handle);
 
 /* A holder's way to the bdev from one reactor. The holder embeds it, and sets the two functions. */
 struct bdev_handle_channel {

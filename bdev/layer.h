@@ -64,7 +64,7 @@ struct bdev {
 	pthread_mutex_t control_lock;
 	LIST_HEAD(, bdev_mapping) mappings;
 	bool destroyed;
-	uint64_t fence_start_ns; /* the last bdev_expect_late_blocks(), or 0 */
+	uint64_t fence_start_ns; /* the latest given to bdev_expect_late_blocks(), or 0 */
 
 	/* Never held for long, so that statistics do not wait for storage. Writers hold both. */
 	pthread_mutex_t channels_lock;

@@ -130,7 +130,7 @@ static int start_queue(struct vhost_device *device, unsigned index,
 	if (!device->has_run && device->inflight &&
 	    vhost_inflight_has_late_blocks(device->inflight->addr, device->inflight_queues,
 					   device->inflight_entries))
-		bdev_expect_late_blocks(device->bdev);
+		bdev_handle_expect_late_blocks(device->handle);
 	return vhost_queue_start(&options, setup, &ring->queue);
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "bdev/handle.h"
 #include "bdev/module.h"
 #include "tests/unit/bdev_support.h"
 
@@ -510,16 +511,37 @@ UNIT_TEST(test_all_writes_wait_for_those_of_a_dead_server)
 		CORE_CLEANUP(bdev_put_at) struct bdev *layer = bdev_find("layer");
 
 		if (late_channel)
-			bdev_expect_late_blocks(layer);
+			bdev_expect_late_blocks(layer, crash_ns);
 		open_disks("layer");
 		if (!late_channel)
-			bdev_expect_late_blocks(layer);
+			bdev_expect_late_blocks(layer, crash_ns);
 		start_write(&disks[0], &whole, 4096, 4096, 'a', 0);
 		start_write(&disks[1], &part, 0, SECTOR, 'b', 0);
 		CU_ASSERT(!unit_disk_finish(&whole.request) && !unit_disk_finish(&part.request));
 		CU_ASSERT(device.first_change_ns >= crash_ns + FENCE_NS);
 		close_and_delete();
 	}
+}
+
+/* As when a namespace vanishes, and is found again. */
+UNIT_TEST(test_the_wait_follows_a_handle_to_its_next_bdev)
+{
+	struct bdev_limits limits = { .device_block_size = 4096, .fence_ns = FENCE_NS };
+	uint64_t crash_ns = core_clock();
+	struct bdev_handle *handle;
+
+	create_device(DISK_SIZE, limits);
+	open_disks("disk");
+	CU_ASSERT_EQUAL_FATAL(bdev_handle_open(disks[0].bdev, "disk", "vm0", &handle), 0);
+	bdev_handle_expect_late_blocks(handle);
+	close_and_delete();
+	create_device(DISK_SIZE, limits);
+	open_disks("disk");
+	CU_ASSERT_EQUAL(bdev_handle_set_bdev(handle, disks[0].bdev, CORE_SEC), 0);
+	CU_ASSERT_EQUAL(do_write(&disks[1], 0, 4096, 'a', 0), 0);
+	CU_ASSERT(device.first_change_ns >= crash_ns + FENCE_NS);
+	bdev_handle_close(handle);
+	close_and_delete();
 }
 
 /* The device counts a write that still has BDEV_IO_REPLAY, and would wait again, as a violation. */

@@ -195,7 +195,7 @@ UNIT_TEST(writes_wait_for_late_blocks_as_long_as_the_slowest_path_needs)
 
 	uint64_t first_end_ns = core_clock() + rig_info().fence_ns, earliest_ns = first_end_ns;
 
-	bdev_expect_late_blocks(rig.disk.bdev);
+	bdev_expect_late_blocks(rig.disk.bdev, core_clock());
 	rig.options.path.policy.keep_alive_ns += 200 * CORE_MSEC;
 	CU_ASSERT_EQUAL(attach("b"), 0);
 	if (core_clock() < first_end_ns) /* a busy machine may be too late */
