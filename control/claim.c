@@ -59,10 +59,32 @@ static int find_conflict(const struct control_object *user)
 	return 0;
 }
 
-/* A file that has worked so far must go on loading. */
-int control_claim_check(const struct control_call *call, const struct control_object *user)
+/* What another call does to the user's bdev, or to a user of the same bytes, may be taken back. */
+static void meet_other_calls(struct control_call *call, const struct control_object *user)
 {
-	int rc = user->kind->need ? find_conflict(user) : 0;
+	char bdev[CONTROL_NAME_MAX + 1], other_bdev[CONTROL_NAME_MAX + 1];
+	const struct control_object *other;
+
+	control_provider_find(call, control_get_string(user->spec.params, user->kind->need) ?: "",
+			      bdev);
+	find_bytes(user, NULL, bdev);
+	TAILQ_FOREACH(other, &control_objects, link) {
+		if (!other->holder || !other->kind->need)
+			continue;
+		find_bytes(other, NULL, other_bdev);
+		if (strcmp(bdev, other_bdev) == 0)
+			control_call_meet(call, other);
+	}
+}
+
+/* A file that has worked so far must go on loading. */
+int control_claim_check(struct control_call *call, const struct control_object *user)
+{
+	if (!user->kind->need)
+		return 0;
+	meet_other_calls(call, user);
+
+	int rc = find_conflict(user);
 
 	if (rc < 0 && call->place)
 		core_log(CORE_LOG_WARNING, "%s", core_error());

@@ -69,7 +69,7 @@ int control_need_check(struct control_call *call, const struct control_object *u
 /* Holds the objects that need a bdev of `provider`, and theirs. If it `goes`, they lose it. */
 int control_users_hold(struct control_call *call, struct control_object *provider, bool goes);
 /* claim.c: refuses a new user that would let a guest write under a layer. */
-int control_claim_check(const struct control_call *call, const struct control_object *user);
+int control_claim_check(struct control_call *call, const struct control_object *user);
 
 /* ---- lifecycle.c: under the lock ---- */
 
@@ -118,6 +118,8 @@ extern const char *const control_subsystems[];
 
 #define CONTROL_STATE_KEY "ferrule_state"
 #define CONTROL_STATE_VERSION 2
+
+extern int64_t control_state_loaded_version;
 
 /* Unlocked. Saves the call's changes, if there is a state file, and commits them. */
 int control_state_commit(struct control_call *call);

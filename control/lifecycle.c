@@ -96,6 +96,7 @@ static void begin(struct work *work)
 	step->from_startup = object->from_startup;
 	step->is_new_disk = object->is_new_disk;
 	step->is_retry = object->state == CONTROL_FAILED;
+	step->may_refuse = object->holder != NULL;
 	step->params = control_copy(object->spec.params);
 	step->facts = control_copy(object->spec.facts);
 	if (work->action == CONTROL_APPLY) {
@@ -152,8 +153,7 @@ static void end(struct work *work, int rc)
 		object->need_serial =
 			rc < 0 && object->kind->role == CONTROL_EXPORTS ? 0 : object->need_serial;
 	} else if (work->action == CONTROL_STOP) {
-		/* Only a transaction can take a removal back. */
-		move(object, rc < 0 && object->holder ? CONTROL_UP : CONTROL_WAITING);
+		move(object, rc < 0 && work->step.may_refuse ? CONTROL_UP : CONTROL_WAITING);
 	}
 	if (object->state != CONTROL_UP)
 		object->need_serial = 0;

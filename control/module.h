@@ -137,6 +137,7 @@ struct control_step {
 	bool from_startup; /* the object came with the server's start */
 	bool is_new_disk;
 	bool is_retry;
+	bool may_refuse; /* for a stop: the removal can still be taken back */
 };
 
 struct control_kind {
@@ -253,7 +254,7 @@ struct control_object *control_provider_find(struct control_call *call, const ch
 /* Likewise, but it fails with -ENODEV unless the bdev exists, or may come with no further call. */
 int control_provider_expect(struct control_call *call, const char *name,
 			    char found[CONTROL_NAME_MAX + 1], struct control_object **provider);
-/* Likewise for the bdev that `user` needs. NULL also if it has lost that for good. */
+/* Likewise for the bdev that `user` needs. NULL also if that is lost, or a namesake. */
 struct control_object *control_need_find(const struct control_object *user,
 					 char found[CONTROL_NAME_MAX + 1]);
 /* Returns an object of one of these roles (a mask of bits) that needs the bdev, or NULL. */

@@ -11,6 +11,8 @@
 #include "control/internal.h"
 
 #define IDENTITY_MAX 512
+#define SUBSTITUTE_FORMAT \
+	"bdev %s is not the storage that it was; ferrulectl replace accepts other storage"
 
 uint64_t (*control_find_bdev)(const char *name, char found[CONTROL_NAME_MAX + 1]);
 
@@ -57,11 +59,23 @@ static const char *need_name(const struct control_object *user)
 		       : NULL;
 }
 
+static const char *uuid_of(const struct control_object *object)
+{
+	return control_get_string(object->spec.facts, "uuid") ?: "";
+}
+
 struct control_object *control_need_find(const struct control_object *user,
 					 char found[CONTROL_NAME_MAX + 1])
 {
 	found[0] = '\0';
-	return need_name(user) ? control_provider_find(NULL, need_name(user), found) : NULL;
+
+	const char *known = control_get_string(user->spec.facts, "need");
+	struct control_object *provider =
+		need_name(user) ? control_provider_find(NULL, need_name(user), found) : NULL;
+
+	return provider && known && strncmp(known, uuid_of(provider), UUID_STR_LEN - 1) != 0
+		       ? NULL
+		       : provider;
 }
 
 struct control_object *control_user_find(const char *bdev, unsigned roles,
@@ -141,8 +155,7 @@ static const char *identify(const struct control_object *provider, const char *b
 {
 	const char *storage = control_identity_get(provider, bdev);
 
-	snprintf(text, IDENTITY_MAX, "%s%s%s",
-		 control_get_string(provider->spec.facts, "uuid") ?: "", storage ? " " : "",
+	snprintf(text, IDENTITY_MAX, "%s%s%s", uuid_of(provider), storage ? " " : "",
 		 storage ?: "");
 	return text;
 }
@@ -154,8 +167,7 @@ static bool is_substitute(const struct control_object *user, const struct contro
 	const char *known = control_get_string(user->spec.facts, "need");
 	char text[IDENTITY_MAX];
 
-	return known && strncmp(known, identify(provider, bdev, text),
-				strchr(known, ' ') ? IDENTITY_MAX : UUID_STR_LEN - 1) != 0;
+	return known && strchr(known, ' ') && strcmp(known, identify(provider, bdev, text)) != 0;
 }
 
 uint64_t control_need_ready(const struct control_object *user, char found[CONTROL_NAME_MAX + 1])
@@ -238,6 +250,7 @@ static int hold_users(struct control_call *call, struct control_object *provider
 		if (user == provider || !need_name(user))
 			continue;
 		spell_out(need_name(user), bdev);
+		/* The first test only saves time. */
 		if (!provider->kind->offers(provider, bdev) ||
 		    control_need_find(user, bdev) != provider)
 			continue;
@@ -281,12 +294,14 @@ static void report_stack(const struct control_object *user, json_object *report,
 	const struct control_object *provider = control_need_find(user, bdev);
 
 	if (!provider || depth == CONTROL_LAYERS_MAX) {
-		report_waiting(
-			report,
-			need_name(user)
-				? "nothing makes bdev %s"
-				: "bdev %s was deleted; ferrulectl replace gives other storage",
-			control_get_string(user->spec.params, user->kind->need));
+		const char *format = "nothing makes bdev %s";
+
+		if (!need_name(user))
+			format = "bdev %s was deleted; ferrulectl replace gives other storage";
+		else if (control_provider_find(NULL, need_name(user), bdev))
+			format = SUBSTITUTE_FORMAT;
+		report_waiting(report, format,
+			       control_get_string(user->spec.params, user->kind->need));
 		return;
 	}
 	if (provider->kind->need)
@@ -308,10 +323,7 @@ static void report_stack(const struct control_object *user, json_object *report,
 	if (provider->kind->report)
 		provider->kind->report(provider, report);
 	if (is_substitute(user, provider, bdev))
-		report_waiting(report,
-			       "bdev %s is not the storage that it was; ferrulectl replace accepts "
-			       "other storage",
-			       bdev);
+		report_waiting(report, SUBSTITUTE_FORMAT, bdev);
 }
 
 void control_need_report(const struct control_object *user, json_object *report)

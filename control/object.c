@@ -105,14 +105,19 @@ int control_name_check(struct control_call *call, const char *noun, const char *
 	return 0;
 }
 
-/* A kind with the parameter "uuid" shows its identity there. */
-static void choose_uuid(struct control_object *object)
+/*
+ * A kind with the parameter "uuid" shows its identity there. A flag's objects have the same at each
+ * start, so that what stands on them outlasts a start without the flag.
+ */
+static void choose_uuid(struct control_object *object, const char *flag)
 {
 	const char *given = control_get_string(object->spec.params, "uuid");
 	char text[UUID_STR_LEN];
 	uuid_t uuid;
 
-	if (!given || uuid_parse(given, uuid) < 0 || uuid_is_null(uuid))
+	if (flag)
+		uuid_generate_sha1(uuid, *uuid_get_template("url"), flag, strlen(flag));
+	else if (!given || uuid_parse(given, uuid) < 0 || uuid_is_null(uuid))
 		uuid_generate_random(uuid);
 	uuid_unparse_lower(uuid, text);
 	control_set_string(object->spec.facts, "uuid", text);
@@ -139,10 +144,27 @@ static void insert(struct control_object *object)
 		TAILQ_INSERT_TAIL(&control_objects, object, link);
 }
 
+/*
+ * A socket that a call made in place of a flag's has a guest of its own. The Ferrule that wrote
+ * version 1 served the flag's after a restart, so there that one has the guest.
+ */
+static int override_flag(struct control_call *call, const struct control_kind *kind,
+			 const char *name)
+{
+	struct control_object *other = control_object_find(call, kind->noun, name);
+
+	if (!other || other->origin != CONTROL_FROM_FLAG || call->origin != CONTROL_FROM_STATE ||
+	    kind->role != CONTROL_EXPORTS || control_state_loaded_version == 1)
+		return 0;
+	core_log(CORE_LOG_WARNING, "%s %s is served as the state file has it, not as --disk does",
+		 kind->noun, name);
+	return control_object_remove(call, other);
+}
+
 int control_object_add(struct control_call *call, const struct control_kind *kind, const char *name,
 		       struct control_object **added)
 {
-	int rc = control_name_check(call, kind->noun, name);
+	int rc = override_flag(call, kind, name) ?: control_name_check(call, kind->noun, name);
 
 	if (rc < 0)
 		return rc;
@@ -170,7 +192,7 @@ int control_object_add(struct control_call *call, const struct control_kind *kin
 	object->spec = (struct control_spec){ control_copy(call->params), control_new_array(),
 					      control_new_object(), false };
 	object->identities = control_new_object();
-	choose_uuid(object);
+	choose_uuid(object, call->flag);
 	if (call->flag)
 		control_set_string(object->spec.facts, "flag", call->flag);
 	if (added)

@@ -19,7 +19,9 @@ static const struct control_param *const call_params = CONTROL_PARAMS(
 	CONTROL_PARAM("params", OBJECT, REQUIRED, "its parameters"));
 /* clang-format on */
 
-static int load_call(json_object *call, enum control_phase phase, int64_t version)
+int64_t control_state_loaded_version;
+
+static int load_call(json_object *call, enum control_phase phase)
 {
 	json_object *params = json_object_object_get(call, "params");
 	const struct control_method *method;
@@ -33,7 +35,7 @@ static int load_call(json_object *call, enum control_phase phase, int64_t versio
 		return rc;
 	rc = control_load_call(method->name, params, CONTROL_FROM_STATE, "the state file");
 	/* Version 1 could keep a call that had long lost its sense, and failed it at each start. */
-	if (rc == -ENODEV || (rc < 0 && rc != -ENOMEM && version == 1)) {
+	if (rc == -ENODEV || (rc < 0 && rc != -ENOMEM && control_state_loaded_version == 1)) {
 		core_log(CORE_LOG_WARNING, "the saved %s %s is forgotten: %s", method->name,
 			 control_json_text(params), core_error());
 		return 0;
@@ -43,7 +45,6 @@ static int load_call(json_object *call, enum control_phase phase, int64_t versio
 
 static int load_calls(json_object *root, int first, int last)
 {
-	int64_t version = control_get_int(root, CONTROL_STATE_KEY, 0);
 	int rc;
 
 	for (int phase = first; phase <= last; phase++) {
@@ -54,7 +55,7 @@ static int load_calls(json_object *root, int first, int last)
 			json_object *calls = json_object_object_get(subsystem, "config");
 
 			for (size_t i = 0; i < control_count(calls); i++)
-				if ((rc = load_call(control_item(calls, i), phase, version)) < 0)
+				if ((rc = load_call(control_item(calls, i), phase)) < 0)
 					return rc;
 		}
 	}
@@ -74,9 +75,10 @@ static void load_facts(struct control_object *object, json_object *nouns)
 		return;
 	}
 	control_merge(object->spec.facts, facts);
-	if (flag && control_get_string(object->spec.params, "uuid"))
-		control_set_string(object->spec.params, "uuid",
-				   control_get_string(object->spec.facts, "uuid"));
+	/* Its line in "namespaces" alone guards a flag's disk, so that an operator can remove it.
+	 */
+	if (flag)
+		control_unset(object->spec.facts, "need");
 	free(object->place);
 	object->place = NULL;
 }
@@ -119,6 +121,7 @@ static int check_version(json_object *root)
 {
 	int64_t version = control_get_int(root, CONTROL_STATE_KEY, CONTROL_STATE_VERSION);
 
+	control_state_loaded_version = version;
 	if (version < 1 || version > CONTROL_STATE_VERSION)
 		return core_fail(-ENOTSUP,
 				 "it has version %ld and this Ferrule reads 1 to %d, so use the "

@@ -137,6 +137,10 @@ static int try_out(struct control_call *call)
 	for (bool moved = true; moved;) {
 		moved = false;
 		FOREACH_HELD(object, call) {
+			/* It must have its chance to refuse. */
+			if (object->spec.removed && object->kind->stop_may_fail)
+				control_object_wait(object, UINT64_MAX);
+
 			enum control_action action = control_object_action(object);
 			bool is_own = is_new(object) || object->outdated || object->spec.removed;
 

@@ -368,6 +368,24 @@ int vhost_controller_delete(const char *name)
 	return rc;
 }
 
+int vhost_controller_abort(const char *name)
+{
+	pthread_mutex_lock(&vhost_lock);
+
+	struct vhost_controller *controller = find_open(name);
+
+	if (controller) {
+		controller->state = VHOST_CLOSING;
+		vhost_sessions_end(controller);
+		while (!is_unused(controller))
+			pthread_cond_wait(&vhost_controller_changed, &vhost_lock);
+	}
+	pthread_mutex_unlock(&vhost_lock);
+	if (controller)
+		finish_closing(controller);
+	return controller ? 0 : -ENODEV;
+}
+
 static void end_all_sessions(void)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);

@@ -115,9 +115,11 @@ static int bind_controller(const struct control_step *step)
 	return bdev ? vhost_controller_set_bdev(step->name, bdev) : 0;
 }
 
+/* A guest may have connected to the socket of a call that then failed. */
 static int stop_controller(const struct control_step *step)
 {
-	return vhost_controller_delete(step->name);
+	return step->may_refuse ? vhost_controller_delete(step->name)
+				: vhost_controller_abort(step->name);
 }
 
 static const struct control_kind controller_kind = {

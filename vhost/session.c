@@ -141,18 +141,6 @@ static bool await_work(struct vhost_session *session, struct letter **letter)
 	return true;
 }
 
-/* For `await_bdev`. */
-static int refresh_bdev(struct vhost_session *session)
-{
-	struct vhost_controller *controller = session->controller;
-	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_handle_get_bdev(controller->handle);
-
-	if (!bdev && controller->info.bdev_name[0] &&
-	    (bdev = bdev_find(controller->info.bdev_name)))
-		bdev_handle_set_bdev(controller->handle, bdev, VHOST_SWITCH_TIMEOUT_NS);
-	return vhost_device_refresh(&session->device);
-}
-
 static void report_guest(struct vhost_session *session, bool connected)
 {
 	const struct vhost_controller *controller = session->controller;
@@ -175,7 +163,7 @@ static int serve(struct vhost_session *session)
 
 	while (rc == 0 && await_work(session, &letter)) {
 		rc = letter ? vhost_message_handle(&session->device, &letter->message)
-			    : refresh_bdev(session);
+			    : vhost_device_refresh(&session->device);
 		if (letter)
 			discard(letter);
 		report_guest(session, session->device.has_guest);

@@ -72,6 +72,8 @@ int vhost_controller_set_bdev(const char *name, struct bdev *bdev);
 int vhost_controller_release_bdev(const char *name);
 /* -EBUSY while a front end is connected, or its requests are still draining. */
 int vhost_controller_delete(const char *name);
+/* Likewise, but it disconnects a front end, and waits for its requests. */
+int vhost_controller_abort(const char *name);
 
 #define VHOST_COALESCING_MAX_US 1000000
 #define VHOST_COALESCING_MIN_IOPS 100
