@@ -64,6 +64,8 @@ def test_a_domain_gains_and_loses_a_disk_and_outlives_the_server(programs, place
         # Only now, since libvirt 9.0 tells QEMU not to reconnect a hot-plugged disk.
         load = Load(guest, "boot")
         assert ctl.json("top", "--once")["disks"][0]["write_iops"] > 0
+        guest.save_and_restore()
+        load.advance()
         server.kill()
         start()
         assert load.finish() > 0

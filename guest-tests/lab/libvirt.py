@@ -97,9 +97,18 @@ class Domain(Guest):
         ET.SubElement(channel, "target", type="virtio", name="commands")
         libvirt.virsh("create", "--validate", libvirt.write("vm.xml", ET.tostring(root, "unicode")))
 
+        self._libvirt, self._name = libvirt, root.findtext("name")
         self._jobs = itertools.count()
         self.qemu = _Port(home / "port", home / "console")
         self._exchange(b"", "the boot", TIMEOUT)
+
+    def save_and_restore(self) -> None:
+        """Migrates it to a new QEMU, through a file."""
+        home = self._libvirt.home
+        self._libvirt.virsh("save", self._name, home / "saved")
+        self.qemu.stop()
+        self._libvirt.virsh("restore", home / "saved")
+        self.qemu = _Port(home / "port", home / "console")
 
     def stop(self) -> None:
         self.qemu.stop()
