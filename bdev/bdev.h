@@ -437,7 +437,7 @@ struct bdev_nvme_ctrlr_info {
 		struct nvme_ns_info ns;
 		struct bdev_nvme_multipath multipath;
 		unsigned routes; /* a mask of the `paths` that reach it */
-	} * disks;
+	} *disks;
 };
 
 /* Lists one controller (-ENODEV if there is none), or with NULL all of them, oldest first. */

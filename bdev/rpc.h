@@ -25,12 +25,13 @@ struct bdev_kind {
 	.stop = bdev_rpc_stop
 #define BDEV_UUID_PARAM CONTROL_PARAM("uuid", UUID, OPTIONAL, "its UUID; random by default")
 #define BDEV_NAME_PARAM CONTROL_PARAM("name", STRING, REQUIRED, "the bdev's name")
-#define BDEV_DELETE_METHOD(name_, kind_, ...)                                    \
-	{                                                                        \
-		.name = (name_), .plan = bdev_rpc_delete, .kind = &(kind_).kind, \
-		.help = "Deletes a bdev once its requests have ended.",          \
-		.params = CONTROL_PARAMS(BDEV_NAME_PARAM), __VA_ARGS__           \
-	}
+#define BDEV_DELETE_METHOD(name_, kind_, ...)                     \
+	{ .name = (name_),                                        \
+	  .plan = bdev_rpc_delete,                                \
+	  .kind = &(kind_).kind,                                  \
+	  .help = "Deletes a bdev once its requests have ended.", \
+	  .params = CONTROL_PARAMS(BDEV_NAME_PARAM),              \
+	  __VA_ARGS__ }
 
 bool bdev_rpc_offers(const struct control_object *object, const char *name);
 int bdev_rpc_stop(const struct control_step *step);

@@ -49,12 +49,17 @@ struct stack_channel {
 	struct stack_child children[STACK_DEPTH];
 };
 
-#define STACK_MODULE(module_name, product_name, submit_function)                               \
-	{                                                                                      \
-		.name = (module_name), .product = (product_name), .submit = (submit_function), \
-		.open_channel = stack_channel_open, .close_channel = stack_channel_close,      \
-		.map = stack_map, .unmap = stack_unmap, .begin_delete = stack_begin_delete,    \
-		.destroy = stack_destroy,                                                      \
+#define STACK_MODULE(module_name, product_name, submit_function) \
+	{                                                        \
+		.name = (module_name),                           \
+		.product = (product_name),                       \
+		.submit = (submit_function),                     \
+		.open_channel = stack_channel_open,              \
+		.close_channel = stack_channel_close,            \
+		.map = stack_map,                                \
+		.unmap = stack_unmap,                            \
+		.begin_delete = stack_begin_delete,              \
+		.destroy = stack_destroy,                        \
 	}
 
 /* Publishes a layer. Takes over `device`, from calloc(), which may be NULL. */

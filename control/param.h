@@ -34,11 +34,8 @@ struct control_param {
 	const char *const *choices;
 };
 
-#define CONTROL_PARAM(name_, type_, use_, ...)                                   \
-	{                                                                        \
-		.name = (name_), .type = CONTROL_##type_, .use = CONTROL_##use_, \
-		.help = __VA_ARGS__                                              \
-	}
+#define CONTROL_PARAM(name_, type_, use_, ...) \
+	{ .name = (name_), .type = CONTROL_##type_, .use = CONTROL_##use_, .help = __VA_ARGS__ }
 #define CONTROL_PARAMS(...) ((const struct control_param[]){ __VA_ARGS__, { 0 } })
 #define CONTROL_NO_PARAMS ((const struct control_param[]){ { 0 } })
 #define CONTROL_CHOICES(...) ((const char *const[]){ __VA_ARGS__, NULL })

@@ -228,20 +228,18 @@ static void put_metrics(struct control_page *page)
 	}
 }
 
-#define LOG_METHOD(name_, run_, help_, params_)                                                  \
-	{                                                                                        \
-		.name = (name_), .help = (help_), .run = (run_), .phase = CONTROL_PHASE_OPTIONS, \
-		.params = (params_)                                                              \
-	}
+#define LOG_METHOD(name_, run_, help_, params_) \
+	{ .name = (name_),                      \
+	  .help = (help_),                      \
+	  .run = (run_),                        \
+	  .phase = CONTROL_PHASE_OPTIONS,       \
+	  .params = (params_) }
 #define LEVEL_PARAMS    \
 	CONTROL_PARAMS( \
 		CONTROL_PARAM("level", CHOICE, REQUIRED, "a level such as NOTICE", log_levels))
 #define FLAG_PARAMS \
 	CONTROL_PARAMS(CONTROL_PARAM("flag", STRING, REQUIRED, "any name: the log has no parts"))
-#define IGNORED_METHOD(name_)                                                 \
-	{                                                                     \
-		.name = (name_), .help = "Tunes SPDK, and does nothing here." \
-	}
+#define IGNORED_METHOD(name_) { .name = (name_), .help = "Tunes SPDK, and does nothing here." }
 
 /* clang-format off */
 static const struct control_method methods[] = {

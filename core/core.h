@@ -23,7 +23,7 @@
 #define CORE_SEC (1000 * CORE_MSEC)
 
 #define CORE_ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
-#define CORE_CONTAINER_OF(ptr, type, member) ((type *)((char *)(ptr)-offsetof(type, member)))
+#define CORE_CONTAINER_OF(ptr, type, member) ((type *)((char *)(ptr) - offsetof(type, member)))
 #define CORE_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define CORE_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CORE_LIKELY(x) __builtin_expect(!!(x), 1)

@@ -20,7 +20,7 @@ struct nvme_iova_space {
 	struct nvme_iova_range {
 		uint64_t start;
 		uint64_t end; /* exclusive */
-	} * ranges;	      /* in order, and never touching */
+	} *ranges;	      /* in order, and never touching */
 	size_t count;
 };
 

@@ -22,7 +22,7 @@ static struct watch {
 	_Alignas(CORE_CACHE_LINE) atomic_uint edges; /* odd inside a write */
 	pthread_t thread;
 	unsigned last_seen;
-} * watches;
+} *watches;
 
 static __thread struct watch *own_watch;
 static pthread_t watchdog;

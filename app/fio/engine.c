@@ -3,12 +3,16 @@
 
 #include <optgroup.h>
 
-#define OPTION(field, option, other_name, text)                                               \
-	{                                                                                     \
-		.name = (option), .lname = (option), .alias = (other_name),                   \
-		.type = FIO_OPT_STR_STORE, .help = (text),                                    \
-		.off1 = offsetof(struct engine_options, field), .category = FIO_OPT_C_ENGINE, \
-		.group = FIO_OPT_G_INVALID,                                                   \
+#define OPTION(field, option, other_name, text)                 \
+	{                                                       \
+		.name = (option),                               \
+		.lname = (option),                              \
+		.alias = (other_name),                          \
+		.type = FIO_OPT_STR_STORE,                      \
+		.help = (text),                                 \
+		.off1 = offsetof(struct engine_options, field), \
+		.category = FIO_OPT_C_ENGINE,                   \
+		.group = FIO_OPT_G_INVALID,                     \
 	}
 #define IGNORED(option) OPTION(ignored, option, NULL, "Ignored; it sets up SPDK's engine")
 

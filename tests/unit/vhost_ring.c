@@ -26,7 +26,7 @@ static struct shared {
 	_Alignas(4) uint16_t used[2 + 4 * SIZE + 1];
 	_Alignas(64) char inflight[512];
 	char heap[0x10000];
-} * guest;
+} *guest;
 
 static struct vhost_memory *memory;
 static struct vhost_ring ring;

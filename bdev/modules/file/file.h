@@ -51,11 +51,15 @@ struct file_engine {
 	bool (*reap)(struct file_channel *channel);
 };
 
-#define FILE_MODULE(module_name, product_name)                                                   \
-	{                                                                                        \
-		.name = (module_name), .product = (product_name), .submit = file_channel_submit, \
-		.commit = file_channel_commit, .open_channel = file_channel_open,                \
-		.close_channel = file_channel_close, .destroy = file_destroy,                    \
+#define FILE_MODULE(module_name, product_name)       \
+	{                                            \
+		.name = (module_name),               \
+		.product = (product_name),           \
+		.submit = file_channel_submit,       \
+		.commit = file_channel_commit,       \
+		.open_channel = file_channel_open,   \
+		.close_channel = file_channel_close, \
+		.destroy = file_destroy,             \
 	}
 
 extern const struct file_engine file_aio_engine, file_uring_engine;

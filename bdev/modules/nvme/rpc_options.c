@@ -69,10 +69,7 @@ static void warn_once(bool no_timeouts, bool no_reconnection)
 
 int nvme_rpc_read_trid(json_object *params, struct nvme_transport_id *trid)
 {
-#define FIELD(name)                                   \
-	{                                             \
-#name, trid->name, sizeof(trid->name) \
-	}
+#define FIELD(name) { #name, trid->name, sizeof(trid->name) }
 	const struct {
 		const char *key;
 		char *text;
