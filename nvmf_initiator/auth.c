@@ -10,8 +10,8 @@
 #include <openssl/rand.h>
 #include <string.h>
 
+#include "nvmf_common/secret.h"
 #include "nvmf_initiator/auth.h"
-#include "nvmf_initiator/secret.h"
 
 #define SECURITY_PROTOCOL 0xe9010100 /* DH-HMAC-CHAP, with both specific fields 1 */
 #define DH_VALUE_MAX 1024

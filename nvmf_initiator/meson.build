@@ -9,7 +9,6 @@ nvmf_initiator_sources = files(
   'rdma_io.c',
   'rdma_memory.c',
   'rdma_queue.c',
-  'secret.c',
   'tcp.c',
   'tcp_receive.c',
   'tcp_send.c',
@@ -18,6 +17,7 @@ nvmf_initiator_sources = files(
 nvmf_initiator_dependencies = [
   core,
   nvme,
+  nvmf_common,
   dependency('libcrypto'),
   dependency('libibverbs'),
   dependency('libisal'),

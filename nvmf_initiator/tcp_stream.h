@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "nvmf_initiator/tcp_pdu.h"
+#include "nvmf_common/tcp_pdu.h"
 
 #define TCP_INPUT_SIZE (256 * CORE_KIB)
 #define TCP_OUTPUT_SIZE (128 * CORE_KIB)

@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "nvmf_initiator/secret.h"
+#include "nvmf_common/secret.h"
 #include "tests/unit/unit.h"
 
 #define NQN "nqn.2014-08.org.example:host"

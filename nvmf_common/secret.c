@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "nvmf_initiator/secret.h"
+#include "nvmf_common/secret.h"
 
 #define BLANKS " \t\r\n"
 #define BASE64 "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
