@@ -114,6 +114,16 @@ static uint64_t find_serial(const char *name, char found[CONTROL_NAME_MAX + 1])
 	return info.serial;
 }
 
+static bool has_type(const char *name, const char *type)
+{
+	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_find(name);
+	struct bdev_info info = { .module = "" };
+
+	if (bdev)
+		bdev_get_info(bdev, &info);
+	return strcmp(info.module, type) == 0;
+}
+
 static void hear(struct bdev_listener *self, const char *name, enum bdev_event event)
 {
 	control_objects_wake();
@@ -124,6 +134,7 @@ static struct bdev_listener listener = { .notify = hear };
 static int start(void)
 {
 	control_find_bdev = find_serial;
+	control_bdev_has_type = has_type;
 	bdev_listener_add(&listener);
 	return 0;
 }

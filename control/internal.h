@@ -60,6 +60,8 @@ json_object *control_setting_next_due(const struct control_object *object);
 #define CONTROL_LAYERS_MAX 64 /* deeper than any stack: layers may name each other in a circle */
 
 bool control_name_is_uuid(const char *name);
+/* Returns the serial number of the bdev of this name, if there is one and it is the provider's. */
+uint64_t control_provided_serial(const struct control_object *provider, const char *name);
 /* Returns the serial number of the bdev that `user` may bind to now, or 0. */
 uint64_t control_need_ready(const struct control_object *user, char found[CONTROL_NAME_MAX + 1]);
 /* From now on, `user` takes no bdev but the one that it has found. */

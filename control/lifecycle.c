@@ -16,6 +16,7 @@ struct work {
 	bool quiet;
 	struct control_step step;
 	struct control_call setting;
+	json_object *applied; /* that setting's mark, under the lock */
 	char need[CONTROL_NAME_MAX + 1];
 };
 
@@ -63,6 +64,8 @@ enum control_action control_object_action(const struct control_object *object)
 	/* An export keeps a bdev that has gone, which fails its requests, until one is back. */
 	if (object->outdated || (serial && serial != object->need_serial && may_retry))
 		return CONTROL_UPDATE;
+	if (object->error == -ENOMEM && !may_retry)
+		return CONTROL_REST;
 	return control_setting_next_due(object) ? CONTROL_APPLY : CONTROL_REST;
 }
 
@@ -77,7 +80,8 @@ static void take_setting(struct work *work)
 	    control_method_find(control_get_string(setting, "method"), &work->setting.method) < 0)
 		return;
 	work->setting.params = control_copy(json_object_object_get(setting, "params"));
-	control_set_int(setting, "applied", (int64_t)control_setting_due(object, setting));
+	work->applied = json_object_get(json_object_object_get(setting, "applied"));
+	json_object_set_int64(work->applied, (int64_t)control_setting_due(object, setting));
 	for (size_t i = 0; !work->setting.method->apply && i < control_count(object->spec.settings);
 	     i++)
 		if (control_item(object->spec.settings, i) == setting)
@@ -102,6 +106,8 @@ static void begin(struct work *work)
 	if (work->action == CONTROL_APPLY) {
 		take_setting(work);
 	} else if (work->action == CONTROL_STOP) {
+		/* A stop must not be given up for lack of memory. */
+		step->params = step->params ?: json_object_get(object->spec.params);
 		move(object, CONTROL_STOPPING);
 	} else {
 		object->need_serial = step->serial = control_need_ready(object, work->need);
@@ -154,6 +160,10 @@ static void end(struct work *work, int rc)
 			rc < 0 && object->kind->role == CONTROL_EXPORTS ? 0 : object->need_serial;
 	} else if (work->action == CONTROL_STOP) {
 		move(object, rc < 0 && work->step.may_refuse ? CONTROL_UP : CONTROL_WAITING);
+	} else if (rc == -ENOMEM) {
+		json_object_set_int64(work->applied, 0); /* so that it is tried again */
+	} else if (object->error == -ENOMEM) {
+		object->error = 0;
 	}
 	if (object->state != CONTROL_UP)
 		object->need_serial = 0;
@@ -161,6 +171,7 @@ static void end(struct work *work, int rc)
 		control_state_touch(); /* for the identity that it is now bound to */
 	json_object_put(work->step.params);
 	json_object_put(work->step.facts);
+	json_object_put(work->applied);
 	json_object_put(work->setting.params);
 	json_object_put(work->setting.result);
 	object->busy = false;
@@ -208,7 +219,6 @@ void control_object_act(struct control_object *object, enum control_action actio
 	*work = here;
 	begin(work);
 
-	/* A stop needs nothing but its name, and must not be given up. */
 	int rc = action == CONTROL_STOP ? 0 : control_json_check_memory();
 
 	if (rc == 0 && work != &here && core_thread_start(&thread, "object", run, work) == 0) {

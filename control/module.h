@@ -247,6 +247,8 @@ json_object *control_print_call(json_object *calls, const char *method, json_obj
  * or 0 if none has this name or UUID.
  */
 extern uint64_t (*control_find_bdev)(const char *name, char found[CONTROL_NAME_MAX + 1]);
+/* Likewise: whether there is such a bdev, of the module that is called `type`. */
+extern bool (*control_bdev_has_type)(const char *name, const char *type);
 
 /* Returns the object whose bdev this is or would be, and the bdev's own name; or NULL. */
 struct control_object *control_provider_find(struct control_call *call, const char *name,

@@ -15,6 +15,7 @@
 	"bdev %s is not the storage that it was; ferrulectl replace accepts other storage"
 
 uint64_t (*control_find_bdev)(const char *name, char found[CONTROL_NAME_MAX + 1]);
+bool (*control_bdev_has_type)(const char *name, const char *type);
 
 bool control_name_is_uuid(const char *name)
 {
@@ -46,10 +47,22 @@ struct control_object *control_provider_find(struct control_call *call, const ch
 		    !object->kind->offers(object, found))
 			continue;
 		control_call_meet(call, object);
-		if (!object->spec.removed && (!best || strcmp(object->name, found) == 0))
+		if (!object->spec.removed &&
+		    (!best || (strcmp(object->name, found) == 0 && strcmp(best->name, found) != 0)))
 			best = object;
 	}
 	return best;
+}
+
+/* While a namespace is away, any other bdev may take its name. */
+uint64_t control_provided_serial(const struct control_object *provider, const char *name)
+{
+	char found[CONTROL_NAME_MAX + 1];
+	uint64_t serial = control_find_bdev(name, found);
+
+	return !provider->kind->expects || control_bdev_has_type(name, provider->kind->type)
+		       ? serial
+		       : 0;
 }
 
 static const char *need_name(const struct control_object *user)
@@ -183,7 +196,7 @@ uint64_t control_need_ready(const struct control_object *user, char found[CONTRO
 	return provider && provider->state == CONTROL_UP && !provider->busy &&
 			       !control_setting_next_due(provider) &&
 			       !is_substitute(user, provider, found)
-		       ? serial
+		       ? control_provided_serial(provider, found)
 		       : 0;
 }
 

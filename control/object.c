@@ -292,8 +292,7 @@ void control_settings_drop(struct control_object *object, const char *bdev)
 uint64_t control_setting_due(const struct control_object *object, json_object *setting)
 {
 	const char *target = control_get_string(setting, "target");
-	char bdev[CONTROL_NAME_MAX + 1];
-	uint64_t serial = target ? control_find_bdev(target, bdev) : object->starts;
+	uint64_t serial = target ? control_provided_serial(object, target) : object->starts;
 
 	return serial != (uint64_t)control_get_int(setting, "applied", 0) ? serial : 0;
 }

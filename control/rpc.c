@@ -142,8 +142,8 @@ static int open_envelope(json_object *request, json_object **id, json_object **p
 	return control_params_check(envelope, request);
 }
 
-/* Returns the reply, or NULL for a notification that succeeded. */
-static json_object *answer(json_object *request)
+/* Returns the reply, which is NULL if memory ran out. A notification that succeeds is `silent`. */
+static json_object *answer(json_object *request, bool *silent)
 {
 	CONTROL_AUTO_PUT json_object *id = NULL;
 	CONTROL_AUTO_PUT json_object *params = NULL;
@@ -174,7 +174,7 @@ static json_object *answer(json_object *request)
 		return error_new(id, rc, NULL);
 	if (rc < 0)
 		return error_new(id, method->failure_code ?: rc, strerror(-rc));
-	if (!id)
+	if ((*silent = !id))
 		return NULL;
 
 	json_object *reply = reply_new(id);
@@ -189,9 +189,10 @@ static void answer_batch(struct client *client, json_object *batch)
 	bool opened = false;
 
 	for (size_t i = 0; i < json_object_array_length(batch) && client_wait(client, 0, 0); i++) {
-		json_object *reply = answer(json_object_array_get_idx(batch, i));
+		bool silent = false;
+		json_object *reply = answer(json_object_array_get_idx(batch, i), &silent);
 
-		if (reply) {
+		if (!silent) {
 			client_reply(client, opened ? "," : "[", reply, "");
 			opened = true;
 		}
@@ -203,17 +204,20 @@ static void answer_batch(struct client *client, json_object *batch)
 static void answer_request(struct client *client, json_object *request)
 {
 	json_object *id = json_object_object_get(request, "id");
-	json_object *reply = NULL;
+	json_object *reply;
+	bool silent = false;
 	size_t offset;
 
 	if (control_json_check_keys(client->buffer + client->start, client->parsed - client->start,
-				    &offset) < 0)
+				    &offset) < 0) {
 		reply = error_new(is_id(id) ? id : NULL, CONTROL_INVALID_REQUEST, NULL);
-	else if (json_object_is_type(request, json_type_array) && json_object_array_length(request))
+	} else if (json_object_is_type(request, json_type_array) && control_count(request)) {
 		answer_batch(client, request);
-	else
-		reply = answer(request);
-	if (reply)
+		return;
+	} else {
+		reply = answer(request, &silent);
+	}
+	if (!silent)
 		client_reply(client, "", reply, "\n");
 }
 

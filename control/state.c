@@ -13,6 +13,7 @@
 #include "control/internal.h"
 
 #define SPARE_BYTES (64 * CORE_KIB)
+#define BLOCK_BYTES (4 * CORE_KIB) /* what rounding may add to a file */
 #define SYNC_GRACE_NS (10 * CORE_SEC)
 
 static struct {
@@ -24,7 +25,8 @@ static struct {
 	/* Taken before the objects' lock, so that a newer print is never overwritten by an older.
 	 */
 	pthread_mutex_t lock;
-	int new_fd; /* the next file, with room reserved */
+	int new_fd;  /* the next file, with room reserved */
+	size_t size; /* of the last file that was written */
 	char *written;
 
 	pthread_t thread;
@@ -39,14 +41,21 @@ bool control_state_is_kept(void)
 
 /* ---- Writing ---- */
 
+/* Returns false only if there is no such room. */
+static bool reserve(size_t size)
+{
+	return fallocate(state.new_fd, FALLOC_FL_KEEP_SIZE, 0, (off_t)size) == 0 ||
+	       (errno != ENOSPC && errno != EDQUOT);
+}
+
 /* So that a full file system does not refuse the very call that would make room on it. */
-static void reserve_next_file(size_t size)
+static void open_next_file(void)
 {
 	core_close(&state.new_fd);
 	unlink(state.new_path);
 	state.new_fd = open(state.new_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-	if (state.new_fd >= 0 && size)
-		fallocate(state.new_fd, FALLOC_FL_KEEP_SIZE, 0, (off_t)(size + SPARE_BYTES));
+	if (state.new_fd >= 0 && !reserve(state.size + SPARE_BYTES))
+		reserve(state.size);
 }
 
 /* A crash at any point leaves the old file or the new one, whole. */
@@ -57,14 +66,21 @@ static int replace_file(const char *text)
 	if (size > CONTROL_FILE_MAX_MIB * CORE_MIB)
 		return -EFBIG;
 	if (state.new_fd < 0 || access(state.new_path, F_OK) < 0)
-		reserve_next_file(0);
+		open_next_file();
+	if (state.new_fd < 0)
+		return -errno;
+	/* The file may grow only if the room for the next can grow by as much. */
+	if (state.size && size > state.size && !reserve(2 * size - state.size + BLOCK_BYTES))
+		return -errno;
 
-	bool done = state.new_fd >= 0 && dprintf(state.new_fd, "%s\n", text) >= 0 &&
+	bool done = dprintf(state.new_fd, "%s\n", text) >= 0 &&
 		    ftruncate(state.new_fd, (off_t)size) == 0 && fsync(state.new_fd) == 0 &&
 		    rename(state.new_path, state.path) == 0 && fsync(state.directory_fd) == 0;
 	int rc = done ? 0 : -errno;
 
-	reserve_next_file(state.written ? CORE_MAX(size, strlen(state.written)) : size);
+	if (done)
+		state.size = size;
+	open_next_file();
 	return rc;
 }
 

@@ -1,5 +1,7 @@
 """Calls that overlap or fail late, and names that change hands."""
 
+import errno
+import json
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -103,3 +105,35 @@ def test_replacing_leaves_a_namesake_of_the_old_bdev_alone(without_flag):
     without_flag.rpc("ferrule_disk_replace", name="x", source="null:1M")
     assert without_flag.rpc("bdev_get_bdevs", name="a") == before
     assert served(without_flag) == {"x": "x"}
+
+
+@pytest.fixture
+def dead_target():
+    with socket.socket() as unanswering:
+        unanswering.bind(("127.0.0.1", 0))
+        address = {"trtype": "tcp", "traddr": "127.0.0.1", "subnqn": "nqn.2014-08.a:b"}
+        yield address | {"trsvcid": str(unanswering.getsockname()[1])}
+
+
+def test_namesake_of_an_absent_namespace_gets_neither_guest_nor_limit(serve, workdir, dead_target):
+    calls = {
+        "bdev_nvme_attach_controller": {"name": "r", **dead_target},
+        "bdev_set_qos_limit": {"name": "rn1", "rw_ios_per_sec": 1000},
+        "vhost_create_blk_controller": {"ctrlr": "x", "dev_name": "rn1"},
+    }
+    config = [{"method": method, "params": params} for method, params in calls.items()]
+    (workdir / "c.json").write_text(json.dumps({"subsystem": "bdev", "config": config}))
+    server = serve("-c", "c.json")
+    server.rpc("bdev_null_create", name="rn1", **NULL)
+    server.rpc("ferrule_state_sync")
+    assert server.rpc("bdev_get_bdevs")[0]["assigned_rate_limits"]["rw_ios_per_sec"] == 0
+    assert served(server) == {"x": None}
+
+
+def test_namespace_cannot_take_the_name_of_an_absent_image(serve, workdir, dead_target):
+    (workdir / "a.img").write_bytes(bytes(4096))
+    with serve(STATE) as server:
+        server.rpc("ferrule_disk_add", disk="a=a.img")
+    (workdir / "a.img").unlink()
+    error = failure(serve(STATE), "bdev_nvme_attach_controller", name="a", nsid=1, **dead_target)
+    assert error.code == -errno.EEXIST

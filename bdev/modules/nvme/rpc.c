@@ -221,6 +221,15 @@ static void name_path(const char *controller, const struct nvme_transport_id *tr
 			 trid->hostsvcid[0] ? ",hostsvcid=" : "", trid->hostsvcid);
 }
 
+/* With "nsid", its bdev takes its name, which a disk whose storage is away may still have. */
+static int add_controller(struct control_call *call, const char *name)
+{
+	bool names_bdev = json_object_object_get(call->params, "nsid") && !call->place;
+
+	return (names_bdev ? control_name_check(call, "bdev", name) : 0)
+		       ?: control_object_add(call, &controller_kind.kind, name, NULL);
+}
+
 static int plan_attach(struct control_call *call)
 {
 	const char *name = control_get_string(call->params, "name");
@@ -229,9 +238,8 @@ static int plan_attach(struct control_call *call)
 	char path_name[PATH_NAME_MAX];
 	struct nvme_transport_id trid;
 	int rc = read_address(call->params, &trid)
-			 ?: controller
-			    ? control_object_hold(call, controller)
-			    : control_object_add(call, &controller_kind.kind, name, NULL);
+			 ?: controller ? control_object_hold(call, controller)
+				       : add_controller(call, name);
 
 	name_path(name, &trid, path_name);
 	FOREACH_PATH(path, name) {

@@ -83,16 +83,9 @@ static int list_parts(struct control_call *call)
 	char name[BDEV_NAME_MAX + 1];
 
 	call->result = control_new_array();
-	for (unsigned i = 0; i < count_of(call->params) && bdev_split_name(base, i, name) == 0;
-	     i++) {
-		CORE_CLEANUP(bdev_put_at) struct bdev *part = bdev_find(name);
-		struct bdev_info info = { .module = "" };
-
-		if (part)
-			bdev_get_info(part, &info);
-		if (strcmp(info.module, "split") == 0)
+	for (unsigned i = 0; i < count_of(call->params) && bdev_split_name(base, i, name) == 0; i++)
+		if (control_bdev_has_type(name, "split"))
 			control_append_string(call->result, name);
-	}
 	return 0;
 }
 
