@@ -128,14 +128,21 @@ void bdev_channel_close(struct bdev_channel *channel);
 
 /*
  * A block that is written back for a partial write may land after the server has died, over any
- * later write to it. A *witness* keeps word of that danger where the next server will find it.
+ * later write to it.
  */
+enum bdev_danger {
+	BDEV_DANGER_NONE,
+	BDEV_DANGER_THIS_SERVER, /* it writes blocks back */
+	BDEV_DANGER_DEAD_SERVER, /* one's blocks may yet land */
+};
+
+/* A *witness* keeps word of the danger where the next server will find it. */
 struct bdev_witness {
 	/* On the reactor. It is told before any user of the bdev writes a block back. */
-	void (*tell)(struct bdev_witness *witness, bool danger);
+	void (*tell)(struct bdev_witness *witness, enum bdev_danger danger);
 
 	/* Owned by the layer. */
-	struct bdev_gate *gate;
+	struct bdev_witnesses *among;
 	LIST_ENTRY(bdev_witness) link;
 };
 

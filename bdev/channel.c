@@ -12,6 +12,13 @@ static void destroy(struct bdev_channel *channel)
 	free(channel);
 }
 
+static void relay_danger(void *arg)
+{
+	struct bdev_channel *channel = arg;
+
+	channel->bdev->module->relay_danger(channel->context, &channel->witnesses);
+}
+
 static int create(struct bdev *bdev, struct core_reactor *reactor, struct bdev_channel **created)
 {
 	struct bdev_channel *channel = core_alloc_lines(sizeof *channel);
@@ -36,6 +43,8 @@ static int create(struct bdev *bdev, struct core_reactor *reactor, struct bdev_c
 	pthread_mutex_unlock(&bdev->channels_lock);
 	if (channel->gate)
 		bdev_gate_start(channel->gate);
+	else if (bdev->module->relay_danger && !channel->deleted)
+		core_reactor_call(reactor, relay_danger, channel);
 	*created = channel;
 	return 0;
 }

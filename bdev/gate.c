@@ -34,7 +34,6 @@ struct bdev_gate {
 	unsigned held_count;
 	uint64_t fence_start_ns; /* 0: no fence */
 	struct core_timer fence_timer;
-	LIST_HEAD(, bdev_witness) witnesses;
 
 	struct bdev_range_port port;
 	struct bdev_io_queue waiting; /* for a slot */
@@ -48,34 +47,15 @@ static struct bdev_gate *gate_of(struct bdev_range_port *port)
 	return CORE_CONTAINER_OF(port, struct bdev_gate, port);
 }
 
-/* No range is granted until every gate is locking, so every witness has heard by then. */
-static void tell(struct bdev_witness *witness)
-{
-	witness->tell(witness, witness->gate->state == LOCKING || witness->gate->fence_start_ns);
-}
-
-void bdev_witness_move(struct bdev_witness *witness, struct bdev_channel *channel)
-{
-	if (witness->gate) {
-		LIST_REMOVE(witness, link);
-		if (!channel) /* its own blocks have landed; a dead server's may not have */
-			witness->tell(witness, witness->gate->fence_start_ns);
-	}
-	witness->gate = channel ? channel->gate : NULL;
-	if (witness->gate) {
-		LIST_INSERT_HEAD(&witness->gate->witnesses, witness, link);
-		tell(witness);
-	}
-}
-
+/* No range is granted until every gate is locking, so every witness has been told by then. */
 static void update_channel(struct bdev_gate *gate)
 {
-	struct bdev_witness *witness;
+	enum bdev_danger own = gate->state == LOCKING ? BDEV_DANGER_THIS_SERVER : BDEV_DANGER_NONE;
 
 	bdev_io_set_gated(gate->channel, gate->state != OPEN || gate->fence_start_ns,
 			  gate->state == DRAINING);
-	LIST_FOREACH(witness, &gate->witnesses, link)
-		tell(witness);
+	bdev_witnesses_tell(&gate->channel->witnesses,
+			    gate->fence_start_ns ? BDEV_DANGER_DEAD_SERVER : own);
 }
 
 /* ---- Locking ---- */
@@ -235,10 +215,16 @@ void bdev_expect_late_blocks(struct bdev *bdev, uint64_t since_ns)
 {
 	struct bdev_channel *channel;
 
-	if (!bdev->fence_ns || bdev->limits.device_block_size == BDEV_SECTOR_SIZE)
+	if (!bdev->fence_ns)
 		return;
 
 	CORE_LOCK_SCOPE(&bdev->control_lock);
+
+	if (bdev->limits.device_block_size == BDEV_SECTOR_SIZE) {
+		if (bdev->base)
+			bdev_expect_late_blocks(bdev->base, since_ns);
+		return;
+	}
 	bdev->fence_start_ns = CORE_MAX(bdev->fence_start_ns, since_ns);
 	LIST_FOREACH(channel, &bdev->channels, link)
 		core_reactor_call(channel->reactor, adopt_fence, channel->gate);

@@ -110,6 +110,7 @@ struct bdev_channel {
 	struct bdev_lane lanes[2];
 	struct bdev_gate *gate;		    /* NULL if the device's blocks are sectors */
 	uint64_t gate_masks[BDEV_OP_COUNT]; /* the offsets and lengths that go there */
+	struct bdev_witnesses witnesses;
 
 	/* Under the bdev's control lock. */
 	struct core_reactor *reactor;

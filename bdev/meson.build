@@ -10,6 +10,7 @@ bdev_sources = files(
   'stack.c',
   'stats.c',
   'throttle.c',
+  'witness.c',
 )
 bdev_dependencies = [core, dependency('uuid')]
 # What knows the control plane is a library apart, which the data path's tests do without.

@@ -23,9 +23,22 @@ struct bdev_limits {
 	 * same.
 	 */
 	uint32_t device_block_size;
+	/*
+	 * The module sees any multiple of a sector. A layer that passes these on leaves them to the
+	 * lock of its base, which orders them with those of the base's other layers.
+	 */
+	bool takes_sectors;
 	/* How long a dead server's write may still land, at first. A layer has its base's. */
 	uint64_t fence_ns;
 };
+
+/* Those of one channel. */
+struct bdev_witnesses {
+	enum bdev_danger danger;
+	LIST_HEAD(, bdev_witness) list;
+};
+
+void bdev_witnesses_tell(struct bdev_witnesses *witnesses, enum bdev_danger danger);
 
 struct bdev_module {
 	const char *name;
@@ -43,6 +56,8 @@ struct bdev_module {
 	/* Optional. Runs once after each batch of submits: the place for a doorbell or system call.
 	 */
 	void (*commit)(void *channel);
+	/* For a layer that passes sectors on: from now, tell these of the danger on its base. */
+	void (*relay_danger)(void *channel, struct bdev_witnesses *witnesses);
 
 	/* On control threads, never two at once for one bdev. All but `destroy` are optional. */
 

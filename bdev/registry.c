@@ -170,7 +170,9 @@ static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
 	limits->max_zeroes = CORE_MIN(limits->max_zeroes ?: UINT64_MAX, RANGE_MAX);
 	limits->max_segments = limits->max_segments ?: UINT16_MAX;
 	limits->alignment = limits->alignment ?: 1;
-	limits->device_block_size = CORE_MAX(limits->device_block_size, info->block_size);
+	limits->device_block_size = limits->takes_sectors
+					    ? BDEV_SECTOR_SIZE
+					    : CORE_MAX(limits->device_block_size, info->block_size);
 }
 
 static void raise_fence_locked(struct bdev *bdev, uint64_t fence_ns)

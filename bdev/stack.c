@@ -109,6 +109,23 @@ void stack_channel_close(void *device, void *opened)
 	free(channel);
 }
 
+static void relay(struct bdev_witness *witness, enum bdev_danger danger)
+{
+	struct stack_channel *channel =
+		CORE_CONTAINER_OF(witness, struct stack_channel, base.witness);
+
+	bdev_witnesses_tell(channel->witnesses, danger);
+}
+
+void stack_relay_danger(void *opened, struct bdev_witnesses *witnesses)
+{
+	struct stack_channel *channel = opened;
+
+	channel->witnesses = witnesses;
+	channel->base.witness.tell = relay;
+	bdev_witness_move(&channel->base.witness, channel->base.channel);
+}
+
 int stack_map(void *device, struct core_dma_region *region)
 {
 	return bdev_handle_map(((struct stack_device *)device)->base, region);
@@ -199,6 +216,8 @@ int stack_create(const struct stack_layer *layer, struct stack_device *device, c
 		definition.info.base_offset = device->offset;
 		definition.info.size = device->size ?: definition.info.size;
 		definition.keeps_size = device->size != 0;
+		/* A part has blocks of its own, and locks them at no cost to the other parts. */
+		definition.limits.takes_sectors = device->size == 0;
 		if (device->offset % definition.info.physical_block_size)
 			definition.info.physical_block_size = 0;
 		device->block_size = definition.info.block_size;

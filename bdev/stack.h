@@ -42,9 +42,10 @@ struct stack_channel {
 	LIST_ENTRY(stack_channel) link;
 
 	/* Owned by the reactor. */
-	struct bdev_io *idle;	      /* children, linked through `next` */
-	struct bdev_io_queue waiting; /* for a child, or for the handle to resume */
-	bool direct;		      /* the handle is not quiesced, and needs no copying */
+	struct bdev_io *idle;		  /* children, linked through `next` */
+	struct bdev_io_queue waiting;	  /* for a child, or for the handle to resume */
+	bool direct;			  /* the handle is not quiesced, and needs no copying */
+	struct bdev_witnesses *witnesses; /* of the layer's own channel */
 	uint8_t *block;
 	struct stack_child children[STACK_DEPTH];
 };
@@ -60,6 +61,7 @@ struct stack_channel {
 		.unmap = stack_unmap,                            \
 		.begin_delete = stack_begin_delete,              \
 		.destroy = stack_destroy,                        \
+		.relay_danger = stack_relay_danger,              \
 	}
 
 /* Publishes a layer. Takes over `device`, from calloc(), which may be NULL. */
@@ -79,6 +81,7 @@ void stack_destroy(void *device);
 
 int stack_channel_open(void *device, struct core_reactor *reactor, void **opened);
 void stack_channel_close(void *device, void *opened);
+void stack_relay_danger(void *opened, struct bdev_witnesses *witnesses);
 /* Passes the request to the base. It uses `next`, and leaves `scratch` to the layer. */
 void stack_forward(struct stack_channel *channel, struct bdev_io *io);
 /* The `submit` of a layer that forwards everything. */

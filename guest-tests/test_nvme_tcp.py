@@ -334,8 +334,11 @@ def test_late_read_modify_write_of_a_killed_server_undoes_no_other_write(remote,
         remote.start(QUICK)
         remote.attach()
         remote.server.rpc("bdev_error_create", base_name="rn2")
+        # The part reads and writes back, where the error layer can come between the two.
+        remote.server.rpc("bdev_split_create", base_bdev="EE_rn2", split_count=1)
         for name in "vm", "twin":
-            remote.server.rpc("vhost_create_blk_controller", ctrlr=name, dev_name="EE_rn2")
+            remote.server.rpc("bdev_passthru_create", name=name, base_bdev_name="EE_rn2p0")
+            remote.server.rpc("vhost_create_blk_controller", ctrlr=name, dev_name=name)
 
     def inject(io_type, error_type):
         fault = {"name": "EE_rn2", "io_type": io_type, "error_type": error_type, "num": 1}

@@ -58,6 +58,15 @@ def test_guest_that_takes_neither_block_size_nor_flush_writes_sectors(rig):
     assert disk.read(0, SECTOR) == sectors(b"a")
 
 
+def test_error_layer_corrupts_one_byte_of_a_partial_write(rig):
+    export = rig.export("aio", block_size=4096, faults=True)
+    fault = {"io_type": "write", "error_type": "corrupt_data", "corrupt_offset": 513}
+    rig.rpc("bdev_error_inject_error", name=export.top, corrupt_value=3, **fault)
+    export.attach().write(SECTOR, sectors(b"aa"))
+    expected = sectors(b"\0a") + b"ab" + b"a" * 510 + sectors(bytes(7))
+    assert export.image.read_bytes()[: len(expected)] == expected
+
+
 def test_two_exports_of_one_bdev_share_blocks(rig):
     export = rig.export("aio", block_size=4096, delay_us=1000)
     rig.rpc("vhost_create_blk_controller", ctrlr="twin", dev_name=export.top)
@@ -70,6 +79,23 @@ def test_two_exports_of_one_bdev_share_blocks(rig):
         assert [request.status for disk in disks for request in disk.drain()] == [Status.OK] * 64
     wait_for(lambda: not rig.rpc("vhost_get_controllers", name="twin")[0]["sessions"])
     rig.rpc("vhost_delete_controller", ctrlr="twin")
+    assert_same(export.image.read_bytes()[: len(data)], data, "the image")
+
+
+@pytest.mark.parametrize("layer", ["passthru", "error"])
+def test_exports_of_two_layers_on_one_bdev_share_blocks(own_rig, layer):
+    export = own_rig.export("aio", block_size=4096, delay_us=1000)
+    if layer == "passthru":
+        own_rig.rpc("bdev_passthru_create", base_bdev_name=export.name, name=f"EE_{export.name}")
+    else:
+        own_rig.rpc("bdev_error_create", base_name=export.name)
+    own_rig.rpc("vhost_create_blk_controller", ctrlr="twin", dev_name=f"EE_{export.name}")
+    data = os.urandom(64 * SECTOR)
+    with Disk(own_rig.server.socket("twin")) as twin:
+        disks = export.attach(), twin
+        for number in range(64):
+            disks[number % 2].submit(Op.WRITE, number * SECTOR, data[number * SECTOR :][:SECTOR])
+        assert [request.status for disk in disks for request in disk.drain()] == [Status.OK] * 64
     assert_same(export.image.read_bytes()[: len(data)], data, "the image")
 
 
@@ -88,7 +114,7 @@ def test_stalled_partial_write_delays_no_other_disk_and_ends_with_its_bdev(rig):
 
 @pytest.mark.parametrize("stalled", ["read", "write"])
 def test_kill_in_the_middle_of_a_read_modify_write(own_rig, stalled):
-    export = own_rig.export("uring", block_size=4096, faults=True)
+    export = own_rig.export("uring", block_size=4096, faults=True, split=True)
     disk = export.attach(2)
     disk.write(0, sectors(b"aaaaaaaa"))
     disk.write(SECTOR, sectors(b"b"))

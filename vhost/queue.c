@@ -255,11 +255,11 @@ static bool storage_is_idle(struct bdev_handle_channel *storage)
 	return CORE_CONTAINER_OF(storage, struct vhost_queue, storage)->in_flight == 0;
 }
 
-static void note_late_blocks(struct bdev_witness *witness, bool danger)
+static void note_late_blocks(struct bdev_witness *witness, enum bdev_danger danger)
 {
 	struct vhost_queue *queue = CORE_CONTAINER_OF(witness, struct vhost_queue, storage.witness);
 
-	vhost_inflight_note_late_blocks(&queue->ring.inflight, danger);
+	vhost_inflight_note_late_blocks(&queue->ring.inflight, danger != BDEV_DANGER_NONE);
 }
 
 static void adopt_setup(void *arg)

@@ -25,7 +25,11 @@ def proc_status(directory):
 
 
 class Export:
-    """A bdev and its controller. With faults=True or a delay, a layer lies between the two."""
+    """A bdev and its controller. With faults=True or a delay, a layer lies between the two.
+
+    With split=True the controller serves a split of one part on top of that. The part does its own
+    read-modify-write, so the layer sees each step. It is for a rig that is not cleared.
+    """
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class Export:
         block_size=512,
         faults=False,
         delay_us=0,
+        split=False,
         bdev=None,
         **controller,
     ):
@@ -59,7 +64,9 @@ class Export:
             layer = {"name": self.top, "base_bdev_name": name}
             layer |= {f"{kind}_latency": delay_us for kind in kinds}
             self._calls.append(("bdev_delay_create", layer))
-        controller |= {"ctrlr": name, "dev_name": self.top}
+        if split:
+            self._calls.append(("bdev_split_create", {"base_bdev": self.top, "split_count": 1}))
+        controller |= {"ctrlr": name, "dev_name": self.top + ("p0" if split else "")}
         self._calls.append(("vhost_create_blk_controller", controller))
 
     def create(self):

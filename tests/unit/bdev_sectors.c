@@ -287,7 +287,8 @@ UNIT_TEST(test_requests_that_share_blocks_on_two_reactors_match_the_model)
 		device.cannot_zero = unit_random(2);
 		CU_ASSERT_EQUAL(bdev_delay_create("slow", "disk", (uuid_t){ 0 }, &latencies), 0);
 		CU_ASSERT_EQUAL(bdev_qos_set(top, rates, NULL), 0);
-		open_disks(top);
+		unit_disk_open(&disks[0], top, 0);
+		unit_disk_open(&disks[1], i % 3 ? "slow" : "disk", 1);
 		run_trials(500, block / SECTOR);
 		close_and_delete();
 	}

@@ -64,7 +64,8 @@ static void patch_done(struct error_channel *channel, int status)
 static void patch_start(struct error_channel *channel)
 {
 	const struct bdev_io *io = channel->to_patch.head;
-	uint32_t size = channel->stack.device->block_size;
+	uint32_t block_size = channel->stack.device->block_size;
+	uint32_t size = (io->offset | io->length) % block_size ? BDEV_SECTOR_SIZE : block_size;
 	uint64_t target = io->scratch[CORRUPT_OFFSET], start = target - target % size;
 	uint8_t *block = channel->stack.block;
 
