@@ -336,10 +336,47 @@ static int add_path(struct bdev_nvme_ctrlr *controller, const struct bdev_nvme_o
 	return rc;
 }
 
+/* Disks that each take a namespace of one drive attach in turn, or none would find a path to share.
+ */
+struct turn {
+	const char *drive; /* NULL for a remote target */
+	LIST_ENTRY(turn) link;
+};
+
+static LIST_HEAD(, turn) turns;
+static pthread_cond_t turn_ended = PTHREAD_COND_INITIALIZER;
+
+static void turn_take(struct turn *turn, const struct nvme_transport_id *trid)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+
+	if (*trid->subnqn)
+		return;
+	for (struct turn *other = LIST_FIRST(&turns); other;) {
+		bool is_ahead = strcmp(other->drive, trid->traddr) == 0;
+
+		if (is_ahead)
+			pthread_cond_wait(&turn_ended, &bdev_nvme_lock);
+		other = is_ahead ? LIST_FIRST(&turns) : LIST_NEXT(other, link);
+	}
+	turn->drive = trid->traddr;
+	LIST_INSERT_HEAD(&turns, turn, link);
+}
+
+static void turn_end(struct turn *turn)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+
+	if (turn->drive)
+		LIST_REMOVE(turn, link);
+	pthread_cond_broadcast(&turn_ended);
+}
+
 int bdev_nvme_attach(const struct bdev_nvme_options *given)
 {
 	CORE_CLEANUP(controller_put_at) struct bdev_nvme_ctrlr *controller = NULL;
 	struct bdev_nvme_options options = *given;
+	CORE_CLEANUP(turn_end) struct turn turn = { 0 };
 	struct bdev_nvme_path *path;
 	int rc;
 
@@ -348,9 +385,11 @@ int bdev_nvme_attach(const struct bdev_nvme_options *given)
 				 options.name, NAME_ROOM);
 	if (options.mode != BDEV_NVME_MULTIPATH)
 		options.multipath = (struct bdev_nvme_multipath){ 0 };
+	if ((rc = nvme_options_normalize(&options.path)) < 0)
+		return rc;
+	turn_take(&turn, &options.path.trid);
 	/* Checked before connecting, and again after, as nothing is locked meanwhile. */
-	if ((rc = nvme_options_normalize(&options.path)) < 0 ||
-	    (rc = controller_find_or_create(&options, &controller)) < 0 ||
+	if ((rc = controller_find_or_create(&options, &controller)) < 0 ||
 	    (rc = check_new_path(controller, &options)) < 0 ||
 	    (rc = path_open(&options, &path)) < 0)
 		return rc;
