@@ -14,6 +14,7 @@
 
 #include "app/json_strict.h"
 #include "app/modules.h"
+#include "bdev/modules/memory/memory.h"
 #include "control/internal.h"
 #include "tests/fuzz/fuzz.h"
 #include "vhost/rpc.h"

@@ -11,6 +11,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "bdev/modules/memory/memory.h"
 #include "tests/fuzz/fuzz.h"
 #include "vhost/messages.h"
 #include "vhost/notify.h"

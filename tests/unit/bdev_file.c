@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "bdev/modules/file/file.h"
 #include "tests/unit/bdev_support.h"
 #include "tests/unit/image.h"
 

@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
+#include "bdev/modules/file/file.h"
 #include "tests/unit/bdev_support.h"
 #include "tests/unit/image.h"
 

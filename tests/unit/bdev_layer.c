@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "bdev/module.h"
+#include "bdev/modules/memory/memory.h"
 #include "tests/unit/bdev_support.h"
 
 #define DISK_SIZE (8 * CORE_MIB)

@@ -7,6 +7,7 @@
 
 #include "bdev/handle.h"
 #include "bdev/module.h"
+#include "bdev/modules/fault/fault.h"
 #include "tests/unit/bdev_support.h"
 
 #define SECTOR BDEV_SECTOR_SIZE

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bdev/modules/fault/fault.h"
+#include "bdev/modules/memory/memory.h"
 #include "tests/unit/bdev_support.h"
 
 #define HOUR (3600 * CORE_SEC)

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "bdev/modules/memory/memory.h"
 #include "nvme/iommu.h"
 #include "tests/unit/bdev_support.h"
 

@@ -9,6 +9,7 @@
 #include <time.h>
 
 #include "bdev/bdev.h"
+#include "bdev/modules/nvme/nvme.h"
 #include "tests/unit/nvme_sim.h"
 
 #define DEPTH 128

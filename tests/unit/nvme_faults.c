@@ -3,6 +3,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "bdev/modules/fault/fault.h"
+#include "bdev/modules/nvme/nvme.h"
 #include "tests/unit/nvme_rig.h"
 
 #define SHORT_NS (100 * CORE_MSEC)

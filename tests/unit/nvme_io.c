@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bdev/modules/nvme/nvme.h"
 #include "tests/unit/nvme_rig.h"
 
 static void compare_with_model(struct rig *rig)

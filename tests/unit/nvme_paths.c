@@ -2,6 +2,8 @@
 #include <errno.h>
 #include <string.h>
 
+#include "bdev/modules/fault/fault.h"
+#include "bdev/modules/nvme/nvme.h"
 #include "tests/unit/nvme_rig.h"
 
 #define PATH_ERROR (NVME_SCT_PATH << NVME_SCT_SHIFT | NVME_SC_ANA_INTERNAL_PATH_ERROR)

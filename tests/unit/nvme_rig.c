@@ -1,4 +1,5 @@
 #include "tests/unit/nvme_rig.h"
+#include "bdev/modules/nvme/nvme.h"
 
 #include <stdatomic.h>
 #include <stdio.h>

@@ -1,6 +1,7 @@
 /* A simulated controller with the driver and the nvme bdev on top, and a load to put on them. */
 #pragma once
 
+#include "bdev/modules/nvme/nvme.h"
 #include "tests/unit/bdev_support.h"
 #include "tests/unit/nvme_sim.h"
 

@@ -10,6 +10,8 @@
 #include <unistd.h>
 
 #include "app/perf/target.h"
+#include "bdev/modules/fault/fault.h"
+#include "bdev/modules/memory/memory.h"
 #include "bdev/stack.h"
 #include "tests/unit/unit.h"
 #include "vhost/vhost.h"

@@ -1,6 +1,7 @@
 /* The delay layer: holds back the completions of reads and writes. */
 #include <stdlib.h>
 
+#include "bdev/modules/fault/fault.h"
 #include "bdev/stack.h"
 
 enum { READ_MEAN, READ_P99, WRITE_MEAN, WRITE_P99, CLASS_COUNT };

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bdev/modules/fault/fault.h"
 #include "bdev/stack.h"
 
 /* Words of a request's scratch space. */

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "bdev/modules/fault/fault.h"
 #include "bdev/rpc.h"
 
 #define LATENCY_MAX_US (3600 * CORE_SEC / CORE_USEC)

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bdev/modules/file/file.h"
+#include "bdev/modules/file/internal.h"
 
 #define DEPTH 128
 /* The kernel makes room for twice the events that it charges to fs.aio-max-nr. */

@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "bdev/modules/file/file.h"
+#include "bdev/modules/file/internal.h"
 
 unsigned file_drive_sector(const struct statx *status)
 {

@@ -1,5 +1,5 @@
 /* Opens a file or block device as a bdev, and finds its geometry. */
-#include "bdev/modules/file/file.h"
+#include "bdev/modules/file/internal.h"
 
 #include <errno.h>
 #include <fcntl.h>

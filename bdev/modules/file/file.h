@@ -1,83 +1,23 @@
-/* What the aio and uring bdevs share: everything but the engine that moves the data. */
+/* Files and block devices. A zero UUID asks for a random one. */
 #pragma once
 
-#include "bdev/module.h"
+#include "bdev/bdev.h"
 
-struct file_engine;
-struct statx;
-
-struct file_device {
-	const struct file_engine *engine;
-	char *path;
-	int fd;	      /* carries all I/O, so its locks last as long as any request */
-	int alive_fd; /* carries none, so its lock ends with the process; or -1 */
-	int claim_fd; /* holds a block device against mounting; or -1 */
-	bool is_block;
+/* aio and uring serve a file or a block device. */
+struct bdev_file_options {
+	const char *name;
+	uuid_t uuid;
+	const char *path;
+	uint32_t block_size; /* 0: the device's own, or 512 for a file */
 	bool read_only;
-	bool use_engine; /* atomic: the file takes direct I/O with RWF_NOWAIT */
-	uint32_t block_size;
-	uint32_t
-		alignment; /* of direct I/O, in the file and in memory; 0: the page cache is used */
-	struct core_workers *workers;
-	struct core_ratelimit log_limit;
-
-	/* For workers. One sync runs at a time, because the kernel reports an error only once. */
-	pthread_mutex_t sync_lock;
-	uint64_t syncs_begun; /* atomic */
-	bool sync_failed;
+	bool allow_mounted; /* serve a block device that the host has mounted or otherwise holds */
+	bool allow_shared;  /* write an image that another server writes, as a migration does */
+	bool (*stopping)(void); /* optional: true ends the wait for a dead server's writes */
 };
 
-/* The start of an engine's channel. Owned by its reactor. */
-struct file_channel {
-	struct core_poller poller; /* its `fd` is an eventfd for the engine to signal */
-	struct file_device *file;
-	unsigned in_engine;
-	struct bdev_io_queue waiting; /* for room in the engine */
-};
-
-/* An engine does only reads and writes, and only with RWF_NOWAIT. */
-struct file_engine {
-	struct bdev_module module;
-	size_t channel_size;
-	unsigned depth;
-
-	/* On control threads. `open` may set the poller's `arm` and `disarm`. */
-	int (*open)(struct file_channel *channel);
-	void (*close)(struct file_channel *channel);
-
-	/* On the reactor. Each request that is queued ends in file_channel_finish(). */
-	void (*queue)(struct file_channel *channel, struct bdev_io *io);
-	void (*commit)(struct file_channel *channel);
-	bool (*reap)(struct file_channel *channel);
-};
-
-#define FILE_MODULE(module_name, product_name)       \
-	{                                            \
-		.name = (module_name),               \
-		.product = (product_name),           \
-		.submit = file_channel_submit,       \
-		.commit = file_channel_commit,       \
-		.open_channel = file_channel_open,   \
-		.close_channel = file_channel_close, \
-		.destroy = file_destroy,             \
-	}
-
-extern const struct file_engine file_aio_engine, file_uring_engine;
-
-int file_create(const struct file_engine *engine, const struct bdev_file_options *options);
-void file_destroy(void *device);
-
-/* The sector of the drive that holds a file; 0 if there is no one drive, as for btrfs or NFS. */
-unsigned file_drive_sector(const struct statx *status);
-/* Sets `alignment` and `use_engine`. `sector` is the block device's own, or the above. */
-int file_choose_direct(struct file_device *file, const struct statx *status, unsigned sector);
-
-/* Applies the guards, takes the locks, and waits for the I/O of dead servers to end. */
-int file_guard(struct file_device *file, const struct bdev_file_options *options);
-
-int file_channel_open(void *device, struct core_reactor *reactor, void **opened);
-void file_channel_close(void *device, void *opened);
-void file_channel_submit(void *opened, struct bdev_io *io);
-void file_channel_commit(void *opened);
-/* `result` is a count of bytes or a negative errno; -EAGAIN sends the request to a worker. */
-void file_channel_finish(struct file_channel *channel, struct bdev_io *io, long result);
+int bdev_aio_create(const struct bdev_file_options *options);
+int bdev_uring_create(const struct bdev_file_options *options);
+/* Takes up the file's current size. `module` is "aio" or "uring". */
+int bdev_file_rescan(const char *name, const char *module);
+/* Lengthens an image, and never shortens one. */
+int bdev_file_grow(const char *name, const char *module, uint64_t size);

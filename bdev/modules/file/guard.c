@@ -14,7 +14,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "bdev/modules/file/file.h"
+#include "bdev/modules/file/internal.h"
 
 #define QEMU_WRITES 101
 #define QEMU_FORBIDS_WRITES 201

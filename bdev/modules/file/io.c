@@ -8,7 +8,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "bdev/modules/file/file.h"
+#include "bdev/modules/file/internal.h"
 
 /* Lives in a request's scratch space. */
 struct __attribute__((may_alias)) file_job {

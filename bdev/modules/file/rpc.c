@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <stdio.h>
 
+#include "bdev/modules/file/file.h"
 #include "bdev/modules/file/format.h"
 #include "bdev/rpc.h"
 

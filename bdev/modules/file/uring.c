@@ -6,7 +6,7 @@
 #include <liburing.h>
 #include <string.h>
 
-#include "bdev/modules/file/file.h"
+#include "bdev/modules/file/internal.h"
 
 /* Small rings, because kernels may charge them to RLIMIT_MEMLOCK. */
 #define BATCH 64

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "bdev/modules/memory/memory.h"
+#include "bdev/modules/memory/internal.h"
 
 /* Copies run on the reactor, so a long one is done in pieces, between other disks' requests. */
 #define MAX_COPY (128 * CORE_KIB)

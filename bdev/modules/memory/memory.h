@@ -1,7 +1,20 @@
-/* What the null and malloc modules share. */
+/* Null and RAM disks. A zero UUID asks for a random one. */
 #pragma once
 
-#include "bdev/module.h"
+#include "bdev/bdev.h"
 
-/* Fills in a definition's `info`. */
-int bdev_memory_describe(const struct bdev_memory_options *options, struct bdev_info *info);
+/* null discards writes, and completes reads without touching the buffer. malloc is a RAM disk. */
+struct bdev_memory_options {
+	const char *name;
+	uuid_t uuid;
+	uint64_t num_blocks;
+	uint32_t block_size;
+	uint32_t physical_block_size; /* 0: the block size */
+	uint32_t optimal_io_size;
+	int numa_node; /* -1: any */
+};
+
+int bdev_null_create(const struct bdev_memory_options *options);
+/* It can only grow. */
+int bdev_null_resize(const char *name, uint64_t size);
+int bdev_malloc_create(const struct bdev_memory_options *options);

@@ -1,7 +1,7 @@
 /* The null disk: it keeps nothing, and so shows what the server itself costs. */
 #include <errno.h>
 
-#include "bdev/modules/memory/memory.h"
+#include "bdev/modules/memory/internal.h"
 
 static void null_submit(void *channel, struct bdev_io *io)
 {

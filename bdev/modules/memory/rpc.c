@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <stdio.h>
 
+#include "bdev/modules/memory/memory.h"
 #include "bdev/rpc.h"
 
 static int start_memory(const struct control_step *step,

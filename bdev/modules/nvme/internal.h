@@ -7,6 +7,7 @@
 #pragma once
 
 #include "bdev/module.h"
+#include "bdev/modules/nvme/nvme.h"
 
 #define BDEV_NVME_MAX_PATHS 16
 

@@ -1,6 +1,7 @@
 /* What the NVMe methods share. */
 #pragma once
 
+#include "bdev/modules/nvme/nvme.h"
 #include "bdev/rpc.h"
 
 #define NVME_RPC_AUTO_LIST CORE_CLEANUP(nvme_rpc_list_free_at)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bdev/modules/split/split.h"
 #include "bdev/rpc.h"
 
 static unsigned count_of(json_object *params)

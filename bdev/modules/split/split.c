@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bdev/modules/split/split.h"
 #include "bdev/stack.h"
 
 /* SPDK derives the UUIDs of parts in this name space, and a part must keep its UUID on moving. */
