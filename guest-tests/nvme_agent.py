@@ -38,6 +38,7 @@ class Agent:
 
     def start(self, *args, prefix=()):
         self.server = Server(self.directory, *args, prefix=prefix)
+        self.server.wait_until_started()
 
     def end(self):
         """Stops the server, which must exit cleanly, and returns its log."""

@@ -220,7 +220,8 @@ def test_copy_pins_none_of_the_guest(machine, agent):
 def test_a_generated_config_attaches_every_bound_drive(machine, agent):
     machine.guest.run(f"{TOOL} config >/run/drives.json")
     agent.start("-c", "/run/drives.json")
-    assert machine.bdevs() == ["Nvme0n1", "Nvme0n2", *(f"Nvme{i}n1" for i in range(1, 6))]
+    everything = ["Nvme0n1", "Nvme0n2", *(f"Nvme{i}n1" for i in range(1, 6))]
+    assert sorted(machine.bdevs()) == everything
     [bdev] = agent.rpc("bdev_get_bdevs", name="Nvme0n2")
     [route] = bdev["driver_specific"]["nvme"]
     assert (bdev["product_name"], bdev["block_size"]) == ("NVMe disk", 4096)

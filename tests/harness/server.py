@@ -112,6 +112,15 @@ class Server:
         except (FileNotFoundError, ConnectionError):
             return False
 
+    def wait_until_started(self):
+        """RPC answers after a second, and an emulated drive can take longer than that."""
+
+        def started():
+            calls = self.rpc("ferrule_state_get")["unrestored"]
+            return all(call["error"] != "it is still starting" for call in calls)
+
+        wait_for(started, "the storage to start")
+
     def connect(self):
         return RpcClient(self.rpc_path)
 
