@@ -38,6 +38,7 @@ struct core_reactor {
 	int wake_fd;
 	int alarm_fd;
 	int cpu;
+	int numa_node;
 	unsigned index;
 	pthread_t thread;
 

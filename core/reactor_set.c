@@ -45,6 +45,8 @@ static int start_one(struct core_reactor *reactor, int cpu)
 	int rc;
 
 	reactor->cpu = cpu;
+	/* Asked once, since libnuma ends the process when it lacks memory. */
+	reactor->numa_node = numa_node_of_cpu(cpu);
 	reactor->index = reactor_count;
 	reactor->tasks_end = &reactor->tasks;
 	TAILQ_INIT(&reactor->awake);
@@ -150,12 +152,6 @@ unsigned core_reactor_index(const struct core_reactor *reactor)
 	return reactor->index;
 }
 
-/* libnuma fills a cache on first use, with no lock of its own: hold claims_lock. */
-static int node_of(const struct core_reactor *reactor)
-{
-	return numa_node_of_cpu(reactor->cpu);
-}
-
 static unsigned load_of(const struct core_reactor *reactor)
 {
 	bool slept = core_clock() > reactor->load_taken_ns + 2 * CORE_LOAD_PERIOD_NS;
@@ -181,7 +177,7 @@ void core_reactor_get_info(struct core_reactor *reactor, struct core_reactor_inf
 
 	CORE_LOCK_SCOPE(&claims_lock);
 	info->cpu = reactor->cpu;
-	info->numa_node = CORE_MAX(node_of(reactor), 0);
+	info->numa_node = CORE_MAX(reactor->numa_node, 0);
 	info->claims = reactor->claims;
 	info->load_percent = load_of(reactor);
 }
@@ -199,7 +195,7 @@ struct core_reactor *core_reactor_claim(const cpu_set_t *allowed, int numa_node)
 	}
 	for (struct core_reactor *reactor = reactors; reactor < reactors + reactor_count;
 	     reactor++) {
-		bool remote = numa_node >= 0 && node_of(reactor) != numa_node;
+		bool remote = numa_node >= 0 && reactor->numa_node != numa_node;
 		uint64_t load = load_of(reactor) / LOAD_STEP_PERCENT * 2 + reactor->new_claims;
 		uint64_t cost = (uint64_t)remote << 48 | load << 32 | reactor->claims;
 
