@@ -29,10 +29,12 @@ static int load_call(json_object *call, enum control_phase phase)
 			 ?: control_method_find(control_get_string(call, "method"), &method)
 			 ?: control_method_check(method, params);
 
-	if (rc == 0 && !method->plan)
-		return core_fail(-EINVAL, "%s is not a call that is saved", method->name);
-	if (rc < 0 || method->phase != phase)
+	if (rc != 0)
 		return rc;
+	if (!method->plan)
+		return core_fail(-EINVAL, "%s is not a call that is saved", method->name);
+	if (method->phase != phase)
+		return 0;
 	rc = control_load_call(method->name, params, CONTROL_FROM_STATE, "the state file");
 	/* Version 1 could keep a call that had long lost its sense, and failed it at each start. */
 	if (rc == -ENODEV || (rc < 0 && rc != -ENOMEM && control_state_loaded_version == 1)) {

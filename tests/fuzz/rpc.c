@@ -12,10 +12,10 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "app/json_strict.h"
 #include "app/modules.h"
 #include "bdev/modules/memory/memory.h"
 #include "control/internal.h"
+#include "control/json_strict.h"
 #include "tests/fuzz/fuzz.h"
 #include "vhost/rpc.h"
 
