@@ -147,8 +147,11 @@ static int load(void)
 
 static int make_disks(void)
 {
-	return load() ?: (options->wait_for_rpc ? control_load_start_options() ?: wait_for_init() : 0)
-			     ?: control_load_start();
+	int rc = load();
+
+	if (rc == 0 && options->wait_for_rpc)
+		rc = control_load_start_options() ?: wait_for_init();
+	return rc ?: control_load_start();
 }
 
 static void print_qemu_args(const char *reconnect)

@@ -5,6 +5,8 @@
 
 /* How long a step is waited for by those who did not ask for it. */
 #define CONTROL_GRACE_NS CORE_SEC
+/* How often a wait looks at what no broadcast tells of, such as the end of a grace. */
+#define CONTROL_POLL_NS (20 * CORE_MSEC)
 #define CONTROL_FILE_MAX_MIB 4
 
 /* ---- method.c ---- */
@@ -43,8 +45,10 @@ extern TAILQ_HEAD(control_object_list, control_object) control_objects;
 /* Broadcast whenever a step or a transaction ends. */
 extern pthread_cond_t control_changed;
 
-/* Waits for that, or until `deadline_ns`. */
-void control_wait(uint64_t deadline_ns);
+/* Waits for that, for `limit_ns` at most. */
+void control_wait(uint64_t limit_ns);
+/* On CLOCK_MONOTONIC. */
+struct timespec control_time_in(uint64_t ns);
 /* Frees a removed object that has stopped, with its last reference. */
 void control_object_put(struct control_object *object);
 void control_object_free(struct control_object *object);
@@ -88,7 +92,7 @@ const char *control_state_name(enum control_state state);
 enum control_action control_object_action(const struct control_object *object);
 /* Begins that step, on a thread of its own. A step that is not `quiet` logs its failure. */
 void control_object_act(struct control_object *object, enum control_action action, bool quiet);
-/* Waits for the object's step, until `limit_ns` after it began. Returns whether it has ended. */
+/* Waits for the object's step, for `limit_ns` at most. Returns whether it has ended. */
 bool control_object_wait(struct control_object *object, uint64_t limit_ns);
 
 /* ---- supervisor.c ---- */

@@ -8,11 +8,6 @@
 
 static __thread bool out_of_memory;
 
-int control_fail_memory(void)
-{
-	return core_fail(-ENOMEM, "the server is out of memory; raise its limit, or free some");
-}
-
 int control_json_check_memory(void)
 {
 	bool marked = out_of_memory;

@@ -1,6 +1,7 @@
 /* Reading and building JSON, over json-c. */
 #pragma once
 
+#include <errno.h>
 #include <json-c/json.h>
 
 #include "core/core.h"
@@ -68,4 +69,5 @@ void control_append_string(json_object *array, const char *value);
 
 /* Fails with -ENOMEM if the thread has the mark, and clears it. */
 int control_json_check_memory(void);
-int control_fail_memory(void);
+#define control_fail_memory() \
+	core_fail(-ENOMEM, "the server is out of memory; raise its limit, or free some")

@@ -186,13 +186,13 @@ static int perform(struct work *work)
 {
 	const struct control_kind *kind = work->object->kind;
 	const struct control_method *method = work->setting.method;
-	int (*function)(const struct control_step *) = work->action == CONTROL_START ? kind->start
-						       : work->action == CONTROL_STOP
-							       ? kind->stop
-							       : kind->update;
 
-	if (work->action != CONTROL_APPLY)
-		return function ? function(&work->step) : 0;
+	if (work->action == CONTROL_START)
+		return kind->start ? kind->start(&work->step) : 0;
+	if (work->action == CONTROL_UPDATE)
+		return kind->update ? kind->update(&work->step) : 0;
+	if (work->action == CONTROL_STOP)
+		return kind->stop ? kind->stop(&work->step) : 0;
 
 	int rc =
 		method && work->setting.params ? (method->apply ?: method->run)(&work->setting) : 0;
@@ -240,8 +240,10 @@ void control_object_act(struct control_object *object, enum control_action actio
 
 bool control_object_wait(struct control_object *object, uint64_t limit_ns)
 {
-	while (object->busy && core_clock() - object->since_ns < limit_ns)
-		control_wait(object->since_ns + CORE_MIN(limit_ns, UINT64_MAX - object->since_ns));
+	uint64_t start_ns = core_clock(), waited_ns;
+
+	while (object->busy && (waited_ns = core_clock() - start_ns) < limit_ns)
+		control_wait(CORE_MIN(limit_ns - waited_ns, CORE_SEC));
 	return !object->busy;
 }
 

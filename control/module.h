@@ -52,13 +52,11 @@ struct control_method {
 	const char *name;
 	const char *help;
 	const struct control_param *params; /* NULL: anything */
-	/* Checks the call and edits objects, under their lock. It never waits, and may run again.
-	 */
+	/* Checks the call and edits objects, under their lock. It never waits, and may rerun. */
 	int (*plan)(struct control_call *call);
 	/* Optional, unlocked: after the new objects have started, and before they are saved. */
 	int (*finish)(struct control_call *call);
-	/* Unlocked, on several threads at once. If there is a plan too, this calls
-	 * control_transact(). */
+	/* Unlocked, on several threads at once. With a plan too, it calls control_transact(). */
 	int (*run)(struct control_call *call);
 	/* For a setting: puts it into effect, each time that its bdev or object has started. */
 	int (*apply)(struct control_call *call);
@@ -84,8 +82,7 @@ struct control_call {
 	json_object *result; /* the caller's to release; NULL stands for true */
 	enum control_origin origin;
 	const char *flag; /* set by a plan: the whole argument that its new objects come from */
-	/* Set by a plan: its new objects start after the save, once those that it removed are gone.
-	 */
+	/* Set by a plan: its new objects start after the save, once the removed ones are gone. */
 	bool starts_late;
 
 	/* The transaction's. */

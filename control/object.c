@@ -13,15 +13,19 @@ pthread_cond_t control_changed = PTHREAD_COND_INITIALIZER;
 /* In the order in which they start and are printed. */
 struct control_object_list control_objects = TAILQ_HEAD_INITIALIZER(control_objects);
 
-void control_wait(uint64_t deadline_ns)
+struct timespec control_time_in(uint64_t ns)
 {
-	uint64_t now = core_clock(),
-		 left = CORE_MIN(deadline_ns - CORE_MIN(deadline_ns, now), CORE_SEC);
-	struct timespec until;
+	struct timespec now;
 
-	clock_gettime(CLOCK_MONOTONIC, &until);
-	left += until.tv_nsec;
-	until = (struct timespec){ until.tv_sec + left / CORE_SEC, left % CORE_SEC };
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	ns += now.tv_nsec;
+	return (struct timespec){ now.tv_sec + ns / CORE_SEC, ns % CORE_SEC };
+}
+
+void control_wait(uint64_t limit_ns)
+{
+	struct timespec until = control_time_in(limit_ns);
+
 	pthread_cond_clockwait(&control_changed, &control_lock, CLOCK_MONOTONIC, &until);
 }
 
@@ -90,10 +94,12 @@ int control_name_check(struct control_call *call, const char *noun, const char *
 	struct control_object *other = control_object_find(call, noun, name);
 	char bdev[CONTROL_NAME_MAX + 1];
 
-	if (!other && strcmp(noun, "bdev") == 0 &&
-	    (other = control_provider_find(call, name, bdev)) && other->kind->expects &&
-	    strcmp(other->name, name) != 0 && !control_find_bdev(name, bdev))
-		other = NULL; /* only a namespace that does not exist would have it */
+	if (!other && strcmp(noun, "bdev") == 0)
+		other = control_provider_find(call, name, bdev);
+	/* A namespace that does not exist holds no name. */
+	if (other && other->kind->expects && strcmp(other->name, name) != 0 &&
+	    !control_find_bdev(name, bdev))
+		other = NULL;
 	if (other)
 		return core_fail(-EEXIST, "%s %s: the name is taken%s; choose another", noun, name,
 				 other->origin == CONTROL_FROM_STATE ? " in the state file" : "");
@@ -197,8 +203,8 @@ int control_object_add(struct control_call *call, const struct control_kind *kin
 		control_set_string(object->spec.facts, "flag", call->flag);
 	if (added)
 		*added = object;
-	return control_json_check_memory()
-		       ?: control_claim_check(call, object) ?: control_users_hold(call, object, false);
+	rc = control_json_check_memory() ?: control_claim_check(call, object);
+	return rc ?: control_users_hold(call, object, false);
 }
 
 int control_object_edit(struct control_call *call, struct control_object *object,

@@ -124,8 +124,7 @@ void control_print_state(json_object *root, const struct control_call *call)
 			continue;
 		control_set(json_object_object_get(nouns, noun) ?: control_set_object(nouns, noun),
 			    object->name, control_copy(spec->facts));
-		/* A disk of --disk goes by the whole argument, so that changing that starts afresh.
-		 */
+		/* A disk of --disk goes by the whole argument, so a change to it starts afresh. */
 		CONTROL_FOREACH_KEY(entry, object->identities)
 			control_set(identities,
 				    control_get_string(spec->facts, "flag") ?: lh_entry_k(entry),
@@ -139,15 +138,16 @@ json_object *control_print_unrestored(void)
 	char bdev[CONTROL_NAME_MAX + 1];
 
 	CONTROL_FOREACH_OBJECT(object) {
-		const char *error = object->state == CONTROL_UP		? NULL
-				    : object->error			? object->cause
-				    : object->state == CONTROL_STARTING ? "it is still starting"
-									: NULL;
+		const char *error = NULL;
 
 		if (object->holder || !saved_spec(object, NULL))
 			continue;
-		if (!error && object->kind->role == CONTROL_EXPORTS && !object->need_serial &&
-		    !control_need_find(object, bdev) && control_need_check(NULL, object) < 0)
+		if (object->state != CONTROL_UP && object->error)
+			error = object->cause;
+		else if (object->state == CONTROL_STARTING)
+			error = "it is still starting";
+		else if (object->kind->role == CONTROL_EXPORTS && !object->need_serial &&
+			 !control_need_find(object, bdev) && control_need_check(NULL, object) < 0)
 			error = core_error();
 		if (error)
 			append_creation(calls, object, &object->spec, error);

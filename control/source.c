@@ -184,7 +184,8 @@ int control_source_parse(struct control_source *source, const char *name, const 
 		if ((rc = parse_option(source, options, next_field(&rest))) < 0)
 			return rc;
 	control_set_string(source->params, "name", name);
-	return control_json_check_memory() ?: control_params_check(options, source->options) ?: read_block_size(source);
+	rc = control_json_check_memory() ?: control_params_check(options, source->options);
+	return rc ?: read_block_size(source);
 }
 
 static int plan_source(struct control_call *call)

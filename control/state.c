@@ -22,8 +22,7 @@ static struct {
 	int directory_fd;
 	int lock_fd;
 
-	/* Taken before the objects' lock, so that a newer print is never overwritten by an older.
-	 */
+	/* Taken before the objects' lock, so that an older print never overwrites a newer. */
 	pthread_mutex_t lock;
 	int new_fd;  /* the next file, with room reserved */
 	size_t size; /* of the last file that was written */

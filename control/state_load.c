@@ -139,9 +139,9 @@ static int check_version(json_object *root)
 int control_state_load(const char *path, int (*add_flags)(void))
 {
 	CONTROL_AUTO_PUT json_object *root = NULL;
-	int rc = control_file_read(path, &root)
-			 ?: check_version(root) ?: load_calls(root, CONTROL_PHASE_OPTIONS, CONTROL_PHASE_BDEVS);
+	int rc = control_file_read(path, &root) ?: check_version(root);
 
+	rc = rc ?: load_calls(root, CONTROL_PHASE_OPTIONS, CONTROL_PHASE_BDEVS);
 	if (rc == 0 && (rc = add_flags()) < 0)
 		return rc;
 	rc = rc ?: load_calls(root, CONTROL_PHASE_GROW, CONTROL_PHASE_LAST) ?: load_knowledge(root);

@@ -1,5 +1,4 @@
-/* The thread that moves every object toward its spec, and the start and end of the control plane.
- */
+/* The thread that moves every object toward its spec, and the control plane's start and end. */
 #include <semaphore.h>
 #include <stdatomic.h>
 #include <time.h>
@@ -44,10 +43,11 @@ static bool make_round(uint64_t *patience_ns)
 		bool waits = object->state != CONTROL_FAILED && action != CONTROL_STOP;
 
 		object->references++;
-		if (action != CONTROL_REST)
+		if (action != CONTROL_REST) {
 			control_object_act(object, action, false);
-		if (action != CONTROL_REST && waits && !control_object_wait(object, *patience_ns))
-			*patience_ns /= 2;
+			if (waits && !control_object_wait(object, *patience_ns))
+				*patience_ns /= 2;
+		}
 		failed |= object->error != 0;
 		next = TAILQ_NEXT(object, link);
 		control_object_put(object);
@@ -59,17 +59,14 @@ static bool make_round(uint64_t *patience_ns)
 static void *supervise(void *unused)
 {
 	uint64_t patience_ns = FIRST_PATIENCE_NS;
-	struct timespec until;
 
 	CONTROL_LOCK_SCOPE();
 	while (running) {
 		bool failed = make_round(&patience_ns);
+		struct timespec until = control_time_in(RETRY_TICK_NS);
 
 		pthread_cond_broadcast(&control_changed);
 		pthread_mutex_unlock(&control_lock);
-		clock_gettime(CLOCK_MONOTONIC, &until);
-		until.tv_sec += (until.tv_nsec + RETRY_TICK_NS) / CORE_SEC;
-		until.tv_nsec = (until.tv_nsec + RETRY_TICK_NS) % CORE_SEC;
 		if (failed)
 			sem_clockwait(&news, CLOCK_MONOTONIC, &until);
 		else
@@ -89,9 +86,10 @@ static bool is_settled(uint64_t called_ns, uint64_t grace_ns)
 	TAILQ_FOREACH(object, &control_objects, link) {
 		bool is_retry = object->error && object->state != CONTROL_UP;
 
-		if (object->busy ? core_clock() - object->since_ns < grace_ns
-				 : free_action(object) != CONTROL_REST &&
-					   !(is_retry && object->since_ns > called_ns))
+		if (object->busy && core_clock() - object->since_ns < grace_ns)
+			return false;
+		if (free_action(object) != CONTROL_REST &&
+		    !(is_retry && object->since_ns > called_ns))
 			return false;
 	}
 	return true;
@@ -104,7 +102,7 @@ void control_objects_settle(uint64_t grace_ns)
 
 	control_objects_wake();
 	while (!waits_ended && !is_settled(called_ns, grace_ns))
-		control_wait(core_clock() + 20 * CORE_MSEC);
+		control_wait(CONTROL_POLL_NS);
 }
 
 /* ---- Start and stop ---- */
@@ -158,7 +156,7 @@ static bool end_steps(void)
 	CONTROL_LOCK_SCOPE();
 	uint64_t deadline_ns = core_clock() + 2 * CONTROL_GRACE_NS;
 
-	for (;; control_wait(core_clock() + 20 * CORE_MSEC)) {
+	for (;; control_wait(CONTROL_POLL_NS)) {
 		const struct control_object *object;
 		bool busy = false, stopping = false;
 

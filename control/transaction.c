@@ -8,6 +8,8 @@
 
 #include "control/internal.h"
 
+#define LATE_START_GRACE_NS (30 * CORE_SEC)
+
 /* ---- Holding objects ---- */
 
 /* A step that is slow is not waited for: it may hang for good, and its object must stay usable. */
@@ -110,7 +112,7 @@ static void take_back(struct control_call *call)
 /* Starting a new object may take any time, but only a removal's stop may outlast the server's. */
 static int wait_for_step(struct control_object *object)
 {
-	while (!control_object_wait(object, core_clock() - object->since_ns + 20 * CORE_MSEC))
+	while (!control_object_wait(object, CONTROL_POLL_NS))
 		if (control_waits_ended() && object->state == CONTROL_STARTING &&
 		    core_clock() - object->since_ns > 2 * CONTROL_GRACE_NS)
 			return core_fail(-ECANCELED, "%s %s: given up, as the server is stopping",
@@ -130,8 +132,7 @@ static bool comes_before_save(const struct control_call *call, const struct cont
 	return action == CONTROL_UPDATE;
 }
 
-/* Takes the steps that can be taken back. The failure of a layer that was waiting is not the
- * call's. */
+/* Takes the steps that can be taken back. If a waiting layer fails, the call does not. */
 static int try_out(struct control_call *call)
 {
 	for (bool moved = true; moved;) {
@@ -168,21 +169,21 @@ static void stop_removed(struct control_call *call)
 	FOREACH_HELD(object, call) {
 		if (!object->spec.removed)
 			continue;
-		/* A start that hangs is left to the supervisor, which will stop what comes of it.
-		 */
+		/* A start that hangs is left to the supervisor, which stops what comes of it. */
 		if (object->state != CONTROL_STOPPING &&
-		    control_object_wait(object,
-					core_clock() - object->since_ns + CONTROL_GRACE_NS) &&
+		    control_object_wait(object, CONTROL_GRACE_NS) &&
 		    control_object_action(object) == CONTROL_STOP)
 			control_object_act(object, CONTROL_STOP, false);
 		while (object->state == CONTROL_STOPPING)
-			control_wait(UINT64_MAX);
+			control_wait(CORE_SEC);
 	}
 }
 
 /* So that the caller finds everything in effect once it has its reply. */
 static void carry_out(struct control_call *call)
 {
+	uint64_t limit_ns = call->starts_late ? LATE_START_GRACE_NS : CONTROL_GRACE_NS;
+
 	stop_removed(call);
 	FOREACH_HELD(object, call) {
 		if (object->holder == call) {
@@ -194,14 +195,15 @@ static void carry_out(struct control_call *call)
 		moved = false;
 		FOREACH_HELD(object, call) {
 			enum control_action action = control_object_action(object);
-			uint64_t limit_ns = (call->starts_late ? 30 : 1) * CONTROL_GRACE_NS;
 
 			if (action != CONTROL_REST && !object->holder &&
 			    object->state != CONTROL_FAILED)
 				control_object_act(object, action, false);
 			else if (!object->busy)
 				continue;
-			moved |= control_object_wait(object, limit_ns);
+			/* One that was already slow has had its time. */
+			moved |= core_clock() - object->since_ns < limit_ns &&
+				 control_object_wait(object, limit_ns);
 		}
 	}
 }
@@ -212,7 +214,7 @@ static int make_plan(struct control_call *call, int (*plan)(struct control_call 
 {
 	CONTROL_AUTO_PUT json_object *given = control_copy(call->params);
 
-	for (;; control_wait(core_clock() + 20 * CORE_MSEC)) {
+	for (;; control_wait(CONTROL_POLL_NS)) {
 		call->must_wait = false;
 
 		int rc = plan(call);

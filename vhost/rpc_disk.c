@@ -39,6 +39,12 @@ static struct control_object *find_storage(struct control_call *call, const char
 	return provider && strcmp(provider->name, bdev) == 0 ? provider : NULL;
 }
 
+static int no_such_disk(const char *name)
+{
+	return core_fail(-ENODEV, "there is no disk named %s; vhost_get_controllers lists them",
+			 name);
+}
+
 static int remove_storage(struct control_call *call, struct control_object *storage)
 {
 	return (storage->kind->remove ?: control_object_remove)(call, storage);
@@ -140,9 +146,7 @@ static int plan_remove(struct control_call *call)
 	if (controller && control_need_find(controller, bdev) != storage)
 		storage = NULL;
 	if (!controller && !storage)
-		return core_fail(-ENODEV,
-				 "there is no disk named %s; vhost_get_controllers lists them",
-				 name);
+		return no_such_disk(name);
 
 	const struct control_object *user =
 		storage ? control_user_find(name, ANY_USER, controller) : NULL;
@@ -154,9 +158,10 @@ static int plan_remove(struct control_call *call)
 	if (user)
 		return core_fail(-EBUSY,
 				 "disk %s: another bdev is stacked on it; delete that first", name);
-	return (controller ? control_object_remove(call, controller) : 0)
-		       ?: storage ? remove_storage(call, storage)
-				  : 0;
+
+	int rc = controller ? control_object_remove(call, controller) : 0;
+
+	return rc == 0 && storage ? remove_storage(call, storage) : rc;
 }
 
 static int disk_remove(struct control_call *call)
@@ -172,9 +177,7 @@ static int find_replaceable(struct control_call *call, struct control_object **f
 	struct control_object *controller = *found = control_object_find(call, VHOST_NOUN, name);
 
 	if (!controller)
-		return core_fail(-ENODEV,
-				 "there is no disk named %s; vhost_get_controllers lists them",
-				 name);
+		return no_such_disk(name);
 	if (controller->origin == CONTROL_FROM_FLAG ||
 	    (controller->origin == CONTROL_FROM_CONFIG && !control_state_is_kept()))
 		return core_fail(
