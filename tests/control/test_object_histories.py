@@ -5,6 +5,7 @@ may have taken effect or not. So the test keeps every model that explains all th
 """
 
 import contextlib
+import errno
 import itertools
 import os
 import random
@@ -83,6 +84,10 @@ def outcomes(model, calls):
 
 def explain(models, calls):
     orders = list(itertools.permutations(calls))
+    # A call may be refused as busy by what another is changing, though that one then fails.
+    busy = [call for call in calls if os.strerror(errno.EBUSY) in str(call[2])]
+    if len(calls) > 1 and busy:
+        orders += itertools.permutations([call for call in calls if call not in busy])
     found = [after for model in models for order in orders for after in outcomes(model, order)]
     assert found, f"no order of the calls gives these replies, from {models}"
     return list({repr(model): model for model in found}.values())
