@@ -1,15 +1,22 @@
 """A call takes effect whole or not at all: over a kill, a failed save, or a lack of memory."""
 
+import contextlib
+import errno
 import itertools
 import json
+import os
 import resource
+import select
+import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from harness.blk import Disk
 from harness.server import RpcError, wait_for
 from harness.state import SANITIZED, STATE, cause, config, image, saved, settle
+from harness.views import served
 
 OFF = -1
 MARK = b"the guest's".ljust(512)
@@ -131,6 +138,88 @@ def test_call_that_cannot_be_saved_changes_nothing(serve, workdir, change):
     wait_for(lambda: not any(d["guest"] for d in server.rpc("ferrule_get_disks")))
     server.rpc(method, **params)
     assert config(server) == saved(workdir) != before[2]
+
+
+def test_full_file_system_lets_a_removal_through(serve, workdir):
+    small = workdir / "small"
+    small.mkdir()
+    script = 'mount -t tmpfs -o size=1m small "$0" && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, small]
+    if subprocess.run([*prefix, "true"], check=False).returncode:
+        pytest.skip("needs user namespaces")
+    server = serve("--state-file=small/state.json", prefix=prefix)
+    inside = Path(f"/proc/{server.pid}/root{small}")
+
+    def fill():
+        with (
+            (inside / "filler").open("ab", buffering=0) as filler,
+            pytest.raises(OSError, match=os.strerror(errno.ENOSPC)),
+        ):
+            while True:
+                filler.write(bytes(4096))
+
+    for name in "abc":
+        server.rpc("ferrule_disk_add", disk=f"{name}=null:1M")
+    for name in "abc":
+        fill()
+        server.rpc("ferrule_disk_remove", name=name)
+        assert name not in served(server)
+        assert saved(inside) == config(server)
+
+    # What outgrows the reserve is refused, and that does not use the reserve up.
+    fill()
+    with pytest.raises(RpcError, match=os.strerror(errno.ENOSPC)):
+        for number in range(1000):
+            name = f"{number:0200}"
+            server.rpc("bdev_passthru_create", name=name, base_bdev_name="x" * 200)
+    assert saved(inside) == config(server)
+    assert len(saved(inside)) == number
+    fill()
+    server.rpc("bdev_passthru_delete", name=f"{0:0200}")
+    assert len(saved(inside)) == number - 1
+
+
+def call_without_memory(server, faults, allocations, method, params):
+    """Returns the reply, if there was memory for one, and whether the memory ran out."""
+    with server.connect() as client:
+        client.call("spdk_get_version")
+        faults.allocations = allocations
+        client.send({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+        client.sock.shutdown(socket.SHUT_WR)
+        # The server may also wait for memory.
+        while not select.select([client.sock], [], [], 0.1)[0] and faults.allocations:
+            pass
+        ran_out = faults.allocations == 0
+        faults.allocations = OFF
+        return client.receive(), ran_out
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_call_that_runs_out_of_memory_is_whole_or_nothing(faults, serve, workdir, change):
+    server = populate(serve(STATE, env=faults.environment), workdir)
+    before, after = rehearse(server, workdir, change)
+    stride = 1 if "FERRULE_SEEDS" in os.environ else 23
+    with Disk(server.socket("vm")) as guest:
+        for allocations in itertools.count(0, stride):
+            reply, ran_out = call_without_memory(server, faults, allocations, *CHANGES[change][0])
+            print(f"{allocations} allocations: {reply}")
+            assert server.process.poll() is None
+            assert reply
+            kept = without_uuids(saved(workdir))
+            assert kept in ([before[1], after[1]] if "error" in reply else [after[1]])
+            expected = after if kept == after[1] else before
+            if expected is after and "error" in reply:
+                assert "check whether the call took effect" in reply["error"]["message"]
+            with contextlib.suppress(AssertionError):
+                wait_for(lambda expected=expected: live(server) == expected[0], timeout=10)
+            assert (live(server), without_uuids(config(server))) == expected
+            assert guest.read(0, 512) == MARK
+            if expected is after:
+                make(server, CHANGES[change][1:])
+            if not ran_out:
+                break
+    assert allocations > 0
+    assert expected is after
 
 
 @pytest.mark.skipif(SANITIZED, reason="a sanitizer needs address space of its own")
