@@ -21,12 +21,18 @@
 
 static struct server_options *const options = &server_options;
 static sem_t woken; /* by a signal, or by framework_start_init */
-static atomic_bool stop_requested;
+static atomic_bool stop_requested, has_failed;
 
 static void request_stop(int signal_number)
 {
 	stop_requested = true;
 	sem_post(&woken);
+}
+
+static void give_up(void)
+{
+	has_failed = true;
+	request_stop(0);
 }
 
 static void prepare_process(void)
@@ -207,12 +213,15 @@ static int run(void)
 	if ((rc = vhost_socket_dir_set(options->socket_dir)) < 0 ||
 	    (rc = server_flags_choose_cores(&cores)) < 0 || (rc = core_start(&cores)) < 0)
 		return report(rc);
+	control_load_on_late_failure(give_up);
 	rc = control_start() ?: start_serving();
 	control_init_end(rc == 0);
 	if (rc == -ECANCELED && stop_requested)
 		rc = 0;
 	if (report(rc) == 0)
 		wait_for_stop();
+	if (has_failed)
+		rc = -EIO;
 	vhost_announce_stop();
 	control_metrics_stop();
 	control_rpc_stop();

@@ -39,6 +39,8 @@ void control_config_ignore_errors(void);
 int control_load_start_options(void);
 /* Starts all the rest. It waits for each object, but in a server for a second at most. */
 int control_load_start(void);
+/* `give_up` runs, and must not wait, if what was left to start fails and no other storage is up. */
+void control_load_on_late_failure(void (*give_up)(void));
 /* While a server starts, nothing waits for a remote target, and nothing fails because of one. */
 void control_set_starting(bool starting);
 

@@ -109,6 +109,9 @@ int control_file_read(const char *path, json_object **root);
 /* Logs core_error() and returns 0 if a config's errors are ignored; otherwise returns `rc`. */
 int control_load_pass_over(int rc);
 
+/* Under the lock: whether this failure of an overdue object ends the server. It is then logged. */
+bool control_load_fails_late(struct control_object *failed);
+
 /* ---- print.c: under the lock ---- */
 
 /* Returns the calls of one subsystem. Only those of `call`'s changes are in that are unsaved. */

@@ -127,7 +127,8 @@ static void record_failure(const struct work *work, int rc)
 	object->error = rc;
 	snprintf(object->cause, sizeof(object->cause), "%s", core_error());
 	/* While it has a place, the start of the server tells of it. */
-	if (work->quiet || object->place || !is_news || rc == -ECANCELED)
+	if (work->quiet || object->place || !is_news || rc == -ECANCELED ||
+	    control_load_fails_late(object))
 		return;
 	if (work->action == CONTROL_START)
 		core_log(CORE_LOG_ERROR, "%s %s is not %s, and is tried again each second: %s",
@@ -153,6 +154,7 @@ static void end(struct work *work, int rc)
 			core_log(CORE_LOG_NOTICE, "%s %s is up", object->kind->noun, object->name);
 		move(object, CONTROL_UP);
 		object->starts++;
+		object->is_overdue = false;
 		object->error = 0;
 	} else if (work->action == CONTROL_UPDATE) {
 		object->error = rc;

@@ -10,6 +10,7 @@
 #define UTF8_BOM "\xef\xbb\xbf"
 
 static bool ignore_errors;
+static void (*give_up)(void);
 static json_object *late_calls; /* [{method, params, place}] that need their bdevs started */
 
 int control_file_read(const char *path, json_object **root)
@@ -190,8 +191,31 @@ int control_load_start(void)
 			core_log(CORE_LOG_WARNING,
 				 "%s %s is slow to start; the rest goes on without it",
 				 object->kind->noun, object->name);
+		object->is_overdue = object->place && object->state == CONTROL_STARTING &&
+				     (object->origin == CONTROL_FROM_FLAG || !ignore_errors);
 		free(object->place);
 		object->place = NULL;
 	}
 	return rc;
+}
+
+void control_load_on_late_failure(void (*function)(void))
+{
+	give_up = function;
+}
+
+bool control_load_fails_late(struct control_object *failed)
+{
+	bool is_fatal = failed->is_overdue && give_up;
+
+	failed->is_overdue = false;
+	CONTROL_FOREACH_OBJECT(other)
+		if (other != failed && other->creator->phase == CONTROL_PHASE_BDEVS &&
+		    other->kind->start && (other->state == CONTROL_UP || other->busy))
+			is_fatal = false;
+	if (is_fatal) {
+		core_log(CORE_LOG_ERROR, "%s", failed->cause);
+		give_up();
+	}
+	return is_fatal;
 }

@@ -188,8 +188,9 @@ struct control_object {
 	const struct control_method *creator;
 	char *place; /* what to blame while its failure would end the start */
 	bool from_startup;
-	bool outdated;		     /* its parameters have changed since it started */
-	json_object *identities;     /* of its bdevs that can be substituted, by name */
+	bool is_overdue;	 /* the start went on without it, and would have failed with it */
+	bool outdated;		 /* its parameters have changed since it started */
+	json_object *identities; /* of its bdevs that can be substituted, by name */
 	struct control_call *holder; /* the transaction that is changing it */
 	struct control_spec before;  /* while held: as it is saved; empty if it is new */
 	unsigned references;	     /* of calls and steps, which keep it listed */
