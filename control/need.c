@@ -125,12 +125,13 @@ static bool may_come(const char *name, unsigned depth)
 
 	if (!provider || depth == CONTROL_LAYERS_MAX)
 		return find_expecting(name) != NULL;
+	/* A layer whose base has been deleted is only draining, and will return on another. */
+	if (need_name(provider) && !may_come(need_name(provider), depth + 1))
+		return false;
 	if (control_find_bdev(name, bdev))
 		return true;
-	if (provider->kind->expects)
-		return provider->kind->expects(provider, bdev);
-	return provider->state != CONTROL_UP &&
-	       (!need_name(provider) || may_come(need_name(provider), depth + 1));
+	return provider->kind->expects ? provider->kind->expects(provider, bdev)
+				       : provider->state != CONTROL_UP;
 }
 
 int control_provider_expect(struct control_call *call, const char *name,

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.blk import Disk
-from harness.server import wait_for
+from harness.server import TIMEOUT, wait_for
 from harness.state import STATE, disks, image, limit, saved, unrestored
 from harness.views import names, served
 
@@ -56,6 +56,14 @@ def check_quick_disk(server):
     wait_for(server.socket("quick").exists, "the other socket")
     with Disk(server.socket("quick")) as guest:
         guest.write(0, b"q" * 512)
+
+
+def test_late_failure_of_the_only_disk_still_ends_the_server(serve, workdir, faults):
+    with hanging_open(faults):
+        server = serve("--disk=slow=slow.img", env=faults.environment)
+    assert server.process.wait(TIMEOUT) == 1
+    server.kill()
+    assert "slow.img: cannot open it" in server.log()
 
 
 def test_slow_disk_delays_no_other_and_serves_the_guest_that_waited(serve, workdir, slow):

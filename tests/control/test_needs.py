@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.blk import Disk, Op, Status
-from harness.server import ROOT, RpcError
+from harness.server import ROOT, RpcError, wait_for
 from harness.state import STATE, cause, config, disks, image, limit, saved, settle, unrestored
 from harness.views import failure, names, served
 
@@ -43,6 +43,28 @@ def test_socket_that_raced_with_its_bdevs_deletion_never_serves_the_next_tenant(
     server = restart(server, serve)
     assert names(server) == ["disk"]
     assert not any(served(server).values())
+
+
+def test_part_that_only_drains_takes_no_socket_or_limit(serve):
+    server = serve()
+    server.rpc("bdev_null_create", name="a", **SMALL)
+    server.rpc("bdev_error_create", base_name="a")
+    server.rpc("bdev_passthru_create", name="b", base_bdev_name="EE_a")
+    server.rpc("bdev_split_create", base_bdev="b", split_count=2)
+    server.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name="bp1")
+    server.rpc("bdev_error_inject_error", name="EE_a", io_type="read", error_type="pending")
+    with Disk(server.socket("vm")) as guest, ThreadPoolExecutor() as pool:
+        guest.submit(Op.READ, 0, 512)
+        wait_for(lambda: server.rpc("bdev_get_iostat", name="EE_a")["bdevs"][0]["queue_depth"])
+        deleting = pool.submit(server.rpc, "bdev_passthru_delete", name="b")
+        try:
+            wait_for(lambda: served(server) == {"vm": None})
+            assert "bp0" in names(server)
+            failure(server, "vhost_create_blk_controller", ctrlr="late", dev_name="bp0")
+            failure(server, "bdev_set_qos_limit", name="bp0", rw_ios_per_sec=1000)
+        finally:
+            server.rpc("bdev_error_inject_error", name="EE_a", io_type="clear")
+        deleting.result()
 
 
 def test_guest_of_a_deleted_bdev_gets_errors_from_its_namesake(serve):
