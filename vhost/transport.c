@@ -1,6 +1,6 @@
 /*
  * All that Ferrule knows of librte_vhost, its private details included: the layout of a message,
- * and which calls to the C library it makes. tests/unit/vhost_transport.c fails if a new DPDK
+ * and which calls to the C library it makes. tests/vhost/vhost_transport.c fails if a new DPDK
  * changes them.
  */
 #include "vhost/transport.h"
