@@ -64,7 +64,8 @@ static struct bdev *find_locked(const char *name, const uuid_t uuid)
 	struct bdev *bdev;
 
 	TAILQ_FOREACH(bdev, &bdevs, link)
-		if (strcmp(bdev->name, name) == 0 || uuid_compare(bdev->info.uuid, uuid) == 0)
+		if (strcmp(bdev->name, name) == 0 ||
+		    memcmp(bdev->info.uuid, uuid, sizeof(uuid_t)) == 0)
 			break;
 	return bdev;
 }

@@ -41,10 +41,11 @@ struct control_object *control_object_next(const struct control_object *object)
 
 static bool is_called(const struct control_object *object, const char *noun, const char *name)
 {
-	const char *uuid = control_get_string(object->spec.params, "uuid");
-
-	return strcmp(object->kind->noun, noun) == 0 &&
-	       (strcmp(object->name, name) == 0 || (uuid && strcasecmp(uuid, name) == 0));
+	if (strcmp(object->name, name) != 0 &&
+	    !(control_name_is_uuid(name) &&
+	      strcasecmp(control_get_string(object->spec.params, "uuid") ?: "", name) == 0))
+		return false;
+	return strcmp(object->kind->noun, noun) == 0;
 }
 
 struct control_object *control_object_find(struct control_call *call, const char *noun,

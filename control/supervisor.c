@@ -83,7 +83,8 @@ static bool is_settled(uint64_t called_ns, uint64_t grace_ns)
 {
 	const struct control_object *object;
 
-	TAILQ_FOREACH(object, &control_objects, link) {
+	/* The last to start is the likeliest to end the search. */
+	TAILQ_FOREACH_REVERSE(object, &control_objects, control_object_list, link) {
 		bool is_retry = object->error && object->state != CONTROL_UP;
 
 		if (object->busy && core_clock() - object->since_ns < grace_ns)
