@@ -8,18 +8,26 @@
 #include <unistd.h>
 
 static struct {
-	const char *name;
+	const char *name, *file;
+	int line;
 	void (*run)(void);
 } tests[256];
 static unsigned test_count;
 static unsigned short random_state[3];
 
-void unit_register(const char *name, void (*test)(void))
+void unit_register(const char *name, const char *file, int line, void (*test)(void))
 {
 	if (test_count == CORE_ARRAY_SIZE(tests))
 		abort();
-	tests[test_count].name = name;
-	tests[test_count++].run = test;
+
+	unsigned at = test_count++;
+
+	for (; at > 0 && (strcmp(tests[at - 1].file, file) ?: tests[at - 1].line - line) > 0; at--)
+		tests[at] = tests[at - 1];
+	tests[at].name = name;
+	tests[at].file = file;
+	tests[at].line = line;
+	tests[at].run = test;
 }
 
 uint64_t unit_random(uint64_t bound)

@@ -10,11 +10,12 @@
 	static void name(void);                                        \
 	__attribute__((constructor)) static void register_##name(void) \
 	{                                                              \
-		unit_register(#name, name);                            \
+		unit_register(#name, __FILE__, __LINE__, name);        \
 	}                                                              \
 	static void name(void)
 
-void unit_register(const char *name, void (*test)(void));
+/* Tests run in the order of their files and lines, since LTO reorders the constructors. */
+void unit_register(const char *name, const char *file, int line, void (*test)(void));
 
 /* A number below `bound`. Each test starts from the same seed: FERRULE_SEED, or else 1. */
 uint64_t unit_random(uint64_t bound);
