@@ -141,6 +141,16 @@ int control_provider_expect(struct control_call *call, const char *name,
 	/* What is being loaded has not started, and so cannot tell. */
 	if (*provider && ((call && call->place) || may_come(name, 0)))
 		return 0;
+
+	const struct control_object *layer = *provider;
+	char base[CONTROL_NAME_MAX + 1];
+
+	for (unsigned depth = 0; layer && need_name(layer) && depth < CONTROL_LAYERS_MAX; depth++)
+		if (!(layer = control_need_find(layer, base)))
+			return core_fail(-ENODEV,
+					 "bdev %s does not exist, as nothing makes its base %s; "
+					 "create that first",
+					 name, base);
 	return core_fail(-ENODEV, "bdev %s does not exist; bdev_get_bdevs lists those that do",
 			 name);
 }

@@ -11,6 +11,7 @@ from harness.server import ROOT
 from harness.views import served
 
 RAM_DISK = (ROOT / "configs" / "ram-disk.json").read_text()
+STACK = (ROOT / "configs" / "slow-faulty-disk.json").read_text()
 EXAMPLES = {
     "ram-disk.json": {"vhost.0": "Malloc0"},
     "image-files.json": {"vm0-root": "root", "vm0-data": "data"},
@@ -79,6 +80,7 @@ BAD = {
     "method": (RAM_DISK.replace("malloc_", "maloc_"), 'did you mean "bdev_malloc_create"?'),
     "lacking": (config_of({"method": "bdev_lvol_create_lvstore"}), "bdev_lvol_create_lvstore"),
     "type": (RAM_DISK.replace("512", '"512"'), '"block_size" must be a whole number'),
+    "base": (STACK.replace('"ram"', '"Typo"', 1), "nothing makes its base ram"),
     "dev-name": (RAM_DISK.replace('"dev_name": "Malloc0"', '"dev_name": "Typo"'), "Typo"),
 }
 
