@@ -351,7 +351,7 @@ static struct bdev *null_create(const char *name, uint32_t block_size)
 
 struct switcher {
 	struct bdev *layer; /* whose handle it switches; NULL for the vhost controller's */
-	unsigned failures;
+	unsigned refused, unserved, misplaced, left_behind;
 	atomic_bool done;
 };
 
@@ -377,16 +377,31 @@ static void *keep_switching(void *arg)
 		uint64_t deadline_ns = core_clock() + LONG_NS;
 		unsigned requests = next->requests;
 
-		switcher->failures += switch_to(switcher, next->bdev) < 0;
+		switcher->refused += switch_to(switcher, next->bdev) < 0;
 		while (next->requests < requests + DEPTH && unit_pause_until(deadline_ns)) {
 		}
-		switcher->failures += next->requests < requests + DEPTH;
-		switcher->failures += next->channels != core_reactor_count();
+		switcher->unserved += next->requests < requests + DEPTH;
+		switcher->misplaced += next->channels != core_reactor_count();
 		for (struct probe *other = probes; other < probes + 3; other++)
-			switcher->failures += other != next && !probe_is_unused(other);
+			switcher->left_behind += other != next && !probe_is_unused(other);
 	}
 	switcher->done = true;
 	return NULL;
+}
+
+/* Queues go to the least loaded reactor, so on a busy machine they may not spread at first. */
+static void guest_start_on_every_reactor(const struct probe *probe)
+{
+	for (;; guest_leave()) {
+		UNIT_AWAIT(!controller_info().connected);
+		guest_connect();
+		while (!reactors_are_idle()) {
+		}
+		guest_start();
+		UNIT_AWAIT(controller_info().session.running == QUEUES);
+		if (probe->channels == core_reactor_count())
+			return;
+	}
 }
 
 static void switch_under_load(struct bdev *served, struct bdev *layer)
@@ -397,10 +412,7 @@ static void switch_under_load(struct bdev *served, struct bdev *layer)
 	probe_create(1);
 	probe_create(2);
 	serve(served, (struct vhost_controller_options){ 0 });
-	guest_connect();
-	while (!reactors_are_idle()) { /* so that the queues spread */
-	}
-	guest_start();
+	guest_start_on_every_reactor(&probes[0]);
 	guest_fill_queues();
 	CU_ASSERT_EQUAL_FATAL(core_thread_start(&thread, "switcher", keep_switching, &switcher), 0);
 	while (!switcher.done) {
@@ -409,7 +421,10 @@ static void switch_under_load(struct bdev *served, struct bdev *layer)
 	}
 	pthread_join(thread, NULL);
 	UNIT_AWAIT(guest_reap(false) == 0);
-	CU_ASSERT_EQUAL(switcher.failures, 0);
+	CU_ASSERT_EQUAL(switcher.refused, 0);
+	CU_ASSERT_EQUAL(switcher.unserved, 0);
+	CU_ASSERT_EQUAL(switcher.misplaced, 0);
+	CU_ASSERT_EQUAL(switcher.left_behind, 0);
 	guest_verify();
 	guest_leave();
 	finish();
