@@ -117,6 +117,46 @@ struct bdev_listener {
 void bdev_listener_add(struct bdev_listener *listener);
 void bdev_listener_remove(struct bdev_listener *listener);
 
+/* ---- Health ---- */
+
+/* The gravest first. */
+enum bdev_trouble {
+	BDEV_TROUBLE_TRUNCATED,
+	BDEV_TROUBLE_REPLACED, /* its path now names other storage */
+	BDEV_TROUBLE_DELETED,
+	BDEV_TROUBLE_FLUSH_FAILED,
+	BDEV_TROUBLE_STALLED, /* a request has been with the storage for too long */
+	BDEV_TROUBLE_SILENT,  /* so has the module's check; the layer finds this out */
+	BDEV_TROUBLE_FULL,
+	BDEV_TROUBLE_COUNT,
+};
+
+/* Of the file system that holds an image, in bytes. All are 0 for other storage. */
+struct bdev_space {
+	uint64_t total;
+	uint64_t free;
+	uint64_t unallocated; /* what the image may yet take */
+	uint64_t file_system; /* the same for images that share one */
+};
+
+struct bdev_health {
+	unsigned troubles; /* a mask of bits */
+	/* Of the gravest; "ok" and empty if there is none. */
+	const char *state;
+	char cause[1024];
+	char remedy[512];
+	struct bdev_space space;
+};
+
+const char *bdev_trouble_name(enum bdev_trouble trouble);
+/* What was last found out about the storage under the bdev's layers. It never waits for that. */
+void bdev_get_health(struct bdev *bdev, struct bdev_health *health);
+/* Has every module look at its storage now. It waits a few seconds for one that is silent. */
+void bdev_check_health(void);
+/* Starts, and stops, a thread that does so every second. */
+int bdev_health_start(void);
+void bdev_health_stop(void);
+
 /* ---- Using a bdev ---- */
 
 /* Users on one reactor share one counted channel, which holds a reference to the bdev. */

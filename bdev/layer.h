@@ -83,6 +83,8 @@ struct bdev {
 		LIST_ENTRY(bdev) link;
 	} qos;
 
+	struct bdev_monitor *monitor; /* under the lock of health.c; or NULL */
+
 	struct bdev_range_lock range_lock; /* for the channels' gates */
 };
 
@@ -159,6 +161,13 @@ void bdev_gate_stop(struct bdev_gate *gate);
 void bdev_gate_submit(struct bdev_gate *gate, struct bdev_io *io);
 /* `started` requests are past the rate limits and have not ended. Returns whether to call again. */
 bool bdev_gate_watch(struct bdev_gate *gate, unsigned started);
+
+/* health.c */
+
+/* Accepts a NULL monitor. */
+void bdev_monitor_attach(struct bdev *bdev, struct bdev_monitor *monitor);
+/* Waits for a check that is running. */
+void bdev_monitor_detach(struct bdev *bdev);
 
 /* reshape.c */
 

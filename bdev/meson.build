@@ -2,6 +2,7 @@ bdev_sources = files(
   'channel.c',
   'gate.c',
   'handle.c',
+  'health.c',
   'io.c',
   'qos.c',
   'range_lock.c',

@@ -40,6 +40,28 @@ struct bdev_witnesses {
 
 void bdev_witnesses_tell(struct bdev_witnesses *witnesses, enum bdev_danger danger);
 
+/*
+ * Where a module tells of its storage's health. Zero it, keep it in the device and name it in the
+ * definition. The layer owns the fields. It is deaf before registration, and once `destroy` runs.
+ */
+struct bdev_monitor {
+	struct bdev *bdev;
+	unsigned troubles; /* atomic */
+	char *causes[BDEV_TROUBLE_COUNT];
+	char *remedies[BDEV_TROUBLE_COUNT];
+	struct bdev_space space;
+	bool is_due;
+	uint64_t check_start_ns; /* 0: none is running */
+	TAILQ_ENTRY(bdev_monitor) link;
+};
+
+/* These are for any thread, reactors too. A trouble is logged when it begins and when it ends. */
+void bdev_trouble_set(struct bdev_monitor *monitor, enum bdev_trouble trouble, const char *remedy,
+		      const char *cause_format, ...) CORE_PRINTF(4, 5);
+/* It costs one load if there is no such trouble. */
+void bdev_trouble_clear(struct bdev_monitor *monitor, enum bdev_trouble trouble);
+void bdev_space_set(struct bdev_monitor *monitor, const struct bdev_space *space);
+
 struct bdev_module {
 	const char *name;
 	const char *product;
@@ -58,6 +80,12 @@ struct bdev_module {
 	void (*commit)(void *channel);
 	/* For a layer that passes sectors on: from now, tell these of the danger on its base. */
 	void (*relay_danger)(void *channel, struct bdev_witnesses *witnesses);
+
+	/*
+	 * Optional: looks at the storage, and tells the monitor. It may block. It runs on a thread
+	 * of the layer's, beside any call but `destroy` and itself. See bdev_check_health().
+	 */
+	void (*check)(void *device);
 
 	/* On control threads, never two at once for one bdev. All but `destroy` are optional. */
 
@@ -82,6 +110,7 @@ struct bdev_definition {
 	void *device;
 	struct bdev_info info; /* but for `module`, `product` and `deleted` */
 	struct bdev_limits limits;
+	struct bdev_monitor *monitor; /* optional */
 	/*
 	 * A layer names the bdev under it. It is then deleted before that one, and resized with it
 	 * if their sizes were equal.

@@ -194,7 +194,7 @@ void bdev_raise_fence(struct bdev *bdev, uint64_t fence_ns)
 	raise_fence_locked(bdev, fence_ns);
 }
 
-static int publish(struct bdev *bdev)
+static int publish(struct bdev *bdev, struct bdev_monitor *monitor)
 {
 	CORE_LOCK_SCOPE(&lock);
 	const struct bdev *other = find_locked(bdev->name, bdev->info.uuid);
@@ -207,6 +207,7 @@ static int publish(struct bdev *bdev)
 				 "bdev %s: its base %s has been deleted; create that first",
 				 bdev->name, bdev->base->name);
 	bdev->fence_ns = bdev->base ? bdev->base->fence_ns : bdev->limits.fence_ns;
+	bdev_monitor_attach(bdev, monitor);
 	TAILQ_INSERT_TAIL(&bdevs, bdev, link);
 	announce_locked(bdev, BDEV_EVENT_ADDED);
 	return 0;
@@ -224,7 +225,8 @@ int bdev_register(const struct bdev_definition *definition)
 	if (!bdev)
 		return core_fail(-ENOMEM, "bdev %s: out of memory", definition->info.name);
 	fill_in(bdev, definition);
-	if ((rc = bdev_counters_init(&bdev->closed)) < 0 || (rc = publish(bdev)) < 0)
+	if ((rc = bdev_counters_init(&bdev->closed)) < 0 ||
+	    (rc = publish(bdev, definition->monitor)) < 0)
 		bdev_put(bdev);
 	return rc;
 }
@@ -392,6 +394,7 @@ static void delete_bdev(struct bdev *bdev)
 	bdev_qos_suspend(bdev, false);
 	while (!LIST_EMPTY(&bdev->mappings))
 		bdev_unmap_locked(bdev, LIST_FIRST(&bdev->mappings)->region);
+	bdev_monitor_detach(bdev);
 	bdev->module->destroy(bdev->device);
 
 	pthread_mutex_lock(&lock);

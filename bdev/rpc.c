@@ -136,12 +136,13 @@ static int start(void)
 	control_find_bdev = find_serial;
 	control_bdev_has_type = has_type;
 	bdev_listener_add(&listener);
-	return 0;
+	return bdev_health_start();
 }
 
 static void stop(void)
 {
 	bdev_listener_remove(&listener);
+	bdev_health_stop();
 	bdev_delete_all();
 }
 

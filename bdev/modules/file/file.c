@@ -122,6 +122,7 @@ int file_create(const struct file_engine *engine, const struct bdev_file_options
 		.block_size = options->block_size,
 		.sync_lock = PTHREAD_MUTEX_INITIALIZER,
 	};
+	definition.monitor = &file->monitor;
 	uuid_copy(definition.info.uuid, options->uuid);
 	if ((rc = open_path(file, &status)) < 0 || (rc = file_guard(file, options)) < 0 ||
 	    (rc = find_geometry(file, &status, &definition)) < 0 ||
@@ -129,6 +130,11 @@ int file_create(const struct file_engine *engine, const struct bdev_file_options
 	    (rc = probe_engine(file)) < 0 || (rc = bdev_register(&definition)) < 0)
 		file_destroy(file);
 	return rc;
+}
+
+void file_check(void *device)
+{
+	file_check_space(device);
 }
 
 void file_destroy(void *device)

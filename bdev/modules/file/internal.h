@@ -21,6 +21,7 @@ struct file_device {
 		alignment; /* of direct I/O, in the file and in memory; 0: the page cache is used */
 	struct core_workers *workers;
 	struct core_ratelimit log_limit;
+	struct bdev_monitor monitor;
 
 	/* For workers. One sync runs at a time, because the kernel reports an error only once. */
 	pthread_mutex_t sync_lock;
@@ -58,6 +59,7 @@ struct file_engine {
 		.product = (product_name),           \
 		.submit = file_channel_submit,       \
 		.commit = file_channel_commit,       \
+		.check = file_check,                 \
 		.open_channel = file_channel_open,   \
 		.close_channel = file_channel_close, \
 		.destroy = file_destroy,             \
@@ -67,6 +69,10 @@ extern const struct file_engine file_aio_engine, file_uring_engine;
 
 int file_create(const struct file_engine *engine, const struct bdev_file_options *options);
 void file_destroy(void *device);
+void file_check(void *device);
+
+/* Tells the monitor of the file system's free space. */
+void file_check_space(struct file_device *file);
 
 /* The sector of the drive that holds a file; 0 if there is no one drive, as for btrfs or NFS. */
 unsigned file_drive_sector(const struct statx *status);
