@@ -8,6 +8,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -185,6 +186,11 @@ struct core_reactor *core_reactor_at(unsigned index);
 struct core_reactor *core_reactor_self(void);
 unsigned core_reactor_index(const struct core_reactor *reactor);
 
+/* The one asynchronous signal that a reactor's thread does not block. */
+#define CORE_INTERRUPT SIGURG
+/* It changes after a stall, so keep nothing of a reactor's in thread-local storage. */
+pthread_t core_reactor_thread(const struct core_reactor *reactor);
+
 struct core_reactor_info {
 	int cpu;
 	int numa_node;
@@ -302,6 +308,36 @@ struct core_timer {
 /* Fires once, no sooner than `deadline_ns` of core_clock(). Starting a running timer moves it. */
 void core_timer_start(struct core_timer *timer, uint64_t deadline_ns);
 void core_timer_stop(struct core_timer *timer);
+
+/* ---- Risky calls: system calls that are not meant to block, and sometimes do ---- */
+
+struct core_risky_call {
+	/* Makes the call. Once it is stuck the reactor goes on beside it, so it shares nothing. */
+	void (*run)(struct core_risky_call *call);
+	/* On the reactor, and only if `run` blocks: when that is noticed, and when it has ended. */
+	void (*stuck)(struct core_risky_call *call);
+	void (*returned)(struct core_risky_call *call);
+};
+
+/*
+ * Only from a task. If `run` blocks for some 20 ms, another thread takes the reactor over, and
+ * this function never returns: the rest of the task is dropped. A reactor on loan just waits.
+ */
+void core_risky_call_make(struct core_risky_call *call);
+
+/*
+ * io_uring ends a request on the thread that submitted it, and no stand-in can do that for it. So
+ * such requests *tie* the reactor's thread to their storage, and it must then leave risky calls for
+ * any other storage to a worker. Zero a tie to start; `storage` is only compared.
+ */
+struct core_tie {
+	uint64_t era; /* 0: not set */
+};
+
+/* On a reactor. Setting a tie that is set, or clearing one that is not, does nothing. */
+void core_tie_set(struct core_tie *tie, const void *storage);
+void core_tie_clear(struct core_tie *tie);
+bool core_tie_is_elsewhere(const void *storage);
 
 /* ---- Workers: threads that block on a reactor's behalf ---- */
 

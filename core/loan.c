@@ -44,6 +44,7 @@ static void stand_by(void *arg)
 	struct core_loan *loan = arg;
 	struct core_reactor *reactor = loan->reactor;
 
+	reactor->lent = true;
 	sem_post(&loan->lent);
 	while (!ends_soon(loan)) {
 		if (!take(loan))
@@ -56,6 +57,7 @@ static void stand_by(void *arg)
 		release(loan);
 	}
 	core_reactor_become(reactor);
+	reactor->lent = false;
 	sem_destroy(&loan->lent);
 	sem_destroy(&loan->ended);
 	free(loan);

@@ -13,7 +13,9 @@ core_sources = files(
   'reactor_set.c',
   'scope.c',
   'socket.c',
+  'stand_in.c',
   'thread.c',
+  'tie.c',
   'workers.c',
 )
 core = declare_dependency(

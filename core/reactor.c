@@ -68,6 +68,7 @@ void core_task_cancel(struct core_task *task)
 	unlink_task(self, link);
 }
 
+/* A task may never return (see stand_in.c), so no caller keeps unfinished work on its stack. */
 static void run_tasks(struct core_reactor *reactor)
 {
 	for (int round = 0; round < TASK_ROUNDS && reactor->tasks; round++) {
@@ -329,14 +330,11 @@ static inline void step(struct core_reactor *reactor, bool may_sleep)
 	}
 }
 
-void *core_reactor_run(void *arg)
+/* Never inline: a function that calls setjmp() is hardly optimised. */
+__attribute__((noinline)) void core_reactor_run(struct core_reactor *reactor)
 {
-	struct core_reactor *reactor = self = arg;
-
-	reactor->load_taken_ns = reactor->started_ns = now_ns = core_clock_read();
 	while (!reactor->stopping)
 		step(reactor, true);
-	return NULL;
 }
 
 void core_reactor_become(struct core_reactor *reactor)

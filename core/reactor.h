@@ -1,6 +1,7 @@
 /* A reactor's state, shared by the files that make it up. */
 #pragma once
 
+#include <semaphore.h>
 #include <stdatomic.h>
 
 #include "core/core.h"
@@ -31,6 +32,12 @@ struct core_reactor {
 	uint64_t busy_ns;
 	uint64_t sleep_ns;
 	uint64_t busy_before_load_ns; /* busy_ns at `load_taken_ns` */
+	bool lent;
+	uint64_t next_call;		    /* the `call_state` of the next risky call */
+	struct core_risky_call *risky_call; /* the latest */
+	uint64_t era;			    /* counts the threads that have been this reactor */
+	unsigned tie_count;		    /* of this era */
+	const void *tied_to;		    /* NULL: to more than one storage */
 
 	/* Fixed while it runs. */
 	struct rte_ring *messages;
@@ -40,7 +47,6 @@ struct core_reactor {
 	int cpu;
 	int numa_node;
 	unsigned index;
-	pthread_t thread;
 
 	/* Shared with other threads; a line apart, so that they cost the loop nothing. */
 	_Alignas(CORE_CACHE_LINE) atomic_bool sleeping;
@@ -49,12 +55,29 @@ struct core_reactor {
 	unsigned new_claims;		 /* likewise: those that its load may not show yet */
 	atomic_uint load_percent;	 /* of the time before `load_taken_ns` that was busy */
 	_Atomic uint64_t load_taken_ns;
+
+	/* Shared among the reactor's threads: see stand_in.c. */
+	_Alignas(CORE_CACHE_LINE) _Atomic uint64_t call_state;
+	_Atomic pthread_t thread; /* the one that runs the loop */
+	atomic_int tid;		  /* likewise */
+	atomic_uint stand_in_count;
+	sem_t stand_in_wanted;
+	pthread_mutex_t watch_lock; /* held by the one stand-in that watches */
+	pthread_mutex_t threads_lock;
+	SLIST_HEAD(, core_reactor_thread) threads;
 };
 
-/* The thread of a reactor. */
-void *core_reactor_run(void *reactor);
+/* Starts the reactor's thread and its stand-in. */
+int core_reactor_threads_start(struct core_reactor *reactor);
+/* Binds them to `cpu`, and returns whether it could. */
+bool core_reactor_threads_pin(struct core_reactor *reactor);
+/* Returns once the reactor has stopped, and all its threads have ended. */
+void core_reactor_threads_join(struct core_reactor *reactor);
 
-/* For loans. Makes the calling thread this reactor, or with NULL a control thread again. */
+/* The loop, until `stopping`. The caller has become the reactor. */
+void core_reactor_run(struct core_reactor *reactor);
+
+/* Makes the calling thread this reactor, or with NULL a control thread again. */
 void core_reactor_become(struct core_reactor *reactor);
 /* One turn of the loop. */
 void core_reactor_step(struct core_reactor *reactor, bool may_sleep);

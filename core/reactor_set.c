@@ -1,7 +1,6 @@
 /* The process's reactors: starting and stopping them, and choosing one for a queue. */
 #include <errno.h>
 #include <numa.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -41,7 +40,6 @@ static void release(struct core_reactor *reactor)
 
 static int start_one(struct core_reactor *reactor, int cpu)
 {
-	char name[32];
 	int rc;
 
 	reactor->cpu = cpu;
@@ -54,14 +52,13 @@ static int start_one(struct core_reactor *reactor, int cpu)
 	reactor->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
 	reactor->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	reactor->alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
-	snprintf(name, sizeof name, "reactor_%d", cpu);
 	if (watch(reactor, &reactor->wake_fd) < 0 || watch(reactor, &reactor->alarm_fd) < 0 ||
 	    core_messages_create(reactor) < 0)
 		rc = core_fail(-EMFILE,
 			       "core %d: no descriptors or memory for a reactor; raise the limits",
 			       cpu);
 	else
-		rc = core_thread_start(&reactor->thread, name, core_reactor_run, reactor);
+		rc = core_reactor_threads_start(reactor);
 	if (rc < 0) {
 		release(reactor);
 		return rc;
@@ -72,16 +69,12 @@ static int start_one(struct core_reactor *reactor, int cpu)
 
 static int start_pinned(struct core_reactor *reactor, int cpu)
 {
-	cpu_set_t only;
 	int rc = start_one(reactor, cpu);
 
-	if (rc < 0)
+	if (rc < 0 || core_reactor_threads_pin(reactor))
 		return rc;
-	CPU_ZERO(&only);
-	CPU_SET(cpu, &only);
-	if (pthread_setaffinity_np(reactor->thread, sizeof only, &only) == 0)
-		return 0;
 
+	cpu_set_t only;
 	char usable[CORE_CPUSET_TEXT_MAX];
 
 	sched_getaffinity(0, sizeof only, &only);
@@ -129,7 +122,7 @@ void core_stop(void)
 {
 	for (unsigned i = 0; i < reactor_count; i++) {
 		core_messages_post(&reactors[i], stop_self, NULL);
-		pthread_join(reactors[i].thread, NULL);
+		core_reactor_threads_join(&reactors[i]);
 	}
 	while (reactor_count > 0)
 		release(&reactors[--reactor_count]);

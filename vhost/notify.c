@@ -16,20 +16,18 @@
 #include "core/core.h"
 
 #define PERIOD_NS (25 * CORE_MSEC)
-#define INTERRUPT SIGURG
 
 static struct watch {
 	_Alignas(CORE_CACHE_LINE) atomic_uint edges; /* odd inside a write */
-	pthread_t thread;
 	unsigned last_seen;
 } *watches;
 
-static __thread struct watch *own_watch;
 static pthread_t watchdog;
 static sem_t stopping;
 
 bool vhost_notify(int fd)
 {
+	struct watch *own_watch = &watches[core_reactor_index(core_reactor_self())];
 	unsigned edges = atomic_load_explicit(&own_watch->edges, memory_order_relaxed);
 
 	atomic_store_explicit(&own_watch->edges, edges + 1, memory_order_relaxed);
@@ -44,27 +42,17 @@ static void *watch_reactors(void *unused)
 {
 	while (sem_trywait(&stopping) < 0) {
 		nanosleep(&(struct timespec){ .tv_nsec = PERIOD_NS }, NULL);
-		for (struct watch *watch = watches; watch < watches + core_reactor_count();
-		     watch++) {
+		for (unsigned i = 0; i < core_reactor_count(); i++) {
+			struct watch *watch = &watches[i];
 			unsigned edges = watch->edges;
 
 			if (edges % 2 && edges == watch->last_seen)
-				pthread_kill(watch->thread, INTERRUPT);
+				pthread_kill(core_reactor_thread(core_reactor_at(i)),
+					     CORE_INTERRUPT);
 			watch->last_seen = edges;
 		}
 	}
 	return NULL;
-}
-
-static void enroll(void *watch)
-{
-	sigset_t signals;
-
-	own_watch = watch;
-	own_watch->thread = pthread_self();
-	sigemptyset(&signals);
-	sigaddset(&signals, INTERRUPT);
-	pthread_sigmask(SIG_UNBLOCK, &signals, NULL);
 }
 
 static void interrupt(int signal)
@@ -76,9 +64,7 @@ int vhost_notify_start(void)
 	watches = core_alloc_lines(core_reactor_count() * sizeof *watches);
 	if (!watches)
 		return core_fail(-ENOMEM, "out of memory");
-	sigaction(INTERRUPT, &(struct sigaction){ .sa_handler = interrupt }, NULL);
-	for (unsigned i = 0; i < core_reactor_count(); i++)
-		core_reactor_call(core_reactor_at(i), enroll, &watches[i]);
+	sigaction(CORE_INTERRUPT, &(struct sigaction){ .sa_handler = interrupt }, NULL);
 	sem_init(&stopping, 0, 0);
 	return core_thread_start(&watchdog, "watchdog", watch_reactors, NULL);
 }
