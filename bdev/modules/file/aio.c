@@ -26,7 +26,6 @@ struct aio_channel {
 	struct file_channel common;
 	io_context_t id; /* a copy of the context's, for the data path */
 	struct aio_context *context;
-	int queued;
 	struct iocb *batch[DEPTH];
 	struct iocb iocbs[DEPTH]; /* the kernel copies them during io_submit() */
 };
@@ -83,7 +82,7 @@ static void aio_close(struct file_channel *common)
 static void aio_queue(struct file_channel *common, struct bdev_io *io)
 {
 	struct aio_channel *channel = (struct aio_channel *)common;
-	struct iocb *iocb = &channel->iocbs[channel->queued++];
+	struct iocb *iocb = &channel->iocbs[common->queued];
 
 	(io->op == BDEV_OP_READ ? io_prep_preadv2 : io_prep_pwritev2)(
 		iocb, common->file->fd, io->iov, io->iov_count, (long long)io->offset, RWF_NOWAIT);
@@ -92,19 +91,21 @@ static void aio_queue(struct file_channel *common, struct bdev_io *io)
 	iocb->data = io;
 }
 
-static void aio_commit(struct file_channel *common)
+static int aio_submit(struct file_channel *common)
 {
 	struct aio_channel *channel = (struct aio_channel *)common;
 
-	for (int sent = 0; sent < channel->queued;) {
-		int rc = io_submit(channel->id, channel->queued - sent, channel->batch + sent);
+	return io_submit(channel->id, common->queued, channel->batch);
+}
 
-		if (rc > 0)
-			sent += rc;
-		else
-			file_channel_finish(common, channel->iocbs[sent++].data, rc);
-	}
-	channel->queued = 0;
+/* The kernel stops at a request that it refuses, and says why only if that is the first. */
+static void aio_submitted(struct file_channel *common, int result)
+{
+	struct aio_channel *channel = (struct aio_channel *)common;
+
+	for (unsigned i = CORE_MAX(result, 0); i < common->queued; i++)
+		file_channel_finish(common, channel->iocbs[i].data, result < 0 ? result : -EAGAIN);
+	common->queued = 0;
 }
 
 static bool aio_reap(struct file_channel *common)
@@ -131,10 +132,12 @@ const struct file_engine file_aio_engine = {
 	.module = FILE_MODULE("aio", "AIO disk"),
 	.channel_size = sizeof(struct aio_channel),
 	.depth = DEPTH,
+	.batch = DEPTH,
 	.open = aio_open,
 	.close = aio_close,
 	.queue = aio_queue,
-	.commit = aio_commit,
+	.submit = aio_submit,
+	.submitted = aio_submitted,
 	.reap = aio_reap,
 };
 

@@ -121,6 +121,7 @@ int file_create(const struct file_engine *engine, const struct bdev_file_options
 		.read_only = options->read_only,
 		.block_size = options->block_size,
 		.sync_lock = PTHREAD_MUTEX_INITIALIZER,
+		.waits_lock = PTHREAD_MUTEX_INITIALIZER,
 	};
 	definition.monitor = &file->monitor;
 	uuid_copy(definition.info.uuid, options->uuid);
@@ -134,6 +135,7 @@ int file_create(const struct file_engine *engine, const struct bdev_file_options
 
 void file_check(void *device)
 {
+	file_check_stall(device); /* first, since the rest may block */
 	file_check_space(device);
 }
 

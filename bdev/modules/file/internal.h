@@ -1,11 +1,20 @@
 /* What the aio and uring bdevs share: everything but the engine that moves the data. */
 #pragma once
 
+#include <stdatomic.h>
+#include <sys/types.h>
+
 #include "bdev/module.h"
 #include "bdev/modules/file/file.h"
 
 struct file_engine;
 struct statx;
+
+/* Somebody who may be waiting for a file's storage. */
+struct file_wait {
+	_Atomic uint64_t since_ns; /* the last sign of life; 0: nothing is awaited */
+	LIST_ENTRY(file_wait) link;
+};
 
 struct file_device {
 	const struct file_engine *engine;
@@ -27,14 +36,45 @@ struct file_device {
 	pthread_mutex_t sync_lock;
 	uint64_t syncs_begun; /* atomic */
 	bool sync_failed;
+
+	pthread_mutex_t waits_lock;
+	LIST_HEAD(, file_wait) waits;
+};
+
+/* A file system or block device, as one engine uses it. Its files stall together. */
+struct file_volume {
+	/* Reactors write these only when a call sticks or comes back. */
+	atomic_uint stuck_calls;
+	_Atomic uint64_t rest_until_ns; /* the engine is not used before then */
+	_Atomic uint64_t rest_ns;
+
+	/* They call the engine for a reactor that is tied elsewhere. NULL for a block device. */
+	struct core_workers *submitters;
+	dev_t device;
+	const struct file_engine *engine;
+	unsigned users;
+	LIST_ENTRY(file_volume) link;
 };
 
 /* The start of an engine's channel. Owned by its reactor. */
 struct file_channel {
 	struct core_poller poller; /* its `fd` is an eventfd for the engine to signal */
 	struct file_device *file;
+	struct file_volume *volume;
 	unsigned in_engine;
+	unsigned queued; /* of those, how many the kernel has yet to take */
+	/*
+	 * Another thread is in the engine's `submit`. Nothing is queued or reaped meanwhile, so the
+	 * requests of that call keep the channel, the file and their buffers alive.
+	 */
+	bool away;
+	int result;		      /* of `submit`; written by the thread that calls it */
 	struct bdev_io_queue waiting; /* for room in the engine */
+	struct core_task send;
+	struct core_risky_call call;
+	struct core_tie tie;
+	struct file_wait wait;
+	struct core_job job;
 };
 
 /* An engine does only reads and writes, and only with RWF_NOWAIT. */
@@ -42,6 +82,8 @@ struct file_engine {
 	struct bdev_module module;
 	size_t channel_size;
 	unsigned depth;
+	unsigned batch;	  /* the most that can be queued */
+	bool ties_thread; /* see struct core_tie */
 
 	/* On control threads. `open` may set the poller's `arm` and `disarm`. */
 	int (*open)(struct file_channel *channel);
@@ -49,7 +91,10 @@ struct file_engine {
 
 	/* On the reactor. Each request that is queued ends in file_channel_finish(). */
 	void (*queue)(struct file_channel *channel, struct bdev_io *io);
-	void (*commit)(struct file_channel *channel);
+	/* The system call alone, on any thread. The reactor passes its result to `submitted`. */
+	int (*submit)(struct file_channel *channel);
+	/* Updates `queued`. */
+	void (*submitted)(struct file_channel *channel, int result);
 	bool (*reap)(struct file_channel *channel);
 };
 
@@ -81,6 +126,19 @@ int file_choose_direct(struct file_device *file, const struct statx *status, uns
 
 /* Applies the guards, takes the locks, and waits for the I/O of dead servers to end. */
 int file_guard(struct file_device *file, const struct bdev_file_options *options);
+
+/* For control threads. */
+int file_volume_get(const struct file_device *file, struct file_volume **volume);
+void file_volume_put(struct file_volume *volume);
+/* On a reactor: one of its calls is stuck, and has come back. */
+void file_volume_begin_stall(struct file_volume *volume);
+void file_volume_end_stall(struct file_volume *volume);
+
+/* For workers and control threads. */
+void file_wait_add(struct file_device *file, struct file_wait *wait);
+void file_wait_remove(struct file_device *file, struct file_wait *wait);
+/* Tells the monitor whether any of them has waited too long. It never blocks. */
+void file_check_stall(struct file_device *file);
 
 int file_channel_open(void *device, struct core_reactor *reactor, void **opened);
 void file_channel_close(void *device, void *opened);

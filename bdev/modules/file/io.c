@@ -101,8 +101,11 @@ static void job_run(struct core_job *job)
 {
 	struct file_job *work = (struct file_job *)job;
 	const struct bdev_io *io = CORE_CONTAINER_OF(job, struct bdev_io, scratch);
+	struct file_wait wait = { .since_ns = core_clock() };
 
+	file_wait_add(work->file, &wait);
 	work->status = perform(work->file, io);
+	file_wait_remove(work->file, &wait);
 	if (work->status < 0 && work->status != -EOPNOTSUPP && io->op != BDEV_OP_FLUSH &&
 	    core_ratelimit_pass(&work->file->log_limit))
 		core_log(CORE_LOG_ERROR, "%s: a request at byte %llu failed: %s", work->file->path,
@@ -136,26 +139,136 @@ void file_channel_submit(void *opened, struct bdev_io *io)
 		give_to_worker(channel->file, io);
 }
 
+void file_channel_commit(void *opened)
+{
+	struct file_channel *channel = opened;
+
+	if (channel->waiting.head)
+		core_task_defer(&channel->send);
+}
+
 /*
  * The kernel shows the device none of a system call's requests until it has prepared them all. So a
  * call takes no more than the device has already: an idle one starts at once, and a busy one gets
  * the whole batch in one call.
  */
-void file_channel_commit(void *opened)
+static void fill_engine(struct file_channel *channel)
 {
-	struct file_channel *channel = opened;
 	const struct file_engine *engine = channel->file->engine;
+	unsigned end = CORE_MIN(CORE_MAX(2 * channel->in_engine, 1), engine->depth);
 
-	while (channel->waiting.head && channel->in_engine < engine->depth) {
-		unsigned end = CORE_MIN(2 * channel->in_engine, engine->depth);
-
-		do {
-			channel->in_engine++;
-			engine->queue(channel, bdev_io_queue_pop(&channel->waiting));
-		} while (channel->waiting.head && channel->in_engine < end);
-		engine->commit(channel); /* what the kernel refuses makes room for more */
-		core_poller_wake(&channel->poller);
+	if (!channel->in_engine && channel->waiting.head)
+		atomic_store_explicit(&channel->wait.since_ns, core_now(), memory_order_relaxed);
+	while (channel->waiting.head && channel->in_engine < end &&
+	       channel->queued < engine->batch) {
+		engine->queue(channel, bdev_io_queue_pop(&channel->waiting));
+		channel->queued++;
+		channel->in_engine++;
 	}
+}
+
+static void note_progress(struct file_channel *channel)
+{
+	atomic_store_explicit(&channel->wait.since_ns, channel->in_engine ? core_now() : 0,
+			      memory_order_relaxed);
+	if (!channel->in_engine)
+		core_tie_clear(&channel->tie);
+}
+
+static void end_call(struct file_channel *channel)
+{
+	channel->file->engine->submitted(channel, channel->result);
+	if (CORE_UNLIKELY(!channel->in_engine))
+		note_progress(channel);
+	core_poller_wake(&channel->poller);
+}
+
+static void come_back(struct file_channel *channel)
+{
+	channel->away = false;
+	end_call(channel);
+	file_channel_commit(channel);
+}
+
+static void call_run(struct core_risky_call *call)
+{
+	struct file_channel *channel = CORE_CONTAINER_OF(call, struct file_channel, call);
+
+	channel->result = channel->file->engine->submit(channel);
+}
+
+static void call_stuck(struct core_risky_call *call)
+{
+	struct file_channel *channel = CORE_CONTAINER_OF(call, struct file_channel, call);
+
+	channel->away = true;
+	file_volume_begin_stall(channel->volume);
+	file_channel_commit(channel);
+}
+
+static void call_returned(struct core_risky_call *call)
+{
+	struct file_channel *channel = CORE_CONTAINER_OF(call, struct file_channel, call);
+
+	file_volume_end_stall(channel->volume);
+	core_log(CORE_LOG_NOTICE,
+		 "%s: its storage blocked a reactor, and a stand-in took over; it has answered, "
+		 "and is served by workers for %llu s more",
+		 channel->file->path, channel->volume->rest_ns / CORE_SEC);
+	come_back(channel);
+}
+
+static void submitter_run(struct core_job *job)
+{
+	call_run(&CORE_CONTAINER_OF(job, struct file_channel, job)->call);
+}
+
+static void submitter_done(struct core_job *job)
+{
+	come_back(CORE_CONTAINER_OF(job, struct file_channel, job));
+}
+
+/* Returns whether the kernel has dealt with all that was queued. It may never return. */
+static bool call_engine(struct file_channel *channel)
+{
+	if (channel->file->engine->ties_thread)
+		core_tie_set(&channel->tie, channel->volume);
+	core_risky_call_make(&channel->call);
+	end_call(channel);
+	return channel->queued == 0;
+}
+
+/*
+ * The reactor's thread takes an io_uring's lock to end what it submitted there, and a submitter
+ * that is stuck holds that lock. So the channel's own tie must end first.
+ */
+static void call_submitter(struct file_channel *channel)
+{
+	if (channel->tie.era && !channel->queued)
+		return;
+	fill_engine(channel);
+	channel->away = channel->queued != 0;
+	if (channel->away)
+		core_workers_submit(channel->volume->submitters, &channel->job);
+}
+
+static void send_waiting(struct core_task *task)
+{
+	struct file_channel *channel = CORE_CONTAINER_OF(task, struct file_channel, send);
+	const struct file_volume *volume = channel->volume;
+
+	if (CORE_UNLIKELY(volume->stuck_calls || core_now() < volume->rest_until_ns))
+		while (channel->waiting.head)
+			give_to_worker(channel->file, bdev_io_queue_pop(&channel->waiting));
+	if (CORE_UNLIKELY(channel->away))
+		return;
+	if (CORE_UNLIKELY(core_tie_is_elsewhere(volume)) && volume->submitters) {
+		call_submitter(channel);
+		return;
+	}
+	do
+		fill_engine(channel);
+	while (channel->queued && call_engine(channel));
 }
 
 void file_channel_finish(struct file_channel *channel, struct bdev_io *io, long result)
@@ -177,13 +290,24 @@ void file_channel_finish(struct file_channel *channel, struct bdev_io *io, long 
 static bool channel_poll(struct core_poller *poller)
 {
 	struct file_channel *channel = CORE_CONTAINER_OF(poller, struct file_channel, poller);
-	bool backlog = channel->waiting.head != NULL;
 
-	if (!channel->in_engine || !channel->file->engine->reap(channel))
+	if (!channel->in_engine || CORE_UNLIKELY(channel->away))
 		return false;
-	if (backlog)
-		file_channel_commit(channel);
+	if (channel->file->engine->reap(channel))
+		note_progress(channel);
+	else if (CORE_LIKELY(!channel->queued))
+		return false;
+	if (channel->waiting.head || channel->queued)
+		core_task_defer(&channel->send);
 	return true;
+}
+
+static void leave_reactor(void *arg)
+{
+	struct file_channel *channel = arg;
+
+	core_task_cancel(&channel->send);
+	core_poller_remove(&channel->poller);
 }
 
 /* ---- On control threads ---- */
@@ -201,12 +325,19 @@ int file_channel_open(void *device, struct core_reactor *reactor, void **opened)
 		return core_fail(-ENOMEM, "%s: out of memory", file->path);
 	channel->file = file;
 	channel->poller = (struct core_poller){ .poll = channel_poll, .fd = event_fd };
-	if ((rc = file->engine->open(channel)) < 0)
+	channel->send.run = send_waiting;
+	channel->call = (struct core_risky_call){ call_run, call_stuck, call_returned };
+	channel->job = (struct core_job){ .run = submitter_run, .done = submitter_done };
+	if ((rc = file_volume_get(file, &channel->volume)) < 0)
 		return rc;
-	if ((rc = core_poller_add(reactor, &channel->poller)) < 0) {
+	if ((rc = file->engine->open(channel)) == 0 &&
+	    (rc = core_poller_add(reactor, &channel->poller)) < 0)
 		file->engine->close(channel);
+	if (rc < 0) {
+		file_volume_put(channel->volume);
 		return rc;
 	}
+	file_wait_add(file, &channel->wait);
 	core_take_fd(&event_fd);
 	*opened = channel;
 	channel = NULL;
@@ -217,8 +348,10 @@ void file_channel_close(void *device, void *opened)
 {
 	struct file_channel *channel = opened;
 
-	core_poller_remove(&channel->poller);
+	core_reactor_call(channel->poller.reactor, leave_reactor, channel);
+	file_wait_remove(channel->file, &channel->wait);
 	channel->file->engine->close(channel);
+	file_volume_put(channel->volume);
 	close(channel->poller.fd);
 	free(channel);
 }

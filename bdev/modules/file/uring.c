@@ -61,24 +61,22 @@ static void uring_close(struct file_channel *common)
 	io_uring_queue_exit(ring_of(common));
 }
 
-/* What the kernel does not take stays in the ring, for uring_reap() to offer again. */
-static void uring_commit(struct file_channel *common)
+static int uring_submit(struct file_channel *common)
 {
-	io_uring_submit(ring_of(common));
+	return io_uring_submit(ring_of(common));
+}
+
+/* What the kernel does not take stays in the ring, and is offered again. */
+static void uring_submitted(struct file_channel *common, int result)
+{
+	common->queued = io_uring_sq_ready(ring_of(common));
 }
 
 static void uring_queue(struct file_channel *common, struct bdev_io *io)
 {
-	if (!io_uring_sq_space_left(ring_of(common)))
-		uring_commit(common);
-
 	struct io_uring_sqe *sqe = io_uring_get_sqe(ring_of(common));
 	bool read = io->op == BDEV_OP_READ;
 
-	if (!sqe) {
-		file_channel_finish(common, io, -EAGAIN);
-		return;
-	}
 	if (io->iov_count == 1)
 		io_uring_prep_rw(read ? IORING_OP_READ : IORING_OP_WRITE, sqe, common->file->fd,
 				 io->iov->iov_base, io->length, io->offset);
@@ -92,29 +90,29 @@ static void uring_queue(struct file_channel *common, struct bdev_io *io)
 static bool uring_reap(struct file_channel *common)
 {
 	struct io_uring *ring = ring_of(common);
-	bool unsent = io_uring_sq_ready(ring) != 0;
 	struct io_uring_cqe *cqe;
 	unsigned head, count = 0;
 
-	if (CORE_UNLIKELY(unsent))
-		uring_commit(common);
 	io_uring_for_each_cqe(ring, head, cqe)
 	{
 		file_channel_finish(common, io_uring_cqe_get_data(cqe), cqe->res);
 		count++;
 	}
 	io_uring_cq_advance(ring, count);
-	return count || unsent;
+	return count != 0;
 }
 
 const struct file_engine file_uring_engine = {
 	.module = FILE_MODULE("uring", "URING bdev"),
 	.channel_size = sizeof(struct uring_channel),
 	.depth = DEPTH,
+	.batch = BATCH,
+	.ties_thread = true,
 	.open = uring_open,
 	.close = uring_close,
 	.queue = uring_queue,
-	.commit = uring_commit,
+	.submit = uring_submit,
+	.submitted = uring_submitted,
 	.reap = uring_reap,
 };
 
