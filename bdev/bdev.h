@@ -140,7 +140,8 @@ struct bdev_space {
 };
 
 struct bdev_health {
-	unsigned troubles; /* a mask of bits */
+	char storage[BDEV_NAME_MAX + 1]; /* the bdev under the layers */
+	unsigned troubles;		 /* a mask of bits */
 	/* Of the gravest; "ok" and empty if there is none. */
 	const char *state;
 	char cause[1024];

@@ -107,6 +107,7 @@ void bdev_get_health(struct bdev *bdev, struct bdev_health *health)
 	*health = (struct bdev_health){ .state = "ok" };
 	while (bdev->base)
 		bdev = bdev->base;
+	memcpy(health->storage, bdev->name, sizeof(health->storage));
 
 	CORE_LOCK_SCOPE(&lock);
 	const struct bdev_monitor *monitor = bdev->monitor;

@@ -15,7 +15,14 @@ bdev_sources = files(
 )
 bdev_dependencies = [core, dependency('uuid')]
 # What knows the control plane is a library apart, which the data path's tests do without.
-bdev_rpc_sources = files('rpc.c', 'rpc_metrics.c', 'rpc_qos.c', 'rpc_report.c', 'rpc_stats.c')
+bdev_rpc_sources = files(
+  'rpc.c',
+  'rpc_health.c',
+  'rpc_metrics.c',
+  'rpc_qos.c',
+  'rpc_report.c',
+  'rpc_stats.c',
+)
 bdev_rpc_dependencies = [control, dependency('libcrypto')]
 
 # Each adds to those four lists.

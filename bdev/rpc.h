@@ -5,7 +5,8 @@
 #include "control/module.h"
 
 extern const struct control_module bdev_control_module;
-extern const struct control_method bdev_report_methods[], bdev_qos_methods[], bdev_stats_methods[];
+extern const struct control_method bdev_report_methods[], bdev_qos_methods[], bdev_stats_methods[],
+	bdev_health_methods[];
 extern const struct control_metric bdev_metrics[];
 
 /* A kind of object that offers bdevs. Its `type` is the name of their module. */

@@ -3,7 +3,7 @@
 
 #include "bdev/rpc.h"
 
-enum { OPERATIONS, BYTES, ERRORS, LATENCY, IN_FLIGHT, SIZE };
+enum { OPERATIONS, BYTES, ERRORS, LATENCY, IN_FLIGHT, SIZE, TROUBLE, FREE, UNALLOCATED };
 
 /* clang-format off */
 const struct control_metric bdev_metrics[] = {
@@ -13,9 +13,27 @@ const struct control_metric bdev_metrics[] = {
 	[LATENCY] = { "ferrule_bdev_latency_seconds", "histogram", "Time taken by the requests that succeeded." },
 	[IN_FLIGHT] = { "ferrule_bdev_requests_in_flight", "gauge", "Requests that have begun and not ended." },
 	[SIZE] = { "ferrule_bdev_size_bytes", "gauge", "The size of the bdev." },
+	[TROUBLE] = { "ferrule_bdev_trouble", "gauge", "1 while the bdev's storage is in this state." },
+	[FREE] = { "ferrule_bdev_free_bytes", "gauge", "Free space on the file system of the bdev's image." },
+	[UNALLOCATED] = { "ferrule_bdev_unallocated_bytes", "gauge", "The space that the bdev's image may yet take." },
 	{ 0 },
 };
 /* clang-format on */
+
+static void put_health(struct control_page *page, size_t at, struct bdev *bdev)
+{
+	struct bdev_health health;
+
+	bdev_get_health(bdev, &health);
+	if (health.space.total) {
+		control_page_put(page, FREE, health.space.free);
+		control_page_put(page, UNALLOCATED, health.space.unallocated);
+	}
+	for (enum bdev_trouble trouble = 0; trouble < BDEV_TROUBLE_COUNT; trouble++) {
+		control_page_label(page, at, "state", bdev_trouble_name(trouble));
+		control_page_put(page, TROUBLE, health.troubles >> trouble & 1);
+	}
+}
 
 static void put_bdev(struct control_page *page, struct bdev *bdev,
 		     struct core_histogram *const latencies[BDEV_OP_COUNT])
@@ -35,6 +53,7 @@ static void put_bdev(struct control_page *page, struct bdev *bdev,
 
 	control_page_put(page, IN_FLIGHT, stats.in_flight);
 	control_page_put(page, SIZE, info.size);
+	put_health(page, at, bdev);
 	for (int op = 0; op < BDEV_OP_COUNT; op++) {
 		control_page_label(page, at, "op", ops[op]);
 		control_page_put(page, OPERATIONS, stats.ops[op].count);

@@ -82,6 +82,9 @@ def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
         "source": None,
         "storage_state": None,
         "cause": None,
+        "health": None,
+        "remedy": None,
+        "free_space": None,
         "limits": {},
         "group": None,
     }
@@ -105,11 +108,16 @@ def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
     return disk | {"pins_guest_memory": may_pin and not block["copy"]}
 
 
-def _storage(client: Client) -> list[Json]:
+def _list_if_known(client: Client, method: str, **params: object) -> list[Json]:
     try:
-        return list(client.call("ferrule_get_disks"))
+        return list(client.call(method, **params))
     except UnknownMethod:  # the package has been upgraded, and the server not yet restarted
         return []
+
+
+def health(client: Client, check: bool = False) -> dict[str, Json]:
+    """By the name of each bdev."""
+    return {one["name"]: one for one in _list_if_known(client, "ferrule_get_health", check=check)}
 
 
 def _without_socket(storage: Json) -> Json:
@@ -125,10 +133,16 @@ def fetch(client: Client, names: list[str] | None = None) -> list[Json]:
     bdevs = {bdev["name"]: bdev for bdev in client.call("bdev_get_bdevs")}
     controllers = client.call("vhost_get_controllers")
     disks = {one["ctrlr"]: describe(one, bdevs) for one in controllers}
-    for storage in _storage(client):
+    for storage in _list_if_known(client, "ferrule_get_disks"):
         disk = disks.setdefault(storage["name"], _without_socket(storage))
         disk["storage_state"], disk["cause"] = storage["state"], storage["cause"]
         disk["source"] = disk["source"] or storage["source"]
+    reports = health(client)
+    for disk in disks.values():
+        if report := reports.get(disk["bdev"]):
+            disk["health"], disk["remedy"] = report["state"], report["remedy"]
+            disk["cause"] = disk["cause"] or report["cause"]
+            disk["free_space"] = report.get("space", {}).get("free")
     for name in names or ():
         if name not in disks:
             raise Failure(f"there is no disk named {name}; `ferrulectl list` shows them")
@@ -150,6 +164,14 @@ def _limits_text(rates: Json) -> str:
     )
 
 
+def _trouble(disk: Json) -> str | None:
+    if disk["storage_state"] not in ("up", None):
+        return f"{disk['name']}: {disk['storage_state']}: {disk['cause'] or 'it is slow'}"
+    if disk["health"] not in ("ok", None):
+        return f"{disk['name']}: {disk['health']}: {disk['cause']}; {disk['remedy']}"
+    return None
+
+
 def render(disks: list[Json]) -> str:
     def row(disk: Json) -> list[object]:
         group = disk["group"]
@@ -162,14 +184,11 @@ def render(disks: list[Json]) -> str:
             (_limits_text(disk["limits"]) + shared).strip() or None,
             disk["socket"],
             disk["source"],
+            text.size(disk["free_space"]),
         ]
 
-    heads = ["NAME", ">SIZE", "MODE", "STATE", "LIMITS", "SOCKET", "SOURCE"]
-    troubles = [
-        text.printable(f"{disk['name']}: {disk['storage_state']}: {disk['cause'] or 'it is slow'}")
-        for disk in disks
-        if disk["storage_state"] not in ("up", None)
-    ]
+    heads = ["NAME", ">SIZE", "MODE", "STATE", "LIMITS", "SOCKET", "SOURCE", ">FREE"]
+    troubles = [text.printable(line) for disk in disks if (line := _trouble(disk))]
     return "\n".join([text.table(heads, map(row, disks)), *[""] * bool(troubles), *troubles])
 
 

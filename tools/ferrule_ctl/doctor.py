@@ -17,6 +17,7 @@ from ferrule_ctl.rpc import Client, Json
 
 QEMU_USERS = ("libvirt-qemu", "qemu")  # as Debian and Fedora name libvirt's
 CAP_IPC_LOCK = 1 << 14
+LOW_SPACE = 0.1  # of a file system
 
 
 class Finding(NamedTuple):
@@ -64,12 +65,26 @@ class Host:
     disks: list[Json] = field(default_factory=list)
     paths: list[Json] = field(default_factory=list)
     unrestored: list[Json] = field(default_factory=list)
+    health: dict[str, Json] = field(default_factory=dict)
 
     def ask(self, client: Client) -> None:
         reply = client.call("framework_get_reactors")
         self.pid, self.reactors, self.rpc_socket = reply["pid"], reply["reactors"], client.path
+        self.health = disks.health(client, check=True)
         self.disks, self.paths = disks.fetch(client), disks.paths(client)
         self.unrestored = client.call("ferrule_state_get")["unrestored"]
+
+    def storage(self) -> list[Json]:
+        """The health of the bdevs that are no layers."""
+        return [report for name, report in self.health.items() if report["storage"] == name]
+
+    def users(self, *storage: Json) -> str:
+        """Names the disks on these bdevs, or with none, the bdevs."""
+        names = [report["name"] for report in storage]
+        on_them = [name for name, report in self.health.items() if report["storage"] in names]
+        users = [disk["name"] for disk in self.disks if disk["bdev"] in on_them]
+        noun, users = ("disk", users) if users else ("bdev", names)
+        return f"{noun}{'s' * (len(users) > 1)} {', '.join(users)}"
 
     def addresses(self, transport: str) -> list[str]:
         """Those that the server uses, or would if it could."""
@@ -118,6 +133,27 @@ def check_storage(host: Host) -> Iterator[Finding]:
             detail += f": {disk['cause']}" if disk.get("cause") else ""
             remedy = "bring the storage back, give it other with `ferrulectl replace`, or remove it"
             yield Finding("storage", "failed", detail, remedy)
+    for report in host.storage():
+        if report["state"] != "ok":
+            detail = f"{host.users(report)}: {report['state']}: {report['cause']}"
+            yield Finding("storage", "failed", detail, report["remedy"])
+
+
+def check_space(host: Host) -> Iterator[Finding]:
+    file_systems: dict[int, list[Json]] = {}
+    for report in host.storage():
+        if "space" in report:
+            file_systems.setdefault(report["space"]["file_system"], []).append(report)
+    for images in file_systems.values():
+        free, total = images[0]["space"]["free"], images[0]["space"]["total"]
+        growth = sum(image["space"]["unallocated"] for image in images)
+        detail = f"{text.size(free)} of {text.size(total)} is free for {host.users(*images)}, "
+        detail += f"which may take {text.size(growth)} more"
+        if free < total * LOW_SPACE:
+            remedy = "free space there, grow the file system, or run fstrim in the guests"
+            yield Finding("space", "warning", detail, remedy)
+        else:
+            yield Finding("space", "ok", detail)
 
 
 def check_iommu(host: Host) -> Iterator[Finding]:
@@ -230,8 +266,9 @@ def check_sockets(host: Host) -> Iterator[Finding]:
 
 
 def examine(host: Host) -> list[Finding]:
-    checks = check_storage, check_iommu, check_vfio, check_memlock, check_numa, check_rdma
-    return [finding for check in (*checks, check_sockets) for finding in check(host)]
+    hardware = check_iommu, check_vfio, check_memlock, check_numa, check_rdma
+    checks = check_storage, check_space, *hardware, check_sockets
+    return [finding for check in checks for finding in check(host)]
 
 
 def render(findings: list[Finding]) -> str:
