@@ -9,12 +9,15 @@
 #define MAX_TRANSFER                                                                         \
 	(16 * CORE_MIB)		 /* 32,768 blocks of 512 bytes: half of what a command holds \
 				  */
-#define FENCE_MARGIN_NS CORE_SEC /* for a target that states no command quiesce time */
+#define FENCE_MARGIN_NS CORE_SEC /* if nobody states a command quiesce time */
 #define CQT_OFFSET 386		 /* in Identify Controller; newer than libnvme's headers */
 #define CSTS_READY NVME_SET(1U, CSTS_RDY)
 #define CSTS_SHUTDOWN_MASK NVME_SET(~0U, CSTS_SHST)
 #define CSTS_SHUTDOWN_DONE NVME_SET((unsigned)NVME_CSTS_SHST_CMPLT, CSTS_SHST)
 #define SMART_EVENTS 0x1fU
+#define MAX_GRANTED_KEEP_ALIVE_MS                                       \
+	(24U * 3600 * 1000) /* a fence must fit 31 bits of milliseconds \
+			     */
 
 static int read_register(struct nvme_ctrlr *ctrlr, uint32_t offset, unsigned size, uint64_t *value)
 {
@@ -205,23 +208,48 @@ static int ask_for_events(struct nvme_ctrlr *ctrlr)
 	return 0;
 }
 
+/* A target may lengthen the time that Connect asked for, as SPDK's does to its `min_kato`. */
+static int read_keep_alive(struct nvme_ctrlr *ctrlr)
+{
+	struct nvme_sqe sqe = { .opcode = nvme_admin_get_features, .cdw10 = NVME_FEAT_FID_KATO };
+	struct nvme_cqe cqe;
+	int rc;
+
+	ctrlr->keep_alive_ns = ctrlr->options.policy.keep_alive_ns;
+	if (!ctrlr->link->transport->fabrics)
+		return 0;
+	if ((rc = nvme_admin_execute(ctrlr, "Get Features (keep-alive)", &sqe, NULL, 0, &cqe)) < 0)
+		return rc == -EREMOTEIO ? 0 : rc;
+
+	uint32_t granted_ms = cqe.result;
+
+	if (granted_ms > MAX_GRANTED_KEEP_ALIVE_MS)
+		return core_fail(-ERANGE,
+				 "%s: the target keeps a lost connection for %u ms, which is too "
+				 "long to hold a write for; lower its least keep-alive time",
+				 ctrlr->name, granted_ms);
+	ctrlr->keep_alive_ns = CORE_MAX(ctrlr->keep_alive_ns, granted_ms * CORE_MSEC);
+	return 0;
+}
+
 /*
  * A target stops a lost host's commands once keep-alive runs out. It may notice up to a period
- * late, or two if traffic counts as keep-alive, and then takes its command quiesce time.
+ * late, or two if traffic counts as keep-alive, and then takes its command quiesce time. Most
+ * report none and wait for their storage without limit, so the operator may know of a longer one.
  */
 static uint64_t fence_time(const struct nvme_ctrlr *ctrlr)
 {
 	const struct nvme_id_ctrl *id = &ctrlr->link->id;
 	uint64_t step_ns = CORE_MAX(id->kas, 1) * 100 * CORE_MSEC;
-	uint64_t period_ns =
-		(ctrlr->options.policy.keep_alive_ns + step_ns - 1) / step_ns * step_ns;
+	uint64_t period_ns = (ctrlr->keep_alive_ns + step_ns - 1) / step_ns * step_ns;
 	uint16_t quiesce_ms;
 
 	if (!ctrlr->link->transport->fabrics)
 		return 0;
 	memcpy(&quiesce_ms, (const char *)id + CQT_OFFSET, sizeof(quiesce_ms));
 	return period_ns * (id->ctratt & NVME_CTRL_CTRATT_TBKAS ? 3 : 2) +
-	       (quiesce_ms ? quiesce_ms * CORE_MSEC : FENCE_MARGIN_NS);
+	       (CORE_MAX(quiesce_ms * CORE_MSEC, ctrlr->options.policy.quiesce_ns)
+			?: FENCE_MARGIN_NS);
 }
 
 /* Identify's text is padded with spaces, and is whatever the device chose to send. */
@@ -260,8 +288,8 @@ int nvme_ctrlr_bring_up(struct nvme_ctrlr *ctrlr)
 	/* Events are asked for before the scan, so that no change falls between the two. */
 	if ((rc = open_queue(ctrlr, 0, NVME_ADMIN_DEPTH, &ctrlr->link->admin)) < 0 ||
 	    (rc = enable(ctrlr)) < 0 || (rc = identify(ctrlr)) < 0 ||
-	    (io && (rc = open_io_queues(ctrlr)) < 0) || (rc = ask_for_events(ctrlr)) < 0 ||
-	    (io && (rc = nvme_ns_scan(ctrlr)) < 0))
+	    (io && (rc = read_keep_alive(ctrlr)) < 0) || (io && (rc = open_io_queues(ctrlr)) < 0) ||
+	    (rc = ask_for_events(ctrlr)) < 0 || (io && (rc = nvme_ns_scan(ctrlr)) < 0))
 		return rc;
 	publish(ctrlr);
 	return nvme_qpairs_start(ctrlr);

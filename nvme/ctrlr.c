@@ -200,6 +200,7 @@ int nvme_ctrlr_reset(struct nvme_ctrlr *ctrlr)
 {
 	CORE_LOCK_SCOPE(&ctrlr->lock);
 
+	__atomic_store_n(&ctrlr->stalled_until_ns, 0, __ATOMIC_RELAXED);
 	ctrlr->reset_wanted = true;
 	nvme_ctrlr_wake(ctrlr);
 	return await_attempt(ctrlr, ctrlr->attempts_begun + 1, NVME_FOREVER);

@@ -86,6 +86,7 @@ struct nvme_ctrlr {
 	bool rescan_wanted;
 	bool stopping;
 	uint64_t timeouts;
+	uint64_t stalled_until_ns; /* see NVME_REACH_STALLED */
 
 	/* Owned by the controller's thread. */
 	struct nvme_admin admin;
@@ -94,6 +95,7 @@ struct nvme_ctrlr {
 	uint32_t cc;	  /* as last written; 0 until this attempt has enabled the controller */
 	bool closing;	  /* waits go on in spite of a fault or a stop */
 	uint32_t version; /* this and the rest are found during bring-up */
+	uint64_t keep_alive_ns; /* as the target has it */
 	uint32_t max_transfer;
 	uint64_t max_zeroes;	     /* bytes */
 	uint64_t max_discard_blocks; /* in one range */

@@ -51,7 +51,8 @@ struct nvme_policy {
 	int retry_count; /* for each request; -1: endless. A lost connection is not counted */
 
 	/* Fabrics only. */
-	uint64_t keep_alive_ns;	     /* never 0: it bounds how late a lost write can land */
+	uint64_t keep_alive_ns; /* never 0: it bounds how late a lost write can land */
+	uint64_t quiesce_ns;	/* how long a command can be stuck under the target; 0: unknown */
 	uint64_t connect_timeout_ns; /* for each step of connecting; 0: the default */
 	uint64_t reconnect_delay_ns;
 	uint64_t ctrlr_loss_ns;	  /* fail for good after this long down; or NVME_FOREVER */
@@ -275,6 +276,7 @@ struct nvme_request {
 	/* Owned by the driver. */
 	uint16_t origin;
 	uint8_t retries;
+	uint8_t after_hold;
 	struct nvme_request *next;
 };
 
@@ -287,11 +289,15 @@ struct nvme_qpair *nvme_ctrlr_qpair(struct nvme_ctrlr *ctrlr, const struct core_
  */
 void nvme_qpair_submit(struct nvme_qpair *qpair, struct nvme_request *request);
 
+/* Likewise, but the request goes on with the `retries` that it has spent on other paths. */
+void nvme_qpair_resubmit(struct nvme_qpair *qpair, struct nvme_request *request);
+
 /* What a request would meet, from best to worst. */
 enum nvme_reach {
 	NVME_REACH_OPTIMIZED,
 	NVME_REACH_NON_OPTIMIZED,
-	NVME_REACH_LATER, /* the path is down, or ANA bars it */
+	NVME_REACH_STALLED, /* the path is up, but was reset for a time-out not long ago */
+	NVME_REACH_LATER,   /* the path is down, or ANA bars it */
 	NVME_REACH_NEVER, /* so it has been for longer than requests wait, or the namespace is gone
 			   */
 };

@@ -9,6 +9,7 @@
 
 /* A fence is up to three times this, and must fit a request's 32 bits of milliseconds. */
 #define MAX_KEEP_ALIVE_NS (3600 * CORE_SEC)
+#define MAX_QUIESCE_NS (3600 * CORE_SEC)
 
 const struct nvme_policy nvme_default_policy = {
 	.timeout_action = NVME_TIMEOUT_ABORT,
@@ -60,6 +61,8 @@ int nvme_policy_check(const struct nvme_policy *policy)
 	if (policy->keep_alive_ns < CORE_MSEC || policy->keep_alive_ns > MAX_KEEP_ALIVE_NS)
 		return core_fail(-EINVAL, "nvme: the keep-alive time-out must be from 1 ms to an "
 					  "hour; it cannot be off, as it fences lost writes");
+	if (policy->quiesce_ns > MAX_QUIESCE_NS)
+		return core_fail(-EINVAL, "nvme: the command quiesce time must be at most an hour");
 	if (policy->retry_count < -1)
 		return core_fail(-EINVAL, "nvme: the retry count must be -1 (endless) or more");
 	if (loss && !policy->reconnect_delay_ns)

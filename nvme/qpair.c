@@ -218,6 +218,16 @@ void nvme_qpair_submit(struct nvme_qpair *qpair, struct nvme_request *request)
 		nvme_qpair_route(qpair, request);
 }
 
+void nvme_qpair_resubmit(struct nvme_qpair *qpair, struct nvme_request *request)
+{
+	assert(qpair->reactor == core_reactor_self());
+	request->origin = qpair->index;
+	if (request->flags & NVME_REQUEST_REPLAY)
+		nvme_qpair_replay(qpair, request);
+	else
+		nvme_qpair_route(qpair, request);
+}
+
 enum nvme_reach nvme_qpair_reach(const struct nvme_qpair *qpair, const struct nvme_ns *ns)
 {
 	unsigned state = __atomic_load_n(&ns->ana_state, __ATOMIC_RELAXED);
@@ -227,9 +237,13 @@ enum nvme_reach nvme_qpair_reach(const struct nvme_qpair *qpair, const struct nv
 		return NVME_REACH_NEVER;
 	if (qpair->live) {
 		if (state <= NVME_ANA_STATE_NONOPTIMIZED &&
-		    !__atomic_load_n(&ns->doubted, __ATOMIC_RELAXED))
+		    !__atomic_load_n(&ns->doubted, __ATOMIC_RELAXED)) {
+			if (CORE_UNLIKELY(qpair->stalled_until_ns) &&
+			    core_now() < qpair->stalled_until_ns)
+				return NVME_REACH_STALLED;
 			return state == NVME_ANA_STATE_OPTIMIZED ? NVME_REACH_OPTIMIZED
 								 : NVME_REACH_NON_OPTIMIZED;
+		}
 		give_up_ns = __atomic_load_n(&ns->give_up_ns, __ATOMIC_RELAXED);
 	}
 	return core_now() < give_up_ns ? NVME_REACH_LATER : NVME_REACH_NEVER;

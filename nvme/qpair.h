@@ -43,6 +43,12 @@ static inline bool nvme_request_changes_data(const struct nvme_request *request)
 	return request->op != NVME_OP_READ && request->op != NVME_OP_FLUSH;
 }
 
+/* What becomes of a request that is held, when its time is up. */
+enum nvme_after_hold {
+	NVME_HOLD_THEN_RETRY,
+	NVME_HOLD_THEN_MOVE, /* to another path, if there is one */
+};
+
 enum nvme_slot_fate { NVME_SLOT_ON_TIME, NVME_SLOT_LATE, NVME_SLOT_ABORTED };
 
 struct nvme_slot {
@@ -78,6 +84,7 @@ struct nvme_qpair {
 	struct core_timer hold_timer;
 	struct core_timer knock_timer;
 	uint64_t give_up_ns; /* while not live: when requests stop waiting */
+	uint64_t stalled_until_ns;
 	struct core_ratelimit log_limit;
 	struct nvme_dsm_range *ranges; /* by slot */
 	struct iovec *range_iovs;

@@ -9,6 +9,7 @@
 #define TICKS_PER_TIMEOUT 4
 #define PATH_RETRY_NS (100 * CORE_MSEC)
 #define NOT_READY_RETRY_NS CORE_SEC
+#define STALL_PENALTY 5 /* a path is avoided for so many times what its stall cost a write */
 
 static const char *const op_names[] = { "read", "write", "flush", "discard", "zeroing" };
 
@@ -20,13 +21,20 @@ static void hold_timer_start_by(struct nvme_qpair *qpair, uint64_t deadline_ns)
 		core_timer_start(&qpair->hold_timer, deadline_ns);
 }
 
-void nvme_qpair_hold(struct nvme_qpair *qpair, struct nvme_request *request, uint64_t until_ns)
+static void hold(struct nvme_qpair *qpair, struct nvme_request *request, uint64_t until_ns,
+		 enum nvme_after_hold after)
 {
 	uint64_t until_ms = until_ns / CORE_MSEC + 1;
 
 	request->release_ms = until_ms; /* it wraps, and is compared by difference */
+	request->after_hold = after;
 	nvme_request_push(&qpair->held, request);
 	hold_timer_start_by(qpair, until_ms * CORE_MSEC);
+}
+
+void nvme_qpair_hold(struct nvme_qpair *qpair, struct nvme_request *request, uint64_t until_ns)
+{
+	hold(qpair, request, until_ns, NVME_HOLD_THEN_RETRY);
 }
 
 /*
@@ -89,7 +97,11 @@ void nvme_qpair_release(struct core_timer *hold_timer)
 		int32_t left_ms = (int32_t)(request->release_ms - (uint32_t)now_ms);
 
 		if (left_ms > 0)
-			nvme_qpair_hold(qpair, request, (now_ms + left_ms - 1) * CORE_MSEC);
+			hold(qpair, request, (now_ms + left_ms - 1) * CORE_MSEC,
+			     request->after_hold);
+		else if (request->after_hold == NVME_HOLD_THEN_MOVE &&
+			 nvme_request_fails_fast(request) && !out_of_retries(qpair, request))
+			nvme_qpair_end(qpair, request, -EAGAIN);
 		else
 			retry_unanswered(qpair, request);
 	}
@@ -186,6 +198,11 @@ static void slot_time_out(struct nvme_qpair *qpair, struct nvme_slot *slot)
 	/* An abort proves nothing on a fabric, where the command may still be on its way. */
 	if (action == NVME_TIMEOUT_RESET ||
 	    (action == NVME_TIMEOUT_ABORT && (!first || qpair->transport->fabrics))) {
+		uint64_t cost_ns = ctrlr->options.policy.io_timeout_ns +
+				   __atomic_load_n(&ctrlr->info.fence_ns, __ATOMIC_RELAXED);
+
+		__atomic_store_n(&ctrlr->stalled_until_ns, core_now() + STALL_PENALTY * cost_ns,
+				 __ATOMIC_RELAXED);
 		nvme_ctrlr_fault(ctrlr, "queue %u: a %s timed out", qpair->queue->id, op);
 		return;
 	}
@@ -319,6 +336,8 @@ static void take_queue(struct nvme_qpair *qpair, struct qpair_call *call)
 static void go_live(struct nvme_qpair *qpair, struct qpair_call *call)
 {
 	qpair->give_up_ns = NVME_FOREVER;
+	qpair->stalled_until_ns =
+		__atomic_load_n(&qpair->ctrlr->stalled_until_ns, __ATOMIC_RELAXED);
 	qpair->live = !qpair->queue || !qpair->queue->failed;
 	reroute_waiting(qpair);
 }
@@ -409,7 +428,7 @@ static void recover_commands(struct nvme_qpair *qpair, struct qpair_call *call)
 			count_retry(request);
 		if (qpair->ctrlr->info.fence_ns && !slot->never_sent &&
 		    nvme_request_changes_data(request))
-			nvme_qpair_hold(qpair, request, call->time_ns);
+			hold(qpair, request, call->time_ns, NVME_HOLD_THEN_MOVE);
 		else
 			retry_unanswered(qpair, request);
 	}

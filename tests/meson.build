@@ -15,7 +15,15 @@ suites = {
   'nvme': [
     [bdev],
     'nvme',
-    ['nvme_io', 'nvme_faults', 'nvme_paths', 'nvme_rig', 'nvme_sim', '../bdev/bdev_support'],
+    [
+      'nvme_io',
+      'nvme_faults',
+      'nvme_paths',
+      'nvme_targets',
+      'nvme_rig',
+      'nvme_sim',
+      '../bdev/bdev_support',
+    ],
   ],
   'multipath': [[bdev, nvmf_initiator], 'nvme', ['nvme_choice', 'nvme_logs']],
   'tcp': [[nvmf_initiator], 'nvmf_initiator', ['nvmf_tcp', 'nvmf_identity']],

@@ -53,6 +53,10 @@ struct sim {
 	struct queue queues[SIM_QUEUES];
 	struct command pending[SIM_MAX_PENDING];
 	int event_cid; /* -1: no request for events is out */
+	struct {
+		uint8_t data[PAGE], *media;
+		uint64_t due_ns;
+	} late;
 	unsigned seed;
 	LIST_ENTRY(sim) link;
 };
@@ -301,6 +305,10 @@ static uint16_t run_admin(struct sim *sim, const struct nvme_sqe *sqe, uint32_t 
 	case nvme_admin_set_features:
 		*result = (granted - 1) * 0x10001;
 		return 0;
+	case nvme_admin_get_features:
+		REQUIRE(sqe->cdw10 == NVME_FEAT_FID_KATO);
+		*result = sim->state.keep_alive_ms;
+		return *result ? 0 : REFUSED;
 	case nvme_admin_create_cq:
 		REQUIRE(id >= 1 && id <= granted && entries <= (sim->state.max_entries ?: 1024U));
 		REQUIRE(sqe->cdw11 == 1 || sqe->cdw11 == (id << 16 | 3));
@@ -384,6 +392,12 @@ static void take(struct sim *sim, unsigned id, const struct nvme_sqe *sqe)
 	}
 	for (unsigned i = 0; i < state->pending; i++)
 		REQUIRE(sim->pending[i].queue != id || sim->pending[i].sqe.cid != sqe->cid);
+	if (state->hold && state->linger_ns) {
+		const struct sim_namespace *ns = find_namespace(sim, sqe->nsid);
+
+		transfer(sim, sqe, sim->late.data, PAGE);
+		sim->late.media = ns->media + (sqe->lba << ns->block_shift);
+	}
 	sim->pending[state->pending++] = (struct command){ *sqe, id, state->hold && state->hold-- };
 	state->most_pending = CORE_MAX(state->most_pending, state->pending);
 }
@@ -450,6 +464,17 @@ static void reset(struct sim *sim)
 	sim->ready = sim->shut_down = sim->state.fatal = false;
 	sim->state.pending = 0;
 	sim->event_cid = -1;
+	if (sim->late.media && !sim->late.due_ns)
+		sim->late.due_ns = core_clock() + sim->state.linger_ns;
+}
+
+static void land_late_write(struct sim *sim)
+{
+	if (!sim->late.due_ns || core_clock() < sim->late.due_ns)
+		return;
+	memcpy(sim->late.media, sim->late.data, PAGE);
+	memset(&sim->late, 0, sizeof(sim->late));
+	sim->state.late_writes++;
 }
 
 static void step(struct sim *sim)
@@ -459,6 +484,7 @@ static void step(struct sim *sim)
 	/* A stuck one is given up on after CAP.TO; a sound one must outlast a loaded machine. */
 	uint32_t cap = ((state->max_entries ?: 1024) - 1) | (state->stuck ? 0 : 60U << 24);
 
+	land_late_write(sim);
 	if (!NVME_CC_EN(cc) && sim->ready && !state->stuck) {
 		reset(sim);
 	} else if (NVME_CC_EN(cc) && !sim->ready && sim->bus_master) {

@@ -32,12 +32,14 @@ struct sim_state {
 	bool sgl;
 	bool plain; /* neither deallocate nor write-zeroes */
 	bool no_interrupts;
-	uint64_t shutdown_ns; /* how long one takes */
+	uint64_t shutdown_ns;	/* how long one takes */
+	uint32_t keep_alive_ms; /* what it has made of the host's; 0: it does not say */
 
 	/* Faults. */
 	unsigned hold;	    /* so many I/O commands are taken and then left alone */
 	bool release;	    /* until this is set */
 	bool ignore_aborts; /* or they are aborted */
+	uint64_t linger_ns; /* a held write of 4 KiB lands this long after the next reset */
 	bool reorder;
 	unsigned fail; /* so many I/O commands end with `fail_status` */
 	uint16_t fail_status;
@@ -53,7 +55,7 @@ struct sim_state {
 	/* What it has seen. */
 	unsigned commands[16]; /* I/O, by opcode */
 	unsigned fua, sgls, aborts, keep_alives, enables, shutdowns, function_resets;
-	unsigned pending, most_pending;
+	unsigned pending, most_pending, late_writes;
 	uint64_t last_write_ns;
 	bool released;
 };

@@ -27,7 +27,7 @@ static inline struct scratch *scratch_of(struct bdev_io *io)
 	return (struct scratch *)io->scratch;
 }
 
-static inline void send_by(struct bdev_nvme_route *route, struct bdev_io *io)
+static inline struct nvme_request *prepare(struct bdev_nvme_route *route, struct bdev_io *io)
 {
 	struct nvme_request *request = &scratch_of(io)->request;
 
@@ -43,7 +43,12 @@ static inline void send_by(struct bdev_nvme_route *route, struct bdev_io *io)
 	if (CORE_UNLIKELY(io->flags & BDEV_IO_REPLAY))
 		request->replayed_ms = io->start_ns / CORE_MSEC;
 	route->in_flight++;
-	nvme_qpair_submit(route->qpair, request);
+	return request;
+}
+
+static inline void send_by(struct bdev_nvme_route *route, struct bdev_io *io)
+{
+	nvme_qpair_submit(route->qpair, prepare(route, io));
 }
 
 enum nvme_reach bdev_nvme_survey(struct bdev_nvme_channel *channel)
@@ -62,7 +67,8 @@ enum nvme_reach bdev_nvme_survey(struct bdev_nvme_channel *channel)
 /* ---- Flushes ----
  *
  * NVMe's Flush covers what one controller has completed, so ours visits each path that has been
- * written through. One that is out of reach stays dirty, and another is flushed in its place.
+ * written through. One that is out of reach or has stalled stays dirty, and another is flushed in
+ * its place.
  *
  * Each `dirt` word is ordered only against itself. A write is complete at the target before it
  * reads the word, and a flush is sent after it has stored to the word; so either the flush covers
@@ -76,7 +82,7 @@ static struct bdev_nvme_route *take_dirty_route(struct bdev_nvme_channel *channe
 	for (size_t i = from; i < BDEV_NVME_MAX_PATHS; i++) {
 		struct bdev_nvme_route *route = &channel->routes[i];
 
-		if (route->qpair && route->reach < NVME_REACH_LATER &&
+		if (route->qpair && route->reach < NVME_REACH_STALLED &&
 		    __atomic_load_n(route->dirt, __ATOMIC_RELAXED) != BDEV_NVME_CLEAN) {
 			__atomic_store_n(route->dirt, (uintptr_t)flush, __ATOMIC_SEQ_CST);
 			return route;
@@ -112,23 +118,46 @@ static void park(struct bdev_nvme_channel *channel, struct bdev_io *io)
 		core_timer_start(&channel->retry, core_now() + RETRY_NS);
 }
 
-/* `failed` has just given the request back, and gets it again only after a pause. */
+/* After a survey: rules a route out, and returns the best reach of the others. */
+static enum nvme_reach pass_over(struct bdev_nvme_channel *channel, struct bdev_nvme_route *failed)
+{
+	enum nvme_reach best = NVME_REACH_NEVER;
+
+	failed->reach = CORE_MAX(failed->reach, NVME_REACH_LATER);
+	for (unsigned i = 0; i < channel->route_count; i++)
+		best = CORE_MIN(best, channel->order[i]->reach);
+	return best;
+}
+
+/*
+ * `failed` has just given the request back, and gets it again only after a pause. A request has all
+ * its retries on a sound route, and uses them up once every route has stalled.
+ */
 __attribute__((noinline)) static void dispatch(struct bdev_nvme_channel *channel,
-					       struct bdev_io *io,
-					       const struct bdev_nvme_route *failed)
+					       struct bdev_io *io, struct bdev_nvme_route *failed)
 {
 	enum nvme_reach best = bdev_nvme_survey(channel);
 	struct bdev_nvme_route *route =
 		io->op == BDEV_OP_FLUSH ? take_dirty_route(channel, io, 0) : NULL;
 
+	if (!route && failed)
+		best = pass_over(channel, failed);
 	if (!route && best < NVME_REACH_LATER)
 		route = bdev_nvme_choose(channel, best);
-	if (route && route != failed)
+	if (route && route->reach == NVME_REACH_STALLED)
+		nvme_qpair_resubmit(route->qpair, prepare(route, io));
+	else if (route && route != failed)
 		send_by(route, io);
 	else if (best < NVME_REACH_NEVER && !channel->deleting)
 		park(channel, io);
 	else
 		bdev_io_complete(io, channel->route_count ? -ENOLINK : -ENODEV);
+}
+
+static void dispatch_first(struct bdev_nvme_channel *channel, struct bdev_io *io)
+{
+	scratch_of(io)->request.retries = 0;
+	dispatch(channel, io, NULL);
 }
 
 void bdev_nvme_submit(void *arg, struct bdev_io *io)
@@ -144,7 +173,7 @@ void bdev_nvme_submit(void *arg, struct bdev_io *io)
 	else if (channel->only)
 		send_by(channel->only, io);
 	else
-		dispatch(channel, io, NULL);
+		dispatch_first(channel, io);
 }
 
 void bdev_nvme_retry(struct core_timer *timer)

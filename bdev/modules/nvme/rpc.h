@@ -20,6 +20,7 @@
 #define NVME_RPC_MULTIPATH_PARAM CONTROL_PARAM("multipath_opts", OBJECT, OPTIONAL, "policy, selector and min_io")
 #define NVME_RPC_RECONNECT_PARAMS                                                             \
 	CONTROL_PARAM("ctrlr_loss_timeout_sec", LIMIT, OPTIONAL, "how long to reconnect for; -1: for ever"), \
+	CONTROL_PARAM("command_quiesce_time_ms", U32, OPTIONAL, "how long a write can be stuck under the target"), \
 	CONTROL_PARAM("reconnect_delay_sec", U32, OPTIONAL, "the time between attempts"),         \
 	CONTROL_PARAM("fast_io_fail_timeout_sec", U32, OPTIONAL, "how long requests wait; 0: as long as it reconnects")
 /* clang-format on */

@@ -41,6 +41,7 @@ static int read_reconnection(json_object *params, struct nvme_policy *policy)
 		else if (policy->reconnect_delay_ns == 0)
 			policy->reconnect_delay_ns = nvme_default_policy.reconnect_delay_ns;
 	}
+	read_time(params, "command_quiesce_time_ms", CORE_MSEC, &policy->quiesce_ns);
 	read_time(params, "reconnect_delay_sec", CORE_SEC, &policy->reconnect_delay_ns);
 	read_time(params, "fast_io_fail_timeout_sec", CORE_SEC, &policy->fast_io_fail_ns);
 	if (policy->ctrlr_loss_ns == 0 && policy->reconnect_delay_ns)

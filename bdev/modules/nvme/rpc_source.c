@@ -65,6 +65,7 @@ static int read_params(const struct control_source *source)
 		{ "hdgst", "hdgst", copy_value },
 		{ "ddgst", "ddgst", copy_value },
 		{ "ctrlr-loss-timeout-sec", "ctrlr_loss_timeout_sec", read_number },
+		{ "command-quiesce-time-ms", "command_quiesce_time_ms", read_number },
 		{ "reconnect-delay-sec", "reconnect_delay_sec", read_number },
 		{ "fast-io-fail-timeout-sec", "fast_io_fail_timeout_sec", read_number },
 	};
@@ -175,6 +176,7 @@ int nvme_rpc_read_source(const char *name, const char *text, struct nvme_options
 	CONTROL_PARAM("dhchap-key", STRING, OPTIONAL, "the file of our key"),                      \
 	CONTROL_PARAM("dhchap-ctrlr-key", STRING, OPTIONAL, "the file of the target's"),           \
 	CONTROL_PARAM("ctrlr-loss-timeout-sec", STRING, OPTIONAL, "how long to reconnect (for ever)"), \
+	CONTROL_PARAM("command-quiesce-time-ms", STRING, OPTIONAL, "how long a write can be stuck there"), \
 	CONTROL_PARAM("reconnect-delay-sec", STRING, OPTIONAL, "how often (each second)"),         \
 	CONTROL_PARAM("fast-io-fail-timeout-sec", STRING, OPTIONAL, "how long requests wait")
 

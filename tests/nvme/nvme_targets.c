@@ -1,0 +1,107 @@
+/* What real targets do that a sound controller does not: they linger, stall, flap and start slowly.
+ */
+#include <errno.h>
+#include <string.h>
+
+#include "tests/nvme/nvme_rig.h"
+
+#define KEEP_ALIVE_NS (100 * CORE_MSEC)
+#define FENCE_NS (2 * KEEP_ALIVE_NS + 50 * CORE_MSEC)
+
+static struct rig rig;
+
+static struct nvme_policy *create(struct sim_state state)
+{
+	rig = (struct rig){ .state = state };
+	rig_create(&rig, "simfabric");
+	rig.options.path.policy.keep_alive_ns = KEEP_ALIVE_NS;
+	return &rig.options.path.policy;
+}
+
+static struct sim *add_path(struct sim_state state)
+{
+	memcpy(state.namespaces, rig.state.namespaces, sizeof(state.namespaces));
+
+	struct sim *second = sim_create("b", &state);
+
+	rig.options.path.trid.traddr[0] = 'b';
+	CU_ASSERT_EQUAL(bdev_nvme_attach(&rig.options), 0);
+	return second;
+}
+
+UNIT_TEST(write_that_is_stuck_under_the_target_lands_before_its_retry)
+{
+	struct rig_request write;
+
+	create((struct sim_state){ .hold = 1, .linger_ns = 2 * FENCE_NS })->quiesce_ns =
+		2 * FENCE_NS;
+	rig_attach(&rig);
+	rig_start(&rig, &write, BDEV_OP_WRITE, 0);
+	UNIT_AWAIT(SIM_GET(rig.sim, hold) == 0);
+	SIM_SET(rig.sim, fatal, true);
+	CU_ASSERT_EQUAL(unit_disk_finish(&write.request), 0);
+	CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_WRITE_ZEROES), 0);
+	UNIT_AWAIT(SIM_GET(rig.sim, late_writes) == 1);
+	CU_ASSERT_EQUAL(rig.media[0], 0);
+	rig_destroy(&rig);
+}
+
+UNIT_TEST(fence_counts_the_longer_of_what_was_asked_and_what_the_target_says)
+{
+	static const uint64_t granted_quiesce_fence_ms[][3] = {
+		{ 30000, 0, 60050 }, { 1, 0, 250 }, { 0, 10, 250 }, { 0, 9000, 9200 }
+	};
+
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(granted_quiesce_fence_ms); i++) {
+		const uint64_t *ms = granted_quiesce_fence_ms[i];
+
+		create((struct sim_state){ .keep_alive_ms = ms[0] })->quiesce_ns =
+			ms[1] * CORE_MSEC;
+		rig.options.path.keep_trying = true;
+		CU_ASSERT_EQUAL(bdev_nvme_attach(&rig.options), 0);
+		UNIT_AWAIT(rig_info().connections);
+		CU_ASSERT_EQUAL(rig_info().fence_ns, ms[2] * CORE_MSEC);
+		rig_destroy(&rig);
+	}
+	create((struct sim_state){ .keep_alive_ms = UINT32_MAX })->keep_alive_ns = 60 * CORE_SEC;
+	CU_ASSERT_EQUAL(bdev_nvme_attach(&rig.options), -ERANGE);
+	rig_destroy(&rig);
+}
+
+UNIT_TEST(write_leaves_a_path_that_connects_but_stalls)
+{
+	create((struct sim_state){ .hold = UINT32_MAX })->io_timeout_ns = 100 * CORE_MSEC;
+	rig_attach(&rig);
+	rig.options.path.policy = nvme_default_policy;
+
+	struct sim *second = add_path((struct sim_state){ 0 });
+
+	CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_WRITE), 0);
+	CU_ASSERT_EQUAL(SIM_GET(second, commands[nvme_cmd_write]), 1);
+
+	/* Nor do later requests wait for it, unless a busy machine has taken all that time. */
+	uint64_t timeouts = rig_info().timeouts;
+
+	CU_ASSERT(rig_do(&rig, BDEV_OP_FLUSH) == 0 && rig_do(&rig, BDEV_OP_READ) == 0);
+	CU_ASSERT(rig_info().timeouts == timeouts ||
+		  core_clock() > SIM_GET(second, last_write_ns) + FENCE_NS);
+	SIM_SET(rig.sim, hold, 0);
+	CU_ASSERT_EQUAL(bdev_nvme_reset("c", 0), 0);
+	UNIT_AWAIT(rig_do(&rig, BDEV_OP_READ) == 0 && SIM_GET(rig.sim, commands[nvme_cmd_read]));
+	rig_destroy(&rig);
+	sim_destroy(second);
+}
+
+UNIT_TEST(write_fails_once_it_has_spent_its_retries_on_paths_that_all_stall)
+{
+	create((struct sim_state){ .hold = UINT32_MAX })->io_timeout_ns = 20 * CORE_MSEC;
+	rig.options.path.policy.retry_count = 1;
+	rig_attach(&rig);
+
+	struct sim *second = add_path(rig.state);
+
+	CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_WRITE), -ETIMEDOUT);
+	CU_ASSERT(SIM_GET(second, hold) < UINT32_MAX);
+	rig_destroy(&rig);
+	sim_destroy(second);
+}
