@@ -216,6 +216,21 @@ def test_restarted_target_is_a_pause(remote):
     ride_out(remote, lambda: port.withdraw(subsystem), lambda: port.export(subsystem))
 
 
+def test_target_that_listens_before_its_namespace_exists_is_a_pause(remote):
+    remote.serve(PATIENT)
+    disk = remote.disk()
+    remote.relay.cut()
+    remote.await_state("resetting", "reconnect_is_delayed")
+    remote.namespace.set(enable=0)
+    remote.relay.restore()
+    remote.await_log("namespace 1 is absent")
+    write = disk.submit(Op.WRITE, 0, NEW)
+    remote.await_state("enabled")
+    remote.namespace.set(enable=1)
+    disk.finish(write)
+    assert remote.namespace.contents().startswith(NEW)
+
+
 def test_dropped_packets_are_a_pause(remote):
     remote.serve()
     ride_out(remote, remote.relay.freeze, remote.relay.restore)

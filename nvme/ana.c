@@ -107,7 +107,7 @@ static bool take_state(struct nvme_ctrlr *ctrlr, struct nvme_ns *ns, unsigned st
 	__atomic_store_n(&ns->ana_state, state, __ATOMIC_RELAXED);
 	/* A path that fails commands is out of reach, whatever its log says. */
 	well &= !__atomic_exchange_n(&ns->doubted, false, __ATOMIC_RELAXED);
-	if (well || ns->give_up_ns == NVME_FOREVER)
+	if (!ns->absent_since_ns && (well || ns->give_up_ns == NVME_FOREVER))
 		__atomic_store_n(&ns->give_up_ns, well ? NVME_FOREVER : give_up_time(ctrlr),
 				 __ATOMIC_RELAXED);
 	return well;
@@ -138,7 +138,7 @@ int nvme_ana_refresh(struct nvme_ctrlr *ctrlr)
 		well &= take_state(ctrlr, ns, state ?: NVME_ANA_STATE_NONOPTIMIZED);
 	}
 	admin->ana_read_ns = core_clock();
-	if (!well || rc < 0)
+	if (!well || rc < 0 || nvme_ns_awaited(ctrlr))
 		admin->ana_due_ns =
 			CORE_MIN(admin->ana_due_ns, admin->ana_read_ns + WATCH_PERIOD_NS);
 	return 0;

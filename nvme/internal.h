@@ -14,6 +14,7 @@ struct nvme_ns {
 	uint8_t block_shift;
 	bool zeroes_deallocate;
 	/* Atomic. */
+	bool barred; /* removed or absent: no command may name its id */
 	bool removed;
 	bool fail_fast;
 	bool doubted; /* a command has met a path error since `ana_state` was read */
@@ -24,6 +25,7 @@ struct nvme_ns {
 	_Alignas(CORE_CACHE_LINE) struct nvme_ns_info info;
 	char serial[20]; /* of the controller: all that identifies a namespace without ids */
 	uint64_t scan;	 /* the last one that saw it */
+	uint64_t absent_since_ns; /* 0: it is present */
 	struct nvme_ctrlr *ctrlr;
 	struct nvme_ns *next;
 };
@@ -64,6 +66,13 @@ struct nvme_log_job {
 	char error[NVME_MESSAGE_MAX];
 };
 
+/* One stretch of being down. A connection that is lost before it is of any use does not end it. */
+struct nvme_outage {
+	uint64_t since_ns;
+	uint64_t last_attempt_ns;
+	unsigned attempts;
+};
+
 enum nvme_fault_state { NVME_FAULT_NONE, NVME_FAULT_WRITING, NVME_FAULT_SET };
 
 struct nvme_ctrlr {
@@ -100,6 +109,8 @@ struct nvme_ctrlr {
 	uint64_t max_zeroes;	     /* bytes */
 	uint64_t max_discard_blocks; /* in one range */
 	uint64_t scan;
+	unsigned unidentified;	   /* namespaces whose Identify failed in the last scan */
+	struct nvme_outage outage; /* the present one, or the last */
 
 	/* Under `lock`. The controller's thread, which alone writes `info`, reads it without. */
 	pthread_mutex_t lock;
@@ -163,6 +174,11 @@ void nvme_ns_doubt(const struct nvme_ns *ns);
 
 /* ns.c */
 int nvme_ns_scan(struct nvme_ctrlr *ctrlr);
+/* Whether the last scan left a namespace to look for again. */
+static inline bool nvme_ns_awaited(const struct nvme_ctrlr *ctrlr)
+{
+	return ctrlr->unidentified || ctrlr->info.absent_namespaces;
+}
 
 /* qpair.c and recovery.c. Each acts on all the controller's queue pairs. */
 int nvme_qpairs_create(struct nvme_ctrlr *ctrlr);
@@ -170,6 +186,9 @@ int nvme_qpairs_create(struct nvme_ctrlr *ctrlr);
 void nvme_qpairs_destroy(struct nvme_ctrlr *ctrlr);
 /* Hands the I/O queues to reactors, and sends what has waited. */
 int nvme_qpairs_start(struct nvme_ctrlr *ctrlr);
+/* What the queues have done since they started. */
+enum nvme_progress { NVME_PROGRESS_IDLE, NVME_PROGRESS_NONE, NVME_PROGRESS_ANSWERED };
+enum nvme_progress nvme_qpairs_progress(struct nvme_ctrlr *ctrlr);
 /* Sends no more. Requests wait until `give_up_ns`, then fail. Returns the commands in flight. */
 unsigned nvme_qpairs_pause(struct nvme_ctrlr *ctrlr, uint64_t give_up_ns);
 /* Takes the paused queues back from the reactors, and notes which commands were sent. */

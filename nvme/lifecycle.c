@@ -8,15 +8,9 @@
 
 #define CHECK_PERIOD_NS CORE_SEC
 #define DRAIN_NS (2 * CORE_SEC)
+#define IDLE_FLAP_NS (2 * CORE_SEC)
 #define LOCAL_ATTEMPTS 3
 #define LOCAL_PACE_NS (100 * CORE_MSEC)
-
-/* One stretch of being down. */
-struct outage {
-	uint64_t since_ns;
-	uint64_t last_attempt_ns;
-	unsigned attempts;
-};
 
 static void set_state(struct nvme_ctrlr *ctrlr, enum nvme_ctrlr_state state)
 {
@@ -140,7 +134,8 @@ static int follow_ana(struct nvme_ctrlr *ctrlr)
 {
 	if (core_clock() < nvme_ana_due(ctrlr))
 		return 0;
-	if (__atomic_exchange_n(&ctrlr->rescan_wanted, false, __ATOMIC_RELAXED))
+	if (__atomic_exchange_n(&ctrlr->rescan_wanted, false, __ATOMIC_RELAXED) ||
+	    nvme_ns_awaited(ctrlr))
 		ctrlr->admin.namespaces_changed = true;
 	return ctrlr->admin.namespaces_changed ? 0 : nvme_ana_refresh(ctrlr); /* as a scan does */
 }
@@ -181,7 +176,7 @@ static int serve(struct nvme_ctrlr *ctrlr)
 /* ---- Going down, and coming back ---- */
 
 /* When requests stop waiting for the controller. */
-static uint64_t give_up_time(const struct nvme_ctrlr *ctrlr, const struct outage *outage)
+static uint64_t give_up_time(const struct nvme_ctrlr *ctrlr, const struct nvme_outage *outage)
 {
 	const struct nvme_policy *policy = &ctrlr->options.policy;
 	uint64_t patience_ns = policy->fast_io_fail_ns ?: policy->ctrlr_loss_ns;
@@ -194,7 +189,7 @@ static uint64_t give_up_time(const struct nvme_ctrlr *ctrlr, const struct outage
 	return outage->since_ns + patience_ns;
 }
 
-static void go_down(struct nvme_ctrlr *ctrlr, const struct outage *outage, int fault)
+static void go_down(struct nvme_ctrlr *ctrlr, const struct nvme_outage *outage, int fault)
 {
 	uint64_t drain_until_ns = fault ? 0 : core_clock() + DRAIN_NS;
 	/* A drive that the kernel wants back is still there to be shut down. */
@@ -212,7 +207,7 @@ static void go_down(struct nvme_ctrlr *ctrlr, const struct outage *outage, int f
 	__atomic_store_n(&ctrlr->fault_state, NVME_FAULT_NONE, __ATOMIC_RELEASE);
 }
 
-static bool should_give_up(const struct nvme_ctrlr *ctrlr, const struct outage *outage, int rc)
+static bool should_give_up(const struct nvme_ctrlr *ctrlr, const struct nvme_outage *outage, int rc)
 {
 	if (!ctrlr->info.connections && !ctrlr->options.keep_trying)
 		return true;
@@ -221,7 +216,7 @@ static bool should_give_up(const struct nvme_ctrlr *ctrlr, const struct outage *
 	return core_clock() - outage->since_ns >= ctrlr->options.policy.ctrlr_loss_ns;
 }
 
-static void begin_attempt(struct nvme_ctrlr *ctrlr, struct outage *outage)
+static void begin_attempt(struct nvme_ctrlr *ctrlr, struct nvme_outage *outage)
 {
 	CORE_LOCK_SCOPE(&ctrlr->lock);
 
@@ -240,9 +235,27 @@ static void end_attempt(struct nvme_ctrlr *ctrlr, int result)
 	pthread_cond_broadcast(&ctrlr->changed);
 }
 
-static void live(struct nvme_ctrlr *ctrlr, struct outage *outage)
+/* Whether a reconnection that has just been lost was too brief to have ended the outage. */
+static bool has_flapped(struct nvme_ctrlr *ctrlr, uint64_t lasted_ns)
+{
+	if (!ctrlr->link->transport->fabrics || ctrlr->info.connections == 1)
+		return false;
+	switch (nvme_qpairs_progress(ctrlr)) {
+	case NVME_PROGRESS_IDLE:
+		return lasted_ns < IDLE_FLAP_NS;
+	case NVME_PROGRESS_NONE:
+		/* A write is not even sent until its fence has run out. */
+		return lasted_ns < CORE_MAX(2 * ctrlr->info.fence_ns, IDLE_FLAP_NS);
+	default:
+		return false;
+	}
+}
+
+static void live(struct nvme_ctrlr *ctrlr, struct nvme_outage *outage)
 {
 	const struct nvme_ctrlr_info *info = &ctrlr->info;
+	uint64_t start_ns = core_clock();
+	bool flapped;
 	int rc;
 
 	core_log(info->connections > 1 ? CORE_LOG_NOTICE : CORE_LOG_INFO,
@@ -261,13 +274,21 @@ static void live(struct nvme_ctrlr *ctrlr, struct outage *outage)
 			core_log(CORE_LOG_WARNING, "%s; %s", core_error(),
 				 ctrlr->link->transport->fabrics ? "reconnecting" : "resetting it");
 	}
-	outage->since_ns = core_clock();
-	outage->attempts = 0;
+	if (!(flapped = rc < 0 && has_flapped(ctrlr, core_clock() - start_ns))) {
+		outage->since_ns = core_clock();
+		outage->attempts = 0;
+	}
 	set_state(ctrlr, is_stopping(ctrlr) ? NVME_CTRLR_DELETING : NVME_CTRLR_RESETTING);
 	go_down(ctrlr, outage, rc);
+	if (flapped && info->state == NVME_CTRLR_RESETTING && should_give_up(ctrlr, outage, rc)) {
+		core_log(CORE_LOG_ERROR, "%s: each connection is lost again; its I/O now fails",
+			 ctrlr->name);
+		nvme_qpairs_pause(ctrlr, 0);
+		set_state(ctrlr, NVME_CTRLR_FAILED);
+	}
 }
 
-static void fail_attempt(struct nvme_ctrlr *ctrlr, const struct outage *outage, int rc)
+static void fail_attempt(struct nvme_ctrlr *ctrlr, const struct nvme_outage *outage, int rc)
 {
 	bool news = record_error(ctrlr), for_good = should_give_up(ctrlr, outage, rc);
 	/* Otherwise whoever attached it is waiting, and is told. */
@@ -285,7 +306,7 @@ static void fail_attempt(struct nvme_ctrlr *ctrlr, const struct outage *outage, 
 }
 
 /* Attempts are paced even if they succeed, or a link that drops at once would make a busy loop. */
-static void await_next_attempt(struct nvme_ctrlr *ctrlr, struct outage *outage)
+static void await_next_attempt(struct nvme_ctrlr *ctrlr, struct nvme_outage *outage)
 {
 	bool failed = ctrlr->info.state == NVME_CTRLR_FAILED;
 	uint64_t pace_ns = ctrlr->link->transport->fabrics
@@ -299,23 +320,24 @@ static void await_next_attempt(struct nvme_ctrlr *ctrlr, struct outage *outage)
 			nvme_ctrlr_tear_down(ctrlr, false);
 	}
 	if (failed)
-		*outage = (struct outage){ .since_ns = core_clock() };
+		*outage = (struct nvme_outage){ .since_ns = core_clock() };
 }
 
 void *nvme_ctrlr_run(void *arg)
 {
 	struct nvme_ctrlr *ctrlr = arg;
-	struct outage outage = { .since_ns = core_clock() };
+	struct nvme_outage *outage = &ctrlr->outage;
 
+	outage->since_ns = core_clock();
 	for (;;) {
 		int rc;
 
-		begin_attempt(ctrlr, &outage);
+		begin_attempt(ctrlr, outage);
 		if ((rc = nvme_ctrlr_bring_up(ctrlr)) == 0)
-			live(ctrlr, &outage);
+			live(ctrlr, outage);
 		else
-			fail_attempt(ctrlr, &outage, rc);
-		await_next_attempt(ctrlr, &outage);
+			fail_attempt(ctrlr, outage, rc);
+		await_next_attempt(ctrlr, outage);
 		if (is_stopping(ctrlr))
 			break;
 		set_state(ctrlr, NVME_CTRLR_RESETTING);

@@ -11,6 +11,7 @@
 #define MAX_RANGE (2 * CORE_GIB) /* fits a request's length */
 #define MAX_BLOCKS_PER_COMMAND 65536ULL
 #define MAX_NAMESPACES 4096
+#define LOCAL_PATIENCE_NS (30 * CORE_SEC) /* for a drive to identify a namespace again */
 
 static bool is_tighter(uint32_t found, uint32_t known)
 {
@@ -182,6 +183,38 @@ static void ns_remove(struct nvme_ns *ns)
 	ns->info.removed = true;
 	/* After a reset, the call that restarts each queue pair orders this before any request. */
 	__atomic_store_n(&ns->removed, true, __ATOMIC_RELAXED);
+	__atomic_store_n(&ns->barred, true, __ATOMIC_RELAXED);
+}
+
+/* Another namespace may take its id at any time, so no command is sent until a scan has seen it. */
+static void ns_mark_absent(struct nvme_ctrlr *ctrlr, struct nvme_ns *ns, uint64_t since_ns)
+{
+	const struct nvme_policy *policy = &ctrlr->options.policy;
+	uint64_t patience_ns = ctrlr->link->transport->fabrics
+				       ? policy->fast_io_fail_ns ?: policy->ctrlr_loss_ns
+				       : LOCAL_PATIENCE_NS;
+
+	if (ns->absent_since_ns)
+		return;
+	ns->absent_since_ns = since_ns;
+	__atomic_store_n(&ns->give_up_ns,
+			 patience_ns == NVME_FOREVER ? NVME_FOREVER : since_ns + patience_ns,
+			 __ATOMIC_RELAXED);
+	__atomic_store_n(&ns->barred, true, __ATOMIC_RELAXED);
+	core_log(CORE_LOG_WARNING,
+		 "%s: namespace %u is absent, and its requests wait; bring it back, or detach the "
+		 "controller",
+		 ctrlr->name, ns->nsid);
+}
+
+static void ns_mark_present(struct nvme_ctrlr *ctrlr, struct nvme_ns *ns)
+{
+	if (!ns->absent_since_ns)
+		return;
+	ns->absent_since_ns = 0;
+	__atomic_store_n(&ns->give_up_ns, NVME_FOREVER, __ATOMIC_RELAXED);
+	__atomic_store_n(&ns->barred, false, __ATOMIC_RELAXED);
+	core_log(CORE_LOG_NOTICE, "%s: namespace %u is back", ctrlr->name, ns->nsid);
 }
 
 /* Returns whether the owner has anything to hear of. */
@@ -205,6 +238,7 @@ static int ns_record(struct nvme_ctrlr *ctrlr, const struct nvme_ns *found)
 			ns->info.ana_group = found->info.ana_group;
 			ns->info.read_only = found->info.read_only;
 			ns->scan = ctrlr->scan;
+			ns_mark_present(ctrlr, ns);
 			return news;
 		}
 		core_log(CORE_LOG_ERROR,
@@ -226,17 +260,73 @@ static int ns_record(struct nvme_ctrlr *ctrlr, const struct nvme_ns *found)
 	return true;
 }
 
-static bool remove_unseen(struct nvme_ctrlr *ctrlr)
+/* When the trouble that this scan finds began. */
+static uint64_t trouble_since(const struct nvme_ctrlr *ctrlr)
+{
+	return ctrlr->info.state == NVME_CTRLR_LIVE ? core_clock() : ctrlr->outage.since_ns;
+}
+
+/* One namespace that cannot be identified costs the others nothing. */
+static void skip_unidentified(struct nvme_ctrlr *ctrlr, uint32_t nsid, bool is_news)
+{
+	CORE_LOCK_SCOPE(&ctrlr->lock);
+
+	ctrlr->unidentified++;
+	if (is_news)
+		core_log(CORE_LOG_WARNING, "%s; namespace %u is left out until that works",
+			 core_error(), nsid);
+	for (struct nvme_ns *ns = ctrlr->namespaces; ns; ns = ns->next) {
+		if (ns->nsid == nsid && !ns->removed) {
+			ns->scan = ctrlr->scan;
+			ns_mark_absent(ctrlr, ns, trouble_since(ctrlr));
+		}
+	}
+}
+
+static bool has_moved(const struct nvme_ctrlr *ctrlr, const struct nvme_ns *ns)
+{
+	static const struct nvme_ns_ids none;
+
+	for (const struct nvme_ns *other = ctrlr->namespaces; other; other = other->next) {
+		if (other->scan == ctrlr->scan && !other->removed &&
+		    memcmp(&other->info.ids, &ns->info.ids, sizeof(none)) == 0)
+			return memcmp(&ns->info.ids, &none, sizeof(none)) != 0;
+	}
+	return false;
+}
+
+/*
+ * A target that starts may listen before it has its namespaces. But one that goes while we are
+ * connected has been taken away on purpose.
+ */
+static bool may_come_back(const struct nvme_ctrlr *ctrlr, const struct nvme_ns *ns)
+{
+	uint64_t since_ns = ns->absent_since_ns ?: trouble_since(ctrlr);
+
+	return ctrlr->link->transport->fabrics && !*ns->info.refusal && ctrlr->info.connections &&
+	       (ns->absent_since_ns || ctrlr->info.state != NVME_CTRLR_LIVE) &&
+	       core_clock() - since_ns < ctrlr->options.policy.ctrlr_loss_ns &&
+	       !has_moved(ctrlr, ns);
+}
+
+static bool settle_unseen(struct nvme_ctrlr *ctrlr)
 {
 	CORE_LOCK_SCOPE(&ctrlr->lock);
 	bool news = false;
 
+	ctrlr->info.absent_namespaces = 0;
 	for (struct nvme_ns *ns = ctrlr->namespaces; ns; ns = ns->next) {
-		if (ns->removed || ns->scan == ctrlr->scan)
-			continue;
-		core_log(CORE_LOG_WARNING, "%s: namespace %u is gone", ctrlr->name, ns->nsid);
-		ns_remove(ns);
-		news = true;
+		bool unseen = !ns->removed && ns->scan != ctrlr->scan;
+
+		if (unseen && may_come_back(ctrlr, ns)) {
+			ns_mark_absent(ctrlr, ns, trouble_since(ctrlr));
+		} else if (unseen) {
+			core_log(CORE_LOG_WARNING, "%s: namespace %u is gone", ctrlr->name,
+				 ns->nsid);
+			ns_remove(ns);
+			news = true;
+		}
+		ctrlr->info.absent_namespaces += !ns->removed && ns->absent_since_ns;
 	}
 	return news;
 }
@@ -259,9 +349,11 @@ static int scan_all(struct nvme_ctrlr *ctrlr, bool *news)
 {
 	struct nvme_ns_list list;
 	struct nvme_ns found;
+	bool all_were_identified = !ctrlr->unidentified;
 	uint32_t last = 0;
 	int rc;
 
+	ctrlr->unidentified = 0;
 	for (unsigned i = 0; i < MAX_NAMESPACES; i++) {
 		unsigned index = i % NVME_ID_NS_LIST_MAX;
 
@@ -270,7 +362,9 @@ static int scan_all(struct nvme_ctrlr *ctrlr, bool *news)
 		if (list.ns[index] <= last || list.ns[index] == NVME_NSID_ALL)
 			return 0;
 		last = list.ns[index];
-		if ((rc = identify_ns(ctrlr, last, &found)) == -ENOENT)
+		if ((rc = identify_ns(ctrlr, last, &found)) == -EREMOTEIO)
+			skip_unidentified(ctrlr, last, all_were_identified);
+		if (rc == -EREMOTEIO || rc == -ENOENT)
 			continue;
 		if (rc < 0 || (rc = ns_record(ctrlr, &found)) < 0)
 			return rc;
@@ -288,7 +382,7 @@ int nvme_ns_scan(struct nvme_ctrlr *ctrlr)
 
 	ctrlr->scan++;
 	if ((rc = scan_all(ctrlr, &news)) == 0)
-		news |= remove_unseen(ctrlr);
+		news |= settle_unseen(ctrlr);
 	if (rc == 0)
 		rc = nvme_ana_refresh(ctrlr);
 	if (news)

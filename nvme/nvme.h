@@ -136,7 +136,8 @@ struct nvme_ctrlr_info {
 	char error[NVME_MESSAGE_MAX]; /* why it last went down or failed to come up */
 	uint64_t resets;
 	uint64_t timeouts;
-	int numa_node; /* -1: none */
+	unsigned absent_namespaces; /* whose requests wait for them to be back */
+	int numa_node;		    /* -1: none */
 
 	/* As of the last time that it came up; zero before. */
 	uint64_t connections; /* how many times that was */
@@ -208,6 +209,8 @@ struct nvme_ns_info {
  * Walks the namespaces that are not removed, in order of id, starting from NULL. A pointer stays
  * valid until the controller is detached. If other identifiers or another format turn up under an
  * id, as after a reconnection, the old namespace is removed before any request reaches the new.
+ * One that a target lacks after a reconnection, or that cannot be identified, is only *absent*: its
+ * requests wait as for a lost link, and it is removed at the controller loss time-out.
  */
 struct nvme_ns *nvme_ctrlr_next_ns(struct nvme_ctrlr *ctrlr, const struct nvme_ns *previous);
 void nvme_ns_get_info(const struct nvme_ns *ns, struct nvme_ns_info *info);

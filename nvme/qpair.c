@@ -177,9 +177,9 @@ static inline __attribute__((always_inline)) void qpair_send(struct nvme_qpair *
 	qpair_send_command(qpair, &command);
 }
 
-static inline bool qpair_ns_removed(const struct nvme_request *request)
+static inline bool qpair_ns_barred(const struct nvme_request *request)
 {
-	return __atomic_load_n(&request->ns->removed, __ATOMIC_RELAXED);
+	return __atomic_load_n(&request->ns->barred, __ATOMIC_RELAXED);
 }
 
 static inline bool qpair_has_room(const struct nvme_qpair *qpair)
@@ -189,12 +189,17 @@ static inline bool qpair_has_room(const struct nvme_qpair *qpair)
 
 void nvme_qpair_route(struct nvme_qpair *qpair, struct nvme_request *request)
 {
-	if (qpair_ns_removed(request)) {
+	bool absent = qpair_ns_barred(request);
+
+	if (__atomic_load_n(&request->ns->removed, __ATOMIC_RELAXED)) {
 		nvme_qpair_end(qpair, request, -ENODEV);
-	} else if (!qpair->live && nvme_request_fails_fast(request)) {
+	} else if ((!qpair->live || absent) && nvme_request_fails_fast(request)) {
 		nvme_qpair_end(qpair, request, -EAGAIN);
-	} else if (!qpair->live && core_now() >= qpair->give_up_ns) {
+	} else if ((!qpair->live || absent) &&
+		   nvme_qpair_reach(qpair, request->ns) == NVME_REACH_NEVER) {
 		nvme_qpair_end(qpair, request, -ENOLINK);
+	} else if (absent) {
+		nvme_qpair_hold(qpair, request, core_now() + NVME_ABSENT_RETRY_NS);
 	} else if (qpair->live && qpair->home != qpair) {
 		request->status = -EINPROGRESS;
 		qpair_post(qpair, qpair->home, request);
@@ -210,7 +215,7 @@ void nvme_qpair_submit(struct nvme_qpair *qpair, struct nvme_request *request)
 	request->origin = qpair->index;
 	request->retries = 0;
 	if (CORE_LIKELY(qpair_has_room(qpair) && !qpair->waiting.head &&
-			!(request->flags & NVME_REQUEST_REPLAY) && !qpair_ns_removed(request)))
+			!(request->flags & NVME_REQUEST_REPLAY) && !qpair_ns_barred(request)))
 		qpair_send(qpair, request);
 	else if (request->flags & NVME_REQUEST_REPLAY)
 		nvme_qpair_replay(qpair, request);
@@ -233,9 +238,12 @@ enum nvme_reach nvme_qpair_reach(const struct nvme_qpair *qpair, const struct nv
 	unsigned state = __atomic_load_n(&ns->ana_state, __ATOMIC_RELAXED);
 	uint64_t give_up_ns = qpair->give_up_ns;
 
-	if (__atomic_load_n(&ns->removed, __ATOMIC_RELAXED))
-		return NVME_REACH_NEVER;
-	if (qpair->live) {
+	if (CORE_UNLIKELY(__atomic_load_n(&ns->barred, __ATOMIC_RELAXED))) {
+		if (__atomic_load_n(&ns->removed, __ATOMIC_RELAXED))
+			return NVME_REACH_NEVER;
+		give_up_ns =
+			CORE_MIN(give_up_ns, __atomic_load_n(&ns->give_up_ns, __ATOMIC_RELAXED));
+	} else if (qpair->live) {
 		if (state <= NVME_ANA_STATE_NONOPTIMIZED &&
 		    !__atomic_load_n(&ns->doubted, __ATOMIC_RELAXED)) {
 			if (CORE_UNLIKELY(qpair->stalled_until_ns) &&
@@ -259,8 +267,8 @@ static void qpair_run_task(struct core_task *task)
 	while ((request = nvme_request_pop(&ended)))
 		qpair_finish(qpair, request);
 	while (qpair_has_room(qpair) && (request = nvme_request_pop(&qpair->waiting))) {
-		if (qpair_ns_removed(request))
-			nvme_qpair_end(qpair, request, -ENODEV);
+		if (qpair_ns_barred(request))
+			nvme_qpair_route(qpair, request);
 		else
 			qpair_send(qpair, request);
 	}
@@ -311,6 +319,7 @@ void nvme_queue_complete(struct nvme_queue *queue, const struct nvme_cqe *cqe)
 		return;
 	}
 	request = qpair_free_slot(qpair, index);
+	qpair->answered = true;
 	if (CORE_UNLIKELY(nvme_cqe_code(cqe) != NVME_SC_SUCCESS)) {
 		nvme_qpair_answer_error(qpair, request, cqe,
 					qpair->slots[index].fate != NVME_SLOT_ON_TIME);

@@ -4,6 +4,7 @@
 #include "nvme/internal.h"
 
 #define NVME_NO_SLOT UINT16_MAX
+#define NVME_ABSENT_RETRY_NS (100 * CORE_MSEC)
 
 /* First in, first out. Zero it to start. */
 struct nvme_request_list {
@@ -47,6 +48,7 @@ static inline bool nvme_request_changes_data(const struct nvme_request *request)
 enum nvme_after_hold {
 	NVME_HOLD_THEN_RETRY,
 	NVME_HOLD_THEN_MOVE, /* to another path, if there is one */
+	NVME_HOLD_THEN_FAIL, /* the outage had already outlasted its patience */
 };
 
 enum nvme_slot_fate { NVME_SLOT_ON_TIME, NVME_SLOT_LATE, NVME_SLOT_ABORTED };
@@ -70,6 +72,7 @@ struct nvme_qpair {
 	uint16_t index;
 	bool live;
 	bool uncommitted;
+	bool answered; /* some command, since it took its queue */
 	unsigned in_flight;
 	struct nvme_request_list waiting; /* for a slot, or for the controller */
 	struct core_task task;

@@ -99,6 +99,8 @@ void nvme_qpair_release(struct core_timer *hold_timer)
 		if (left_ms > 0)
 			hold(qpair, request, (now_ms + left_ms - 1) * CORE_MSEC,
 			     request->after_hold);
+		else if (request->after_hold == NVME_HOLD_THEN_FAIL)
+			nvme_qpair_end(qpair, request, -ENOLINK);
 		else if (request->after_hold == NVME_HOLD_THEN_MOVE &&
 			 nvme_request_fails_fast(request) && !out_of_retries(qpair, request))
 			nvme_qpair_end(qpair, request, -EAGAIN);
@@ -311,6 +313,7 @@ static void take_queue(struct nvme_qpair *qpair, struct qpair_call *call)
 	struct nvme_queue *queue = NULL;
 
 	assert(ctrlr->queue_count > 0);
+	qpair->answered = false;
 	for (unsigned i = 0; i < ctrlr->queue_count; i++) {
 		if (ctrlr->queues[i]->qpair == qpair)
 			queue = ctrlr->queues[i];
@@ -372,6 +375,19 @@ int nvme_qpairs_start(struct nvme_ctrlr *ctrlr)
 	return 0;
 }
 
+static void find_progress(struct nvme_qpair *qpair, struct qpair_call *call)
+{
+	if (qpair->in_flight || qpair->waiting.head || qpair->held.head)
+		call->result = CORE_MAX(call->result, NVME_PROGRESS_NONE);
+	if (qpair->answered)
+		call->result = NVME_PROGRESS_ANSWERED;
+}
+
+enum nvme_progress nvme_qpairs_progress(struct nvme_ctrlr *ctrlr)
+{
+	return call_all(ctrlr, &(struct qpair_call){ .function = find_progress });
+}
+
 static void pause_qpair(struct nvme_qpair *qpair, struct qpair_call *call)
 {
 	qpair->live = false;
@@ -428,7 +444,9 @@ static void recover_commands(struct nvme_qpair *qpair, struct qpair_call *call)
 			count_retry(request);
 		if (qpair->ctrlr->info.fence_ns && !slot->never_sent &&
 		    nvme_request_changes_data(request))
-			hold(qpair, request, call->time_ns, NVME_HOLD_THEN_MOVE);
+			hold(qpair, request, call->time_ns,
+			     core_now() < qpair->give_up_ns ? NVME_HOLD_THEN_MOVE
+							    : NVME_HOLD_THEN_FAIL);
 		else
 			retry_unanswered(qpair, request);
 	}

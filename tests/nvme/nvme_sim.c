@@ -244,6 +244,8 @@ static uint16_t identify(struct sim *sim, const struct nvme_sqe *sqe)
 		uint8_t bytes[PAGE];
 	} page = { .bytes = { 0 } };
 
+	if (sqe->cdw10 == NVME_IDENTIFY_CNS_NS && ns && ns->unidentifiable)
+		return NVME_SC_INTERNAL;
 	if (sqe->cdw10 == NVME_IDENTIFY_CNS_CTRL) {
 		page.ctrlr = (struct nvme_id_ctrl){
 			.mn = "Simulated\n   ",
@@ -392,6 +394,10 @@ static void take(struct sim *sim, unsigned id, const struct nvme_sqe *sqe)
 	}
 	for (unsigned i = 0; i < state->pending; i++)
 		REQUIRE(sim->pending[i].queue != id || sim->pending[i].sqe.cid != sqe->cid);
+	if (state->flapping) {
+		state->fatal = true;
+		return;
+	}
 	if (state->hold && state->linger_ns) {
 		const struct sim_namespace *ns = find_namespace(sim, sqe->nsid);
 

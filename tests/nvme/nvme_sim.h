@@ -18,6 +18,7 @@ struct sim_namespace {
 	uint8_t command_set;
 	uint8_t identity; /* fills its UUID */
 	uint16_t boundary;
+	bool unidentifiable;
 	uint8_t *media; /* the test's, so that two controllers can share it */
 };
 
@@ -44,6 +45,7 @@ struct sim_state {
 	unsigned fail; /* so many I/O commands end with `fail_status` */
 	uint16_t fail_status;
 	unsigned repeat;  /* so many I/O commands are answered twice */
+	bool flapping;	  /* each I/O command is fatal */
 	bool fatal;	  /* until a reset */
 	bool stuck;	  /* it ignores CC.EN until its function is reset */
 	bool unplugged;	  /* it reads as all ones */

@@ -105,3 +105,124 @@ UNIT_TEST(write_fails_once_it_has_spent_its_retries_on_paths_that_all_stall)
 	rig_destroy(&rig);
 	sim_destroy(second);
 }
+
+/* ---- A target that restarts ---- */
+
+static void restart_without_namespace(void)
+{
+	rig_attach(&rig);
+	SIM_SET(rig.sim, namespaces[0].blocks, 0);
+	CU_ASSERT_EQUAL(bdev_nvme_reset("c", 0), 0);
+}
+
+/* Its keep-alive is long, as these tests count on a connection that stays. */
+static struct nvme_policy *create_patient(struct sim_state state)
+{
+	create(state)->keep_alive_ns = 3600 * CORE_SEC;
+	return &rig.options.path.policy;
+}
+
+UNIT_TEST(namespace_that_comes_after_the_listener_is_a_pause_and_no_substitute_is_written)
+{
+	for (int identity = 1; identity <= 2; identity++) {
+		struct rig_request write;
+
+		create_patient((struct sim_state){ 0 });
+		restart_without_namespace();
+		CU_ASSERT_EQUAL(rig_info().absent_namespaces, 1);
+		SIM_SET(rig.sim, namespaces[0].identity, identity);
+		rig_start(&rig, &write, BDEV_OP_WRITE, 0);
+		SIM_SET(rig.sim, namespaces[0].blocks, RIG_SIZE / 512);
+		SIM_SET(rig.sim, namespaces_changed, identity == 2); /* the event may be lost */
+		CU_ASSERT_EQUAL(unit_disk_finish(&write.request), identity == 1 ? 0 : -ENODEV);
+		CU_ASSERT_EQUAL(SIM_GET(rig.sim, commands[nvme_cmd_write]), identity == 1);
+		UNIT_AWAIT(rig_info().absent_namespaces == 0);
+		rig_destroy(&rig);
+	}
+}
+
+UNIT_TEST(absent_namespace_has_the_time_outs_of_a_lost_link)
+{
+	create_patient((struct sim_state){ 0 })->fast_io_fail_ns = 50 * CORE_MSEC;
+	restart_without_namespace();
+	CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_READ), -ENOLINK);
+	SIM_SET(rig.sim, namespaces[0].blocks, RIG_SIZE / 512);
+	SIM_SET(rig.sim, namespaces_changed, true);
+	UNIT_AWAIT(rig_do(&rig, BDEV_OP_READ) == 0);
+	rig_destroy(&rig);
+
+	create_patient((struct sim_state){ 0 })->ctrlr_loss_ns = 50 * CORE_MSEC;
+	restart_without_namespace();
+	CU_ASSERT(rig_do(&rig, BDEV_OP_READ) < 0);
+	SIM_SET(rig.sim, namespaces_changed, true);
+	UNIT_AWAIT(!rig_has_bdev("cn1"));
+	rig_destroy(&rig);
+}
+
+UNIT_TEST(request_for_an_absent_namespace_takes_a_new_path_or_ends_at_a_detach)
+{
+	for (int has_second = 0; has_second < 2; has_second++) {
+		struct rig_request write;
+
+		create_patient((struct sim_state){ 0 });
+		restart_without_namespace();
+		rig_start(&rig, &write, BDEV_OP_WRITE, 0);
+
+		struct sim *second = has_second ? add_path((struct sim_state){ 0 }) : NULL;
+
+		CU_ASSERT(second || bdev_nvme_detach("c", NULL) == 0);
+		CU_ASSERT_EQUAL(unit_disk_finish(&write.request) == 0, has_second);
+		rig_destroy(&rig);
+		if (second)
+			sim_destroy(second);
+	}
+}
+
+UNIT_TEST(target_that_flaps_does_not_restart_the_time_outs)
+{
+	create((struct sim_state){ .flapping = true })->fast_io_fail_ns = 200 * CORE_MSEC;
+	rig_attach(&rig);
+	CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_WRITE), -ENOLINK);
+	CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_READ), -ENOLINK);
+	SIM_SET(rig.sim, flapping, false);
+	UNIT_AWAIT(rig_do(&rig, BDEV_OP_READ) == 0);
+	rig_destroy(&rig);
+
+	create((struct sim_state){ .flapping = true })->ctrlr_loss_ns = 200 * CORE_MSEC;
+	rig_attach(&rig);
+	UNIT_AWAIT(rig_do(&rig, BDEV_OP_READ) == -ENOLINK && rig_info().state == NVME_CTRLR_FAILED);
+	rig_destroy(&rig);
+}
+
+UNIT_TEST(connection_that_has_answered_does_restart_the_time_outs)
+{
+	create_patient((struct sim_state){ 0 })->ctrlr_loss_ns = 10 * CORE_MSEC;
+	rig_attach(&rig);
+	for (unsigned connection = 1; connection <= 4; connection++) {
+		SIM_SET(rig.sim, repeat, 1); /* an answer, and then a breach that ends it */
+		CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_READ), 0);
+		UNIT_AWAIT(rig_info().connections > connection &&
+			   rig_info().state == NVME_CTRLR_LIVE);
+	}
+	rig_destroy(&rig);
+}
+
+UNIT_TEST(namespace_that_cannot_be_identified_costs_the_others_nothing)
+{
+	struct rig_request write;
+
+	create_patient((struct sim_state){
+		.namespaces[1] = { 16, 12, .identity = 2, .unidentifiable = true } });
+	rig_attach(&rig);
+	CU_ASSERT(rig_do(&rig, BDEV_OP_READ) == 0 && !rig_has_bdev("cn2"));
+	SIM_SET(rig.sim, namespaces[0].unidentifiable, true);
+	SIM_SET(rig.sim, namespaces[1].unidentifiable, false);
+	CU_ASSERT_EQUAL(bdev_nvme_reset("c", 0), 0);
+	rig_start(&rig, &write, BDEV_OP_WRITE, 0);
+	UNIT_AWAIT(rig_has_bdev("cn2"));
+	CU_ASSERT_EQUAL(SIM_GET(rig.sim, commands[nvme_cmd_write]), 0);
+	SIM_SET(rig.sim, namespaces[0].unidentifiable, false);
+	SIM_SET(rig.sim, namespaces_changed, true);
+	CU_ASSERT_EQUAL(unit_disk_finish(&write.request), 0);
+	rig_destroy(&rig);
+}

@@ -323,7 +323,13 @@ static int add_path(struct bdev_nvme_ctrlr *controller, const struct bdev_nvme_o
 
 	if (index >= 0) {
 		set_path(controller, index, path);
-		if ((rc = bdev_nvme_follow_path(controller, index)) == 0) {
+		rc = bdev_nvme_follow_path(controller, index);
+		/* However quick the target was, its namespace may yet come. The thread says so. */
+		if (rc == -ENOENT && options->path.keep_trying) {
+			hear(path, NVME_EVENT_NAMESPACES);
+			rc = 0;
+		}
+		if (rc == 0) {
 			admit_path(controller, index);
 			return 0;
 		}

@@ -46,6 +46,8 @@ static void describe_path(json_object *item, const struct nvme_ctrlr_info *path)
 	control_set_int(item, "io_queues", path->io_queues);
 	control_set_int(item, "resets", (int64_t)path->resets);
 	control_set_int(item, "timeouts", (int64_t)path->timeouts);
+	if (path->absent_namespaces)
+		control_set_int(item, "absent_namespaces", path->absent_namespaces);
 	if (path->fence_ns)
 		control_set_int(item, "write_hold_ms", (int64_t)(path->fence_ns / CORE_MSEC));
 	set_unless_empty(item, "last_error", path->error);

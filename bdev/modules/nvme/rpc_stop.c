@@ -24,7 +24,8 @@ static void detach_stuck(bool live_too)
 		bool live = false;
 
 		for (unsigned i = 0; i < item->path_count; i++)
-			live |= item->paths[i].state == NVME_CTRLR_LIVE;
+			live |= item->paths[i].state == NVME_CTRLR_LIVE &&
+				!item->paths[i].absent_namespaces;
 		if ((!live || live_too) && bdev_nvme_detach(item->name, NULL) == 0)
 			core_log(CORE_LOG_WARNING,
 				 "nvme controller %s does not answer; stopping without it",
