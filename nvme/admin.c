@@ -315,7 +315,7 @@ int nvme_admin_identify_page(struct nvme_ctrlr *ctrlr, uint8_t cns, uint32_t nsi
 int nvme_admin_get_log(struct nvme_ctrlr *ctrlr, uint8_t log, uint8_t specific, uint32_t nsid,
 		       void *data, size_t size)
 {
-	size_t most = CORE_MIN(ctrlr->max_transfer, NVME_EXECUTE_MAX);
+	size_t most = nvme_admin_log_part(ctrlr);
 
 	for (size_t offset = 0; offset < size; offset += most) {
 		size_t part = CORE_MIN(size - offset, most);
@@ -333,4 +333,15 @@ int nvme_admin_get_log(struct nvme_ctrlr *ctrlr, uint8_t log, uint8_t specific, 
 			return rc;
 	}
 	return 0;
+}
+
+int nvme_admin_get_log_at(struct nvme_ctrlr *ctrlr, uint8_t log, uint32_t offset, void *data,
+			  size_t size)
+{
+	struct nvme_sqe sqe = { .opcode = nvme_admin_get_log_page,
+				.nsid = NVME_NSID_ALL,
+				.cdw10 = log | (size / 4 - 1) << 16,
+				.cdw12 = offset };
+
+	return nvme_admin_execute(ctrlr, "Get Log Page", &sqe, data, size, NULL);
 }

@@ -70,13 +70,21 @@ static int read_log(struct nvme_ctrlr *ctrlr, struct nvme_ana_log **log, size_t 
 	struct nvme_ana_log after;
 	int rc;
 
-	*size = CORE_MIN(most, LOG_MAX);
-	if (!(*log = malloc(*size)))
+	most = CORE_MIN(most, LOG_MAX);
+	if (!(*log = malloc(most)))
 		return core_fail(-ENOMEM, "%s: out of memory", ctrlr->name);
-	rc = nvme_admin_get_log(ctrlr, NVME_LOG_LID_ANA, 0, NVME_NSID_ALL, *log, *size);
-	if (rc < 0 || *size <= CORE_MIN(ctrlr->max_transfer, NVME_EXECUTE_MAX))
+	/* An offset past the real log is an error, so each part is read only if it is needed. */
+	*size = 0;
+	do {
+		size_t part = CORE_MIN(most - *size, nvme_admin_log_part(ctrlr));
+
+		rc = nvme_admin_get_log_at(ctrlr, NVME_LOG_LID_ANA, *size, (char *)*log + *size,
+					   part);
+		*size += part;
+	} while (rc == 0 && *size < most && nvme_ana_log_find(*log, *size, 0, 0) < 0);
+	if (rc < 0 || *size <= nvme_admin_log_part(ctrlr))
 		return rc;
-	/* It came in parts, and a change between them has raised no event. */
+	/* It came in parts, which fit together only if nothing changed between them. */
 	rc = nvme_admin_get_log(ctrlr, NVME_LOG_LID_ANA, 0, NVME_NSID_ALL, &after, sizeof(after));
 	if (rc == 0 && after.chgcnt != (*log)->chgcnt)
 		ctrlr->admin.ana_due_ns = core_clock() + DOUBT_PACE_NS;

@@ -142,6 +142,14 @@ static int identify(struct nvme_ctrlr *ctrlr)
 	/* MDTS should not bind a command without data, but there are drives where it does. */
 	ctrlr->max_zeroes = pages_to_bytes(link, nvm.wzsl, mdts);
 	ctrlr->max_discard_blocks = CORE_MIN(nvm.dmrsl ?: UINT32_MAX, nvm.dmsl ?: UINT32_MAX);
+	/* Stating a command's limits is another way to say that it is there. */
+	if (!(link->id.oncs & NVME_CTRL_ONCS_WRITE_ZEROES || nvm.wzsl) ||
+	    link->quirks & NVME_QUIRK_NO_WRITE_ZEROES)
+		ctrlr->max_zeroes = 0;
+	if (!(link->id.oncs & NVME_CTRL_ONCS_DSM || nvm.dmrl || nvm.dmrsl || nvm.dmsl))
+		ctrlr->max_discard_blocks = 0;
+	ctrlr->needs_flush |=
+		link->id.vwc & NVME_CTRL_VWC_PRESENT || link->quirks & NVME_QUIRK_ALWAYS_FLUSH;
 	return 0;
 }
 

@@ -117,6 +117,7 @@ static int ctrlr_init(struct nvme_ctrlr *ctrlr)
 	ctrlr->link->transport = transport;
 	ctrlr->link->options = &ctrlr->options;
 	ctrlr->link->name = ctrlr->name;
+	ctrlr->link->quirks = ctrlr->options.quirks;
 	ctrlr->link->numa_node = ctrlr->link->event_fd = -1;
 	if ((rc = transport->create(ctrlr->link)) < 0 ||
 	    (rc = nvme_link_alloc(ctrlr->link, NVME_EXECUTE_MAX, &ctrlr->admin.buffer)) < 0 ||

@@ -106,8 +106,9 @@ struct nvme_ctrlr {
 	uint32_t version; /* this and the rest are found during bring-up */
 	uint64_t keep_alive_ns; /* as the target has it */
 	uint32_t max_transfer;
-	uint64_t max_zeroes;	     /* bytes */
-	uint64_t max_discard_blocks; /* in one range */
+	uint64_t max_zeroes;	     /* bytes; 0: it cannot */
+	uint64_t max_discard_blocks; /* in one range; 0: it cannot */
+	bool needs_flush;	     /* on some connection it has had a volatile cache */
 	uint64_t scan;
 	unsigned unidentified;	   /* namespaces whose Identify failed in the last scan */
 	struct nvme_outage outage; /* the present one, or the last */
@@ -157,6 +158,13 @@ int nvme_admin_execute(struct nvme_ctrlr *ctrlr, const char *what, const struct 
 int nvme_admin_identify_page(struct nvme_ctrlr *ctrlr, uint8_t cns, uint32_t nsid, void *page);
 int nvme_admin_get_log(struct nvme_ctrlr *ctrlr, uint8_t log, uint8_t specific, uint32_t nsid,
 		       void *data, size_t size);
+/* At most nvme_admin_log_part() bytes, from an offset. */
+int nvme_admin_get_log_at(struct nvme_ctrlr *ctrlr, uint8_t log, uint32_t offset, void *data,
+			  size_t size);
+static inline size_t nvme_admin_log_part(const struct nvme_ctrlr *ctrlr)
+{
+	return CORE_MIN(ctrlr->max_transfer, NVME_EXECUTE_MAX);
+}
 /* Serves the admin queue, and sleeps until anything happens or the deadline. Fails as a wait. */
 int nvme_admin_idle(struct nvme_ctrlr *ctrlr, uint64_t deadline_ns);
 void nvme_admin_complete(struct nvme_queue *queue, const struct nvme_cqe *cqe);

@@ -11,6 +11,7 @@ nvme_sources = files(
   'pcie.c',
   'pcie_queue.c',
   'qpair.c',
+  'quirks.c',
   'recovery.c',
   'vfio.c',
 )

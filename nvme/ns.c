@@ -104,7 +104,7 @@ static void describe(const struct nvme_ctrlr *ctrlr, const struct nvme_id_ns *id
 {
 	struct nvme_ns_info *info = &ns->info;
 	unsigned shift = current_format(id)->ds;
-	uint16_t commands = ctrlr->link->id.oncs;
+	unsigned stripe = ctrlr->link->quirks & NVME_QUIRK_STRIPE ? ctrlr->link->id.vs[3] : 0;
 	uint32_t whole_blocks = ~((1U << shift) - 1);
 
 	ns->block_shift = shift;
@@ -123,12 +123,13 @@ static void describe(const struct nvme_ctrlr *ctrlr, const struct nvme_id_ns *id
 		info->discard_granularity = hint_bytes(id->npdg + 1, shift);
 	}
 	info->boundary = core_is_power_of_two(id->noiob) ? hint_bytes(id->noiob, shift) : 0;
-	if (commands & NVME_CTRL_ONCS_DSM)
-		info->max_discard = CORE_MIN(ctrlr->max_discard_blocks << shift, MAX_RANGE);
-	if (commands & NVME_CTRL_ONCS_WRITE_ZEROES)
-		info->max_zeroes = CORE_MIN(CORE_MIN(ctrlr->max_zeroes, MAX_RANGE),
-					    MAX_BLOCKS_PER_COMMAND << shift) &
-				   whole_blocks;
+	/* As a power of two of 4 KiB. */
+	if (stripe && stripe + 12 >= shift && stripe + 12 <= 30)
+		info->boundary = 1U << (stripe + 12);
+	info->max_discard = CORE_MIN(ctrlr->max_discard_blocks << shift, MAX_RANGE);
+	info->max_zeroes =
+		CORE_MIN(CORE_MIN(ctrlr->max_zeroes, MAX_RANGE), MAX_BLOCKS_PER_COMMAND << shift) &
+		whole_blocks;
 	info->limits = ctrlr->link->limits;
 	info->limits.max_transfer = ctrlr->max_transfer & whole_blocks;
 	info->ana_group = id->anagrpid;
@@ -153,7 +154,8 @@ static int identify_ns(struct nvme_ctrlr *ctrlr, uint32_t nsid, struct nvme_ns *
 	memcpy(ns->serial, ctrlr->link->id.sn, sizeof(ns->serial));
 	memcpy(ns->info.ids.nguid, id.nguid, sizeof(id.nguid));
 	memcpy(ns->info.ids.eui64, id.eui64, sizeof(id.eui64));
-	if (ctrlr->version >= NVME_VERSION(1, 3) || NVME_CC_CSS(ctrlr->cc) == NVME_CC_CSS_CSI) {
+	if ((ctrlr->version >= NVME_VERSION(1, 3) || NVME_CC_CSS(ctrlr->cc) == NVME_CC_CSS_CSI) &&
+	    !(ctrlr->link->quirks & NVME_QUIRK_NO_ID_LIST)) {
 		rc = nvme_admin_identify_page(ctrlr, NVME_IDENTIFY_CNS_NS_DESC_LIST, nsid,
 					      descriptors);
 		if (rc == 0)

@@ -57,6 +57,7 @@ struct nvme_policy {
 	uint64_t reconnect_delay_ns;
 	uint64_t ctrlr_loss_ns;	  /* fail for good after this long down; or NVME_FOREVER */
 	uint64_t fast_io_fail_ns; /* fail requests after this long down, but try on; 0: off */
+	uint8_t tos;		  /* the IP type of service; 0: the system's */
 	uint8_t dhchap_digests;	  /* masks of 1 << the specification's identifier */
 	uint8_t dhchap_dhgroups;
 };
@@ -71,6 +72,19 @@ struct nvme_key {
 	char path[NVME_TEXT_MAX]; /* empty: no key */
 };
 
+/* Ways in which a drive breaks the specification. */
+enum nvme_quirk {
+	NVME_QUIRK_NO_WRITE_ZEROES = 1 << 0,
+	NVME_QUIRK_NO_SGL = 1 << 1,
+	NVME_QUIRK_NO_ID_LIST = 1 << 2, /* it hangs at Identify's namespace descriptors */
+	NVME_QUIRK_DELAY_AFTER_DISABLE = 1 << 3,
+	NVME_QUIRK_STRIPE = 1 << 4,	  /* a vendor's byte gives a boundary to split at */
+	NVME_QUIRK_ALWAYS_FLUSH = 1 << 5, /* it has a cache that it does not report */
+};
+
+/* Reads "none", or names joined by "+", such as "no-sgl+stripe". */
+int nvme_quirks_parse(const char *text, unsigned *quirks);
+
 struct nvme_options {
 	struct nvme_transport_id trid;
 	struct nvme_policy policy;
@@ -78,6 +92,8 @@ struct nvme_options {
 	unsigned queue_depth;	/* commands in flight on each; 0: the default */
 	bool admin_only;	/* no I/O queues or namespaces: a discovery controller */
 	bool keep_trying;	/* fabrics: treat a failed first connection as a lost one */
+	bool has_quirks;	/* `quirks` takes the place of those known for the drive's PCI id */
+	unsigned quirks;
 	bool header_digest;
 	bool data_digest;
 	struct nvme_key dhchap_key;

@@ -4,12 +4,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "nvme/pcie.h"
 
 #define CC_ENABLE NVME_SET(1U, CC_EN)
 #define CC_SHUTDOWN NVME_SET(~0U, CC_SHN)
 #define CSTS_READY NVME_SET(1U, CSTS_RDY)
+#define DISABLE_DELAY_NS (2500 * CORE_MSEC)
 #define QUEUE_CONTIGUOUS 0x1
 #define CQ_INTERRUPTS 0x2
 #define SQ_MEDIUM_PRIORITY 0x4 /* unused by round robin, but some drives take 0 as urgent */
@@ -63,6 +65,8 @@ void nvme_pcie_adopt(struct nvme_link *link, struct nvme_pci_device *device)
 	pcie_link(link)->device = device;
 	link->numa_node = device->numa_node;
 	link->event_fd = device->request_fd;
+	if (!link->options->has_quirks)
+		link->quirks = nvme_quirks_find(device->id);
 }
 
 static int pcie_create(struct nvme_link *link)
@@ -161,6 +165,16 @@ static int pcie_check(struct nvme_link *link)
 	return 0;
 }
 
+/* Some drives hang if they are touched too soon. Not even a stop cuts this short. */
+static void pause_after_disabling(const struct nvme_link *link, uint32_t cc_before)
+{
+	uint64_t end_ns = core_clock() + DISABLE_DELAY_NS;
+
+	while (link->quirks & NVME_QUIRK_DELAY_AFTER_DISABLE && cc_before & CC_ENABLE &&
+	       core_clock() < end_ns)
+		usleep(10 * 1000);
+}
+
 static int clear_enable(struct nvme_link *link)
 {
 	uint64_t cap, cc, csts, timeout_ns;
@@ -174,8 +188,10 @@ static int clear_enable(struct nvme_link *link)
 	if (cc & CC_ENABLE && pcie_link(link)->starting)
 		nvme_link_await_status(link, CSTS_READY, CSTS_READY, timeout_ns, "become ready");
 	pcie_link(link)->starting = false;
-	if ((rc = pcie_write_register(link, NVME_REG_CC, cc & ~(CC_ENABLE | CC_SHUTDOWN))) < 0 ||
-	    (rc = nvme_link_await_status(link, CSTS_READY, 0, timeout_ns, "stop")) < 0 ||
+	if ((rc = pcie_write_register(link, NVME_REG_CC, cc & ~(CC_ENABLE | CC_SHUTDOWN))) < 0)
+		return rc;
+	pause_after_disabling(link, cc);
+	if ((rc = nvme_link_await_status(link, CSTS_READY, 0, timeout_ns, "stop")) < 0 ||
 	    (rc = pcie_read_register(link, NVME_REG_CSTS, 4, &csts)) < 0)
 		return rc;
 	if (NVME_CSTS_CFS(csts))
@@ -205,10 +221,15 @@ static void pcie_disable(struct nvme_link *link)
 
 /* ---- Queues ---- */
 
+static bool takes_sgls(const struct nvme_link *link)
+{
+	return link->id.sgls & NVME_CTRL_SGLS_SUPPORTED && !(link->quirks & NVME_QUIRK_NO_SGL);
+}
+
 static int pcie_configure(struct nvme_link *link)
 {
 	const struct nvme_pci_device *device = pcie_link(link)->device;
-	bool sgl = link->id.sgls & NVME_CTRL_SGLS_SUPPORTED;
+	bool sgl = takes_sgls(link);
 	size_t pairs =
 		(device->registers_size - NVME_PCI_DOORBELLS) / 8 >> NVME_CAP_DSTRD(link->cap);
 
@@ -299,7 +320,7 @@ static int open_io_queue(struct nvme_pcie_queue *queue)
 
 	if (rc < 0)
 		return rc;
-	queue->sgl = link->id.sgls & NVME_CTRL_SGLS_SUPPORTED;
+	queue->sgl = takes_sgls(link);
 	if (queue->base.fd >= 0) {
 		sqe.cdw11 |= id << 16 | CQ_INTERRUPTS;
 		queue->vector_control = pcie_link(link)->device->vectors[id].control;

@@ -21,6 +21,7 @@ struct nvme_pci_device {
 	const struct nvme_pci_ops *ops;
 	struct core_dma_domain *domain; /* its keys are I/O addresses */
 	int numa_node;
+	uint32_t id; /* the vendor's in the high half, and the device's in the low */
 
 	/* Until `release`. */
 	char *registers;
@@ -43,6 +44,9 @@ struct nvme_pci_ops {
 
 /* Opens a device that is bound to vfio-pci, with up to `max_vectors` of MSI-X. */
 int nvme_vfio_open(const char *address, unsigned max_vectors, struct nvme_pci_device **device);
+
+/* What is known of the drives with this id. */
+unsigned nvme_quirks_find(uint32_t id);
 
 extern const struct nvme_transport nvme_pcie_transport;
 

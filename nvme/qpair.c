@@ -140,6 +140,10 @@ __attribute__((noinline)) static void qpair_send_other(struct nvme_qpair *qpair,
 	struct nvme_command command = { 0 };
 	struct nvme_sqe *sqe = &command.sqe;
 
+	if (request->op == NVME_OP_FLUSH && !qpair->needs_flush) {
+		nvme_qpair_end(qpair, request, 0);
+		return;
+	}
 	encode(&command, request, nvme_cmd_write_zeroes, qpair_take_slot(qpair, request));
 	if (request->op == NVME_OP_FLUSH) {
 		sqe->opcode = nvme_cmd_flush;

@@ -72,6 +72,7 @@ struct nvme_qpair {
 	uint16_t index;
 	bool live;
 	bool uncommitted;
+	bool needs_flush;
 	bool answered; /* some command, since it took its queue */
 	unsigned in_flight;
 	struct nvme_request_list waiting; /* for a slot, or for the controller */

@@ -329,6 +329,7 @@ static void take_queue(struct nvme_qpair *qpair, struct qpair_call *call)
 	}
 	qpair->queue = queue;
 	qpair->depth = queue->depth;
+	qpair->needs_flush = ctrlr->needs_flush;
 	qpair->tick_ns = ctrlr->options.policy.io_timeout_ns / TICKS_PER_TIMEOUT;
 	for (unsigned i = queue->depth; i-- > 0;) {
 		qpair->slots[i] = (struct nvme_slot){ .cid = i, .next_free = qpair->free_slot };

@@ -112,6 +112,7 @@ struct nvme_link {
 
 	/* Set by the transport, in `configure` at the latest. */
 	int numa_node;		   /* starts as -1 */
+	unsigned quirks;	   /* starts as the options' */
 	struct nvme_limits limits; /* the driver applies MDTS on top */
 	unsigned max_io_queues;	   /* 0: no limit; the driver asks the controller too */
 	unsigned max_queue_depth;  /* 0: no limit; the driver applies MQES and MAXCMD on top */

@@ -276,6 +276,8 @@ static int set_up(struct vfio_device *device, unsigned max_vectors)
 	device->base.registers = device->bar->addr;
 	device->base.registers_size = device->bar->size;
 	device->base.domain = nvme_iommu_domain(device->group);
+	device->base.id =
+		config_read(device, PCI_VENDOR_ID, 2) << 16 | config_read(device, PCI_DEVICE_ID, 2);
 	device->base.numa_node = (int)sysfs_number(device->address, "numa_node", -1);
 	return 0;
 }

@@ -165,6 +165,7 @@ static int find_route(struct nvmf_rdma_queue *queue, struct nvmf_route route, ui
 	const struct nvme_link *base = queue->base.link;
 	int timeout_ms =
 		(int)CORE_MIN(base->options->policy.connect_timeout_ns / CORE_MSEC + 1, INT32_MAX);
+	uint8_t tos = base->options->policy.tos;
 	int rc;
 
 	if (queue->base.id)
@@ -179,6 +180,10 @@ static int find_route(struct nvmf_rdma_queue *queue, struct nvmf_route route, ui
 		return fail_address(base->name, errno);
 	if ((rc = await_event(queue, RDMA_CM_EVENT_ADDR_RESOLVED, deadline_ns)) < 0)
 		return rc;
+	/* It chooses the route's service level, so it comes first. */
+	if (tos &&
+	    rdma_set_option(queue->id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, sizeof tos) < 0)
+		return nvmf_rdma_fail(link, "set transport_tos");
 	if (rdma_resolve_route(queue->id, timeout_ms) < 0)
 		return fail_address(base->name, errno);
 	return await_event(queue, RDMA_CM_EVENT_ROUTE_RESOLVED, deadline_ns);

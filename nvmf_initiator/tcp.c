@@ -156,12 +156,18 @@ static int open_socket(struct nvme_queue *queue, const struct nvmf_route *route)
 	static const struct linger discard = { .l_onoff = 1 };
 	static const int on = 1;
 	union nvmf_address source = route->source;
+	int tos = queue->link->options->policy.tos;
 
 	queue->fd =
 		socket(route->target.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 	if (queue->fd < 0 || setsockopt(queue->fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) < 0 ||
 	    setsockopt(queue->fd, SOL_SOCKET, SO_LINGER, &discard, sizeof discard) < 0)
 		return core_fail(-errno, "%s: cannot open a socket: %m", queue->link->name);
+	/* An IPv6 socket takes both, as its peer may have a mapped address. */
+	if (tos && (setsockopt(queue->fd, IPPROTO_IP, IP_TOS, &tos, sizeof tos) < 0 ||
+		    (route->target.any.sa_family == AF_INET6 &&
+		     setsockopt(queue->fd, IPPROTO_IPV6, IPV6_TCLASS, &tos, sizeof tos) < 0)))
+		return core_fail(-errno, "%s: cannot set transport_tos: %m", queue->link->name);
 	/* Only one connection can have the given port, which lies alike in both families. */
 	if (queue->id)
 		source.v4.sin_port = 0;

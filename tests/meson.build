@@ -19,6 +19,7 @@ suites = {
       'nvme_io',
       'nvme_faults',
       'nvme_paths',
+      'nvme_drives',
       'nvme_targets',
       'nvme_rig',
       'nvme_sim',

@@ -239,6 +239,7 @@ static uint16_t identify(struct sim *sim, const struct nvme_sqe *sqe)
 	const struct sim_namespace *ns = find_namespace(sim, sqe->nsid);
 	union {
 		struct nvme_id_ctrl ctrlr;
+		struct nvme_id_ctrl_nvm nvm;
 		struct nvme_id_ns ns;
 		uint32_t list[PAGE / 4];
 		uint8_t bytes[PAGE];
@@ -253,11 +254,20 @@ static uint16_t identify(struct sim *sim, const struct nvme_sqe *sqe)
 			.mdts = sim->state.mdts,
 			.oaes = NVME_CTRL_OAES_NA,
 			.nn = SIM_NAMESPACES,
-			.oncs = sim->state.plain ? 0
-						 : NVME_CTRL_ONCS_DSM | NVME_CTRL_ONCS_WRITE_ZEROES,
+			.cmic = sim->state.ana_groups ? NVME_CTRL_CMIC_MULTI_ANA_REPORTING : 0,
+			.nanagrpid = 2048,
+			.anatt = sim->state.ana_seconds,
+			.vwc = !sim->state.no_cache,
+			.vs[3] = sim->state.stripe,
+			.oncs = sim->state.plain || sim->state.limits_only
+					? 0
+					: NVME_CTRL_ONCS_DSM | NVME_CTRL_ONCS_WRITE_ZEROES,
 			.sgls = sim->state.sgl ? 2 : 0,
 		};
 		page.bytes[386] = 50; /* the command quiesce time in ms; older libnvmes lack it */
+	} else if (sqe->cdw10 == NVME_IDENTIFY_CNS_CSI_CTRL) {
+		page.nvm =
+			(struct nvme_id_ctrl_nvm){ .wzsl = 4, .dmrl = 1, .dmrsl = 64, .dmsl = 64 };
 	} else if (sqe->cdw10 == NVME_IDENTIFY_CNS_NS_ACTIVE_LIST) {
 		for (uint32_t nsid = sqe->nsid + 1, count = 0; nsid <= SIM_NAMESPACES; nsid++) {
 			if (find_namespace(sim, nsid))
@@ -294,6 +304,25 @@ static void abort_command(struct sim *sim, unsigned queue, uint16_t cid)
 	}
 }
 
+static uint16_t get_ana_log(struct sim *sim, const struct nvme_sqe *sqe, size_t size)
+{
+	uint32_t groups = sim->state.ana_groups;
+	size_t words = 4 + 8 * groups + 1;
+	CORE_AUTO_FREE uint32_t *log = calloc(words + size / 4, 4);
+
+	if (sqe->cdw12 >= words * 4)
+		return REFUSED;
+	log[2] = groups;
+	for (uint32_t id = 1, *group = log + 4; id <= groups; id++, group += 8) {
+		group[0] = id;
+		group[1] = id == groups;
+		group[4] = id == groups ? sim->state.ana_state : NVME_ANA_STATE_OPTIMIZED;
+	}
+	log[words - 1] = 1;
+	transfer(sim, sqe, log + sqe->cdw12 / 4, size);
+	return 0;
+}
+
 static uint16_t run_admin(struct sim *sim, const struct nvme_sqe *sqe, uint32_t *result)
 {
 	unsigned id = sqe->cdw10 & 0xffff, entries = (sqe->cdw10 >> 16) + 1;
@@ -328,6 +357,8 @@ static uint16_t run_admin(struct sim *sim, const struct nvme_sqe *sqe, uint32_t 
 		sim->queues[id].cq = NULL;
 		return 0;
 	case nvme_admin_get_log_page:
+		if ((id & 0xff) == NVME_LOG_LID_ANA)
+			return get_ana_log(sim, sqe, (size_t)entries * 4);
 		transfer(sim, sqe, log, (size_t)entries * 4);
 		return 0;
 	case nvme_admin_abort_cmd:
@@ -370,6 +401,9 @@ static uint16_t run_io(struct sim *sim, const struct nvme_sqe *sqe)
 
 	if (sqe->opcode == nvme_cmd_read || sqe->opcode == nvme_cmd_write) {
 		REQUIRE(!ns->boundary || range.slba % ns->boundary + range.nlb <= ns->boundary);
+		REQUIRE(!sim->state.stripe ||
+			(media - ns->media) % (PAGE << sim->state.stripe) + size <=
+				PAGE << sim->state.stripe);
 		transfer(sim, sqe, media, size);
 	} else {
 		REQUIRE(!sim->state.plain);
@@ -501,6 +535,7 @@ static void step(struct sim *sim)
 		open_sq(sim, 0, read_pair(sim, NVME_REG_ASQ), (aqa & 0xffff) + 1);
 		sim->ready = true;
 		state->enables++;
+		state->last_enable_ns = core_clock();
 	} else if (NVME_CC_SHN(cc) && sim->ready && !sim->shut_down) {
 		sim->shut_down = true;
 		sim->shutdown_end_ns = core_clock() + state->shutdown_ns;
@@ -628,6 +663,7 @@ struct sim *sim_create(const char *address, const struct sim_state *state)
 		.ops = &ops,
 		.domain = core_dma_domain_create(&iommu, sim),
 		.numa_node = -1,
+		.id = state->pci_id,
 		.registers = (char *)sim->registers,
 		.registers_size = sizeof(sim->registers),
 		.vectors = sim->vectors,
@@ -639,7 +675,7 @@ struct sim *sim_create(const char *address, const struct sim_state *state)
 	/* Across 4 GiB, so that both halves of an address matter. */
 	nvme_iova_give(&sim->space, 4 * CORE_GIB - 64 * CORE_KIB, 4 * CORE_GIB);
 	*reg(sim, NVME_REG_CAP + 4) = state->doorbell_stride | 1 << (NVME_CAP_CSS_SHIFT - 32);
-	*reg(sim, NVME_REG_VS) = 0x10400;
+	*reg(sim, NVME_REG_VS) = state->limits_only ? 0x20000 : 0x10400;
 	pthread_mutex_init(&sim->lock, NULL);
 	reset(sim);
 	step(sim);

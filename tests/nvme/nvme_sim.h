@@ -31,7 +31,13 @@ struct sim_state {
 	uint16_t max_entries; /* 0: 1024 */
 	unsigned io_queues;   /* 0: as many as there is room for */
 	bool sgl;
-	bool plain; /* neither deallocate nor write-zeroes */
+	bool plain;	  /* neither deallocate nor write-zeroes */
+	bool limits_only; /* it tells of those two by their limits, and not in ONCS */
+	bool no_cache;
+	uint32_t pci_id;
+	uint8_t stripe;	     /* as Intel's drives give it; no read or write may cross one */
+	uint32_t ana_groups; /* of the 2048 that it could have; the last has namespace 1 */
+	uint8_t ana_state, ana_seconds; /* of that group; the time that a transition may take */
 	bool no_interrupts;
 	uint64_t shutdown_ns;	/* how long one takes */
 	uint32_t keep_alive_ms; /* what it has made of the host's; 0: it does not say */
@@ -58,7 +64,7 @@ struct sim_state {
 	unsigned commands[16]; /* I/O, by opcode */
 	unsigned fua, sgls, aborts, keep_alives, enables, shutdowns, function_resets;
 	unsigned pending, most_pending, late_writes;
-	uint64_t last_write_ns;
+	uint64_t last_write_ns, last_enable_ns;
 	bool released;
 };
 

@@ -128,6 +128,8 @@ def test_a_disk_whose_target_never_answered_can_be_removed(serve, down):
         ("nvme+tcp://127.0.0.1:{}/nqn.a,dhchap-key=missing", "No such file"),
         ("nvme+rdma://127.0.0.1:{}/nqn.a,hdgst", "unknown option"),
         ("nvme://127.0.0.1:{}/nqn.a", "nvme+tcp://HOST/NQN"),
+        ("nvme+tcp://127.0.0.1:{}/nqn.a,quirks=no-sgl+slow", 'unknown quirk "slow"'),
+        ("nvme+tcp://127.0.0.1:{}/nqn.a,command-quiesce-time-ms=3600001", "at most an hour"),
         ("pcie://drive", "PCI address"),
     ],
 )

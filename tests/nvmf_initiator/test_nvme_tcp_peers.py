@@ -61,6 +61,19 @@ def test_bad_peer_fails_the_attach_with_its_cause(serve, peer):
     assert server.rpc("bdev_nvme_get_controllers") == []
 
 
+def test_packets_carry_the_type_of_service(serve):
+    save_syn, saved_syn = 27, 28  # Linux's socket options, which Python does not name
+    server = serve()
+    server.rpc("bdev_nvme_set_options", transport_tos=104)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(TIMEOUT)
+        listener.setsockopt(socket.IPPROTO_TCP, save_syn, 1)
+        where = {"trtype": "tcp", "traddr": "127.0.0.1", "trsvcid": str(listener.getsockname()[1])}
+        server.rpc("bdev_nvme_start_discovery", name="d", **where)
+        with listener.accept()[0] as connection:
+            assert connection.getsockopt(socket.IPPROTO_TCP, saved_syn, 256)[1] == 104
+
+
 def test_closed_port_is_named(serve):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -347,6 +347,7 @@ static const struct control_method methods[] = {
 			CONTROL_PARAM("dhchap_ctrlr_key", KEY, OPTIONAL, "the name of the target's key"),
 			CONTROL_PARAM("multipath", CHOICE, OPTIONAL, "what a name in use means", nvme_rpc_modes),
 			NVME_RPC_MULTIPATH_PARAM,
+			CONTROL_PARAM("quirks", STRING, OPTIONAL, "workarounds, in place of those known: none, or names joined by +"),
 			CONTROL_PARAM("num_io_queues", U32, OPTIONAL, "at most this many; one for each reactor by default"),
 			CONTROL_PARAM("fabrics_connect_timeout_us", U63, OPTIONAL, "lengthens the time-out of an attempt"),
 			NVME_RPC_RECONNECT_PARAMS,

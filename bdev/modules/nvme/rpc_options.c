@@ -150,6 +150,7 @@ static int read_key(json_object *params, const char *key, bool from_startup, str
 
 int nvme_rpc_read_options(json_object *params, bool from_startup, struct nvme_options *options)
 {
+	const char *quirks = control_get_string(params, "quirks");
 	int64_t queues = control_get_int(params, "num_io_queues", -1);
 	int rc;
 
@@ -161,6 +162,9 @@ int nvme_rpc_read_options(json_object *params, bool from_startup, struct nvme_op
 		.header_digest = control_get_bool(params, "hdgst"),
 		.data_digest = control_get_bool(params, "ddgst"),
 	};
+	options->has_quirks = quirks != NULL;
+	if (quirks && (rc = nvme_quirks_parse(quirks, &options->quirks)) < 0)
+		return rc;
 	bdev_nvme_get_policy(&options->policy);
 	/* SPDK saves half a second here, but applies it to the Connect command alone. */
 	uint64_t connect_ns = 0;
@@ -228,6 +232,7 @@ static int read_defaults(json_object *params, struct nvme_policy *policy,
 {
 	read_timeouts(params, policy);
 	policy->retry_count = (int)control_get_int(params, "bdev_retry_count", policy->retry_count);
+	policy->tos = control_get_int(params, "transport_tos", policy->tos);
 	return read_reconnection(params, policy)
 		       ?: read_mask(params, "dhchap_digests", digests, 1, &policy->dhchap_digests)
 		       ?: read_mask(params, "dhchap_dhgroups", dhgroups, 0, &policy->dhchap_dhgroups)
@@ -308,9 +313,10 @@ const struct control_method nvme_rpc_option_methods[] = {
 			CONTROL_PARAM("keep_alive_timeout_ms", U32, OPTIONAL, "5 s by default, and never off"),
 			CONTROL_PARAM("tcp_connect_timeout_ms", U32, OPTIONAL, "of an attempt; 10 s by default"),
 			NVME_RPC_RECONNECT_PARAMS,
+			CONTROL_PARAM("transport_tos", U8, OPTIONAL, "the IP type of service, over TCP and RDMA"),
 			CONTROL_PARAM("dhchap_digests", STRINGS, OPTIONAL, "some of sha256, sha384 and sha512"),
 			CONTROL_PARAM("dhchap_dhgroups", STRINGS, OPTIONAL, "some of null and ffdhe2048 to ffdhe8192"),
-			CONTROL_PARAM("enable_flush", BOOL, IGNORED, "a flush is always sent"),
+			CONTROL_PARAM("enable_flush", BOOL, IGNORED, "a flush reaches any drive that has a cache"),
 			CONTROL_PARAM("generate_uuids", BOOL, IGNORED, "every bdev has one"),
 			CONTROL_PARAM("disable_auto_failback", BOOL, OPTIONAL, "stay on a path when an older one is back"),
 			NVME_RPC_MULTIPATH_PARAM,
@@ -331,8 +337,7 @@ const struct control_method nvme_rpc_option_methods[] = {
 			TUNING("rdma_umr_per_io", BOOL),
 			TUNING("retry_count", U32),
 			TUNING("transport_ack_timeout", U8),
-			TUNING("transport_retry_count", U32),
-			TUNING("transport_tos", U8)),
+			TUNING("transport_retry_count", U32)),
 	}, {
 		.name = "bdev_nvme_set_hotplug",
 		.help = "Accepts that hot-plug is off. An unplugged drive is noticed all the same.",

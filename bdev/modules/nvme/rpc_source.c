@@ -60,6 +60,7 @@ static int read_params(const struct control_source *source)
 			    const char *key);
 	} options[] = {
 		{ "nsid", "nsid", read_number },
+		{ "quirks", "quirks", copy_value },
 		{ "hostnqn", "hostnqn", copy_value },
 		{ "hostaddr", "hostaddr", copy_value },
 		{ "hdgst", "hdgst", copy_value },
@@ -168,6 +169,7 @@ int nvme_rpc_read_source(const char *name, const char *text, struct nvme_options
 /* clang-format off */
 #define NVME_OPTIONS                                                                               \
 	CONTROL_PARAM("nsid", STRING, OPTIONAL, "the namespace (default: the only one)"),          \
+	CONTROL_PARAM("quirks", STRING, OPTIONAL, "workarounds: none, or names joined by +"),      \
 	CONTROL_PARAM("shared", BOOL, OPTIONAL, "write a namespace that another disk writes")
 #define FABRICS_OPTIONS                                                                            \
 	NVME_OPTIONS,                                                                              \
