@@ -193,6 +193,10 @@ struct nvme_limits {
 	uint32_t gap_size;  /* buffers meet only at multiples of this */
 };
 
+/* What every fabric's transport takes, if its target does. */
+#define NVME_FABRICS_MAX_TRANSFER (256 * CORE_KIB)
+#define NVME_FABRICS_MAX_SEGMENTS 1024
+
 /* Zero where the namespace reports none. */
 struct nvme_ns_ids {
 	uuid_t uuid;

@@ -7,7 +7,6 @@
 #include "nvmf_initiator/rdma.h"
 
 #define SGLS_KEYED (1U << 2) /* in Identify */
-#define MAX_SEGMENTS 1024    /* staging takes any number */
 #define RETRIES_MOST 7
 /* Short, because the kernel can miss a quick ARP reply, and then looks again only at this time. */
 #define NEIGHBOUR_TIMEOUT_MS 2000
@@ -30,6 +29,7 @@ struct request {
 };
 
 _Static_assert(sizeof(struct request) == 32, "a wire format");
+_Static_assert(NVMF_RDMA_MAX_TRANSFER >= NVME_FABRICS_MAX_TRANSFER, "it may join any path");
 
 static int explain_rejection(const char *name, const struct rdma_cm_event *event)
 {
@@ -258,8 +258,9 @@ static int configure(struct nvme_link *base)
 			-EPROTO,
 			"%s: the target takes no keyed SGL descriptors, which RDMA requires",
 			base->name);
-	base->limits = (struct nvme_limits){ .max_transfer = NVMF_RDMA_MAX_TRANSFER,
-					     .max_segments = MAX_SEGMENTS };
+	base->limits = (struct nvme_limits){
+		.max_transfer = NVMF_RDMA_MAX_TRANSFER, .max_segments = NVME_FABRICS_MAX_SEGMENTS
+	}; /* staging takes any */
 	base->max_queue_depth = (entries - NVMF_RDMA_SEND_LAG) / NVMF_RDMA_COMMAND_WORK;
 	return 0;
 }

@@ -226,3 +226,18 @@ UNIT_TEST(namespace_that_cannot_be_identified_costs_the_others_nothing)
 	CU_ASSERT_EQUAL(unit_disk_finish(&write.request), 0);
 	rig_destroy(&rig);
 }
+
+UNIT_TEST(path_with_the_limits_of_rdma_joins_one_with_those_of_tcp)
+{
+	create_patient((struct sim_state){ .sgl = true });
+	rig.options.multipath.selector = BDEV_NVME_ROUND_ROBIN;
+	rig_attach(&rig);
+
+	struct sim *second = add_path((struct sim_state){ .sgl = true, .mdts = 6 });
+	CORE_AUTO_FREE uint8_t *model = unit_disk_compare(&rig.disk, 20);
+
+	CU_ASSERT(memcmp(model, rig.media, RIG_SIZE) == 0 &&
+		  SIM_GET(second, commands[nvme_cmd_write]));
+	rig_destroy(&rig);
+	sim_destroy(second);
+}

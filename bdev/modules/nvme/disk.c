@@ -382,6 +382,14 @@ static int disk_register(struct bdev_nvme_disk *disk, const struct nvme_ctrlr_in
 	return bdev_register(&definition);
 }
 
+/* A bdev's limits are fixed, so one that may get more paths takes those of the tightest fabric. */
+static void leave_room_for_paths(struct nvme_limits *limits)
+{
+	limits->max_transfer = CORE_MIN(limits->max_transfer, NVME_FABRICS_MAX_TRANSFER);
+	limits->max_segments =
+		CORE_MIN(limits->max_segments ?: UINT32_MAX, NVME_FABRICS_MAX_SEGMENTS);
+}
+
 static bdev_nvme_guard_fn *guard;
 
 void bdev_nvme_set_guard(bdev_nvme_guard_fn *function)
@@ -405,6 +413,8 @@ int bdev_nvme_disk_create(const char *name, const struct bdev_nvme_ctrlr *contro
 	disk->no_failback = controller->no_failback;
 	set_route(disk, controller, index, ns);
 	nvme_ctrlr_get_info(disk->paths[index].ctrlr, &path);
+	if (path.fence_ns && controller->mode != BDEV_NVME_DISABLE)
+		leave_room_for_paths(&disk->info.limits);
 	if ((guard && (rc = guard(name, &disk->info, &path)) < 0) ||
 	    (rc = disk_register(disk, &path)) < 0)
 		free(disk);

@@ -55,7 +55,7 @@ static int add_disk(struct bdev_nvme_ctrlr *controller, unsigned index, const st
 
 	CORE_LOCK_SCOPE(&bdev_nvme_lock);
 	if (controller->single)
-		controller->served = *info;
+		controller->served = disk->info;
 	disk->routes = 1U << index;
 	TAILQ_INSERT_TAIL(&controller->disks, disk, link);
 	return 0;

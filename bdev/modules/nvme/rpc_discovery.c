@@ -13,14 +13,29 @@
 #define NAME_ROOM (BDEV_NAME_MAX - 15) /* leaves room for two numbers */
 #define SUBSYSTEMS_MAX NVMF_DISCOVERY_MAX_ENTRIES
 #define POLL_SEC 30 /* for a service that raises no events */
+#define SOURCES_MAX 16
 #define WAIT_STEP_US 10000
 
 struct path {
 	struct nvme_transport_id trid; /* normalized */
 	char controller[BDEV_NAME_MAX + 1];
-	bool listed;
+	unsigned listed; /* a mask of the sources whose logs have it */
 	bool lingering;
 	LIST_ENTRY(path) link;
+};
+
+/* A discovery controller: the service's own, or one that a referral leads to. */
+struct source {
+	struct service *service;
+	struct nvme_transport_id trid;
+	struct nvme_ctrlr *ctrlr; /* NULL: no source here */
+	uint64_t due_ns;	  /* when to read its log, if no event comes first */
+
+	/* Under `lock`. Only the service's thread changes `ctrlr` and `log`, and reads them
+	 * without. */
+	bool news;
+	struct nvmf_discovery *log; /* the last one that was followed */
+	char error[NVME_MESSAGE_MAX];
 };
 
 struct service {
@@ -28,18 +43,19 @@ struct service {
 	char name[NAME_ROOM + 1];
 	struct nvme_transport_id trid;
 	struct bdev_nvme_options template; /* for its paths */
+	struct nvme_options options;	   /* for its sources */
 	bool persistent;
-	struct nvme_ctrlr *ctrlr;
+	bool follows_referrals;
 	pthread_t thread;
 
-	/* Under `lock`. Only its thread changes `paths` and `log`, and reads them without. */
+	/* Under `lock`. Only its thread changes `paths`, and reads it without. */
 	pthread_cond_t wake;
 	bool news;
 	bool stopping;
 	json_object *subnqns; /* by number; it only grows, so that no name changes its meaning */
 	LIST_HEAD(, path) paths;
-	struct nvmf_discovery *log; /* the last one that was followed */
-	char error[NVME_MESSAGE_MAX];
+	struct source sources[SOURCES_MAX]; /* its own is the first */
+	bool is_changing; /* a log is being followed, and its referrals may not be sources yet */
 	TAILQ_ENTRY(service) link;
 };
 
@@ -99,23 +115,38 @@ static int name_controller(struct service *service, struct path *path)
 	return 0;
 }
 
-static int add_path(struct service *service, const struct nvme_transport_id *listed)
+/* Makes a record into an address to connect to. */
+static int take_address(const struct source *source, const struct nvme_transport_id *listed,
+			struct nvme_options *options)
 {
+	struct nvme_transport_id *trid = &options->trid;
+
+	*trid = *listed;
+	memcpy(trid->hostnqn, source->trid.hostnqn, sizeof(trid->hostnqn));
+	memcpy(trid->hostaddr, source->trid.hostaddr, sizeof(trid->hostaddr));
+	/* Some targets list the wildcard that they listen on. */
+	if (!strcmp(trid->traddr, "0.0.0.0") || !strcmp(trid->traddr, "::")) {
+		memcpy(trid->traddr, source->trid.traddr, sizeof(trid->traddr));
+		trid->adrfam[0] = '\0';
+	}
+	return nvme_options_normalize(options);
+}
+
+static unsigned source_bit(const struct source *source)
+{
+	return 1U << (source - source->service->sources);
+}
+
+static int add_path(const struct source *source, const struct nvme_transport_id *listed)
+{
+	struct service *service = source->service;
 	struct bdev_nvme_options options = service->template;
 	CORE_AUTO_FREE struct path *fresh = NULL;
 	struct nvme_transport_id *trid = &options.path.trid;
 	struct path *path;
 	int rc;
 
-	*trid = *listed;
-	memcpy(trid->hostnqn, service->trid.hostnqn, sizeof(trid->hostnqn));
-	memcpy(trid->hostaddr, service->trid.hostaddr, sizeof(trid->hostaddr));
-	/* Some targets list the wildcard that they listen on. */
-	if (!strcmp(trid->traddr, "0.0.0.0") || !strcmp(trid->traddr, "::")) {
-		memcpy(trid->traddr, service->trid.traddr, sizeof(trid->traddr));
-		trid->adrfam[0] = '\0';
-	}
-	if ((rc = nvme_options_normalize(&options.path)) < 0)
+	if ((rc = take_address(source, listed, &options.path)) < 0)
 		return rc;
 	if (!(path = find_path(service, trid))) {
 		if (!(path = fresh = calloc(1, sizeof(*fresh))))
@@ -134,7 +165,7 @@ static int add_path(struct service *service, const struct nvme_transport_id *lis
 			 service->name, trid->subnqn, trid->traddr, trid->trsvcid, options.name);
 
 	CORE_LOCK_SCOPE(&lock);
-	path->listed = true;
+	path->listed |= source_bit(source);
 	path->lingering = false;
 	if (fresh)
 		LIST_INSERT_HEAD(&service->paths, path, link);
@@ -142,42 +173,50 @@ static int add_path(struct service *service, const struct nvme_transport_id *lis
 	return 0;
 }
 
-static bool was_listed(const struct service *service, const struct nvme_transport_id *trid)
+static bool was_listed(const struct source *source, const struct nvme_transport_id *trid)
 {
-	for (size_t i = 0; service->log && i < service->log->count; i++)
-		if (same_path(&service->log->entries[i].trid, trid))
+	for (size_t i = 0; source->log && i < source->log->count; i++)
+		if (same_path(&source->log->entries[i].trid, trid))
 			return true;
 	return false;
 }
 
-/* It takes the log over. */
-static void follow_log(struct service *service, struct nvmf_discovery *log)
+static void unlist_paths(const struct source *source)
 {
+	CORE_LOCK_SCOPE(&lock);
 	struct path *path;
 
-	pthread_mutex_lock(&lock);
-	LIST_FOREACH(path, &service->paths, link)
-		path->listed = false;
-	pthread_mutex_unlock(&lock);
+	source->service->is_changing = true;
+	LIST_FOREACH(path, &source->service->paths, link)
+		path->listed &= ~source_bit(source);
+}
+
+/* It takes the log over. */
+static void follow_log(struct source *source, struct nvmf_discovery *log)
+{
+	const struct service *service = source->service;
+
+	unlist_paths(source);
 	for (size_t i = 0; i < log->count; i++) {
 		const struct nvmf_discovery_entry *entry = &log->entries[i];
 		const char *why = entry->refusal;
 
-		if (entry->subtype == NVME_NQN_CURR)
+		if (entry->subtype == NVME_NQN_CURR ||
+		    (!why && entry->subtype == NVME_NQN_DISC && service->follows_referrals))
 			continue;
 		if (!why && entry->subtype == NVME_NQN_DISC)
-			why = "it is a referral; to follow it, start discovery there too";
-		if (!why && add_path(service, &entry->trid) < 0)
+			why = "it is a referral; to follow it, give follow_referrals";
+		if (!why && add_path(source, &entry->trid) < 0)
 			why = core_error();
-		if (why && !was_listed(service, &entry->trid))
+		if (why && !was_listed(source, &entry->trid))
 			core_log(CORE_LOG_WARNING,
 				 "discovery %s: left out %s at '%s' port '%s': %s", service->name,
 				 entry->trid.subnqn, entry->trid.traddr, entry->trid.trsvcid, why);
 	}
 
 	CORE_LOCK_SCOPE(&lock);
-	free(service->log);
-	service->log = log;
+	free(source->log);
+	source->log = log;
 }
 
 /* ---- Removing paths ---- */
@@ -225,19 +264,114 @@ static void remove_unlisted(struct service *service)
 	}
 }
 
-/* ---- The service's thread ---- */
+/* ---- Sources ---- */
 
 static void hear(void *arg, enum nvme_event event)
 {
 	CORE_LOCK_SCOPE(&lock);
-	struct service *service = arg;
+	struct source *source = arg;
 
-	service->news = true;
-	pthread_cond_signal(&service->wake);
+	source->news = source->service->news = true;
+	pthread_cond_signal(&source->service->wake);
 }
 
+/* Under `lock`, for which the driver's thread waits before it brings its first news. */
+static int source_open(struct service *service, struct source *source,
+		       const struct nvme_options *options)
+{
+	*source = (struct source){ .service = service, .trid = options->trid };
+	return nvme_ctrlr_attach(options, hear, source, &source->ctrlr);
+}
+
+static void source_close(struct source *source)
+{
+	struct nvme_ctrlr *ctrlr = source->ctrlr;
+
+	pthread_mutex_lock(&lock);
+	source->ctrlr = NULL;
+	free(source->log);
+	source->log = NULL;
+	pthread_mutex_unlock(&lock);
+	if (ctrlr)
+		nvme_ctrlr_detach(ctrlr);
+}
+
+/* Returns the source that a referral leads to, which may be new, or NULL with a message. */
+static struct source *reach_referral(const struct source *from,
+				     const struct nvme_transport_id *listed)
+{
+	struct service *service = from->service;
+	struct nvme_options options = service->options;
+	struct source *unused = NULL;
+
+	if (take_address(from, listed, &options) < 0)
+		return NULL;
+	for (struct source *source = service->sources; source < service->sources + SOURCES_MAX;
+	     source++) {
+		if (source->ctrlr && same_path(&source->trid, &options.trid))
+			return source;
+		unused = unused ?: source->ctrlr ? NULL : source;
+	}
+	if (!unused) {
+		core_error_set("%d services are read already, which is the limit", SOURCES_MAX);
+		return NULL;
+	}
+
+	CORE_LOCK_SCOPE(&lock);
+	return source_open(service, unused, &options) == 0 ? unused : NULL;
+}
+
+/* Returns a mask of the sources that this one leads to. Referrals may form loops. */
+static unsigned walk_referrals(const struct source *from)
+{
+	unsigned reached = source_bit(from);
+	const struct source *queue[SOURCES_MAX] = { from };
+
+	for (size_t at = 0, count = 1; at < count; at++) {
+		const struct nvmf_discovery *log = queue[at]->log;
+
+		for (size_t i = 0; log && i < log->count; i++) {
+			const struct nvmf_discovery_entry *entry = &log->entries[i];
+			const struct source *next;
+
+			if (entry->refusal || entry->subtype != NVME_NQN_DISC)
+				continue;
+			if (!(next = reach_referral(queue[at], &entry->trid))) {
+				core_log(
+					CORE_LOG_WARNING,
+					"discovery %s: left out the referral to '%s' port '%s': %s",
+					from->service->name, entry->trid.traddr,
+					entry->trid.trsvcid, core_error());
+			} else if (!(reached & source_bit(next))) {
+				reached |= source_bit(next);
+				queue[count++] = next;
+			}
+		}
+	}
+	return reached;
+}
+
+/* Returns whether it has closed a source, which makes room for another. */
+static bool follow_referrals(struct service *service)
+{
+	unsigned reached = walk_referrals(service->sources);
+	bool closed = false;
+
+	for (struct source *source = service->sources; source < service->sources + SOURCES_MAX;
+	     source++) {
+		if (source->ctrlr && !(reached & source_bit(source))) {
+			unlist_paths(source);
+			source_close(source);
+			closed = true;
+		}
+	}
+	return closed;
+}
+
+/* ---- The service's thread ---- */
+
 /* Sleeps for at most a second. Returns false once the service is to stop. */
-static bool await_news(struct service *service, bool *news)
+static bool await_news(struct service *service)
 {
 	CORE_LOCK_SCOPE(&lock);
 	struct timespec until;
@@ -246,53 +380,74 @@ static bool await_news(struct service *service, bool *news)
 	until.tv_sec++;
 	if (!service->news && !service->stopping)
 		pthread_cond_clockwait(&service->wake, &lock, CLOCK_MONOTONIC, &until);
-	*news = service->news;
 	service->news = false;
 	return !service->stopping;
 }
 
-static void report(struct service *service, const char *error)
+static bool take_news(struct source *source)
+{
+	CORE_LOCK_SCOPE(&lock);
+	bool news = source->news;
+
+	source->news = false;
+	return news;
+}
+
+static void report(struct source *source, const char *error)
 {
 	CORE_LOCK_SCOPE(&lock);
 
-	if (*error && strncmp(error, service->error, sizeof(service->error) - 1) != 0)
-		core_log(CORE_LOG_WARNING, "discovery %s: %s; trying again", service->name, error);
-	snprintf(service->error, sizeof(service->error), "%s", error);
+	if (*error && strncmp(error, source->error, sizeof(source->error) - 1) != 0)
+		core_log(CORE_LOG_WARNING, "discovery %s: %s; trying again", source->service->name,
+			 error);
+	snprintf(source->error, sizeof(source->error), "%s", error);
 }
 
 /* Returns when to read it again, if no event comes first. */
-static uint64_t read_log(struct service *service)
+static uint64_t read_log(struct source *source)
 {
 	struct nvmf_discovery *log;
 	struct nvme_ctrlr_info info;
-	int rc = nvmf_discovery_read(service->ctrlr, &log);
+	int rc = nvmf_discovery_read(source->ctrlr, &log);
 
 	/* While it is down, the driver has said why, and its paths stay as they are. */
-	report(service, rc < 0 && rc != -ENOLINK ? core_error() : "");
+	report(source, rc < 0 && rc != -ENOLINK ? core_error() : "");
 	if (rc < 0)
 		return 0;
-	follow_log(service, log);
-	if (!service->persistent)
-		nvme_ctrlr_stop(service->ctrlr);
-	nvme_ctrlr_get_info(service->ctrlr, &info);
+	follow_log(source, log);
+	if (!source->service->persistent)
+		nvme_ctrlr_stop(source->ctrlr);
+	nvme_ctrlr_get_info(source->ctrlr, &info);
 	return info.id.oaes & NVME_CTRL_OAES_DL ? NVME_FOREVER : core_clock() + POLL_SEC * CORE_SEC;
+}
+
+static void read_logs(struct service *service)
+{
+	for (struct source *source = service->sources; source < service->sources + SOURCES_MAX;
+	     source++) {
+		if (source->ctrlr && (service->persistent || !source->log) &&
+		    (take_news(source) || core_clock() >= source->due_ns))
+			source->due_ns = read_log(source);
+	}
+	while (service->is_changing && service->follows_referrals && follow_referrals(service)) {
+	}
+
+	CORE_LOCK_SCOPE(&lock);
+	service->is_changing = false;
 }
 
 static void *run(void *arg)
 {
 	struct service *service = arg;
-	uint64_t due_ns = 0;
-	bool news;
 
-	while (await_news(service, &news)) {
+	while (await_news(service)) {
 		/* A later entry of the config may yet say what a subsystem is called. */
 		if (control_is_starting()) {
 			usleep(WAIT_STEP_US);
-			hear(service, NVME_EVENT_STATE);
+			hear(service->sources, NVME_EVENT_STATE);
 			continue;
 		}
-		if ((service->persistent || !service->log) && (news || core_clock() >= due_ns))
-			due_ns = read_log(service);
+		read_logs(service);
 		remove_unlisted(service);
 	}
 	while (!LIST_EMPTY(&service->paths))
@@ -318,15 +473,13 @@ static struct service *find_service(const char *name)
 
 static void service_free(struct service *service)
 {
-	if (service->ctrlr)
-		nvme_ctrlr_detach(service->ctrlr);
+	for (size_t i = 0; i < SOURCES_MAX; i++)
+		source_close(&service->sources[i]);
 	json_object_put(service->subnqns);
-	free(service->log);
 	free(service);
 }
 
-/* The driver's thread waits for the lock before it brings its first news. */
-static int service_open(struct service *service, const struct nvme_options *options)
+static int service_open(struct service *service)
 {
 	CORE_LOCK_SCOPE(&lock);
 	const struct service *other;
@@ -337,16 +490,16 @@ static int service_open(struct service *service, const struct nvme_options *opti
 			return core_fail(-EEXIST,
 					 "discovery %s has this name or address; stop it first",
 					 other->name);
-	if ((rc = nvme_ctrlr_attach(options, hear, service, &service->ctrlr)) < 0 ||
+	if ((rc = source_open(service, service->sources, &service->options)) < 0 ||
 	    (rc = core_thread_start(&service->thread, "discovery", run, service)) < 0)
 		return rc;
 	TAILQ_INSERT_TAIL(&services, service, link);
 	return 0;
 }
 
-static int service_init(struct service *service, const struct control_step *step,
-			struct nvme_options *options)
+static int service_init(struct service *service, const struct control_step *step)
 {
+	struct nvme_options *options = &service->options;
 	json_object *params = step->params;
 	json_object *subnqns = json_object_object_get(params, "subnqns");
 	json_object *persistent = json_object_object_get(params, "persistent");
@@ -362,6 +515,7 @@ static int service_init(struct service *service, const struct control_step *step
 	snprintf(service->name, sizeof(service->name), "%s", name);
 	pthread_cond_init(&service->wake, NULL);
 	service->persistent = !persistent || json_object_get_boolean(persistent);
+	service->follows_referrals = control_get_bool(params, "follow_referrals");
 	if (!(service->subnqns = subnqns ? control_copy(subnqns) : control_new_array()))
 		return control_fail_memory();
 	if ((rc = nvme_rpc_read_options(params, step->from_startup, &service->template.path)) < 0 ||
@@ -385,8 +539,8 @@ static void stop(struct service *service)
 	pthread_mutex_lock(&lock);
 	service->stopping = true;
 	pthread_mutex_unlock(&lock);
-	hear(service, NVME_EVENT_STATE);
-	nvme_ctrlr_stop(service->ctrlr);
+	hear(service->sources, NVME_EVENT_STATE);
+	nvme_ctrlr_stop(service->sources->ctrlr);
 	pthread_join(service->thread, NULL);
 	pthread_mutex_lock(&lock);
 	TAILQ_REMOVE(&services, service, link);
@@ -417,14 +571,12 @@ static int start_service(const struct control_step *step)
 {
 	int64_t timeout_ms = control_get_int(step->params, "attach_timeout_ms", 0);
 	struct service *service = calloc(1, sizeof(*service));
-	struct nvme_options options;
 	char why[CONTROL_CAUSE_MAX];
 	int rc;
 
 	if (!service)
 		return control_fail_memory();
-	if ((rc = service_init(service, step, &options)) < 0 ||
-	    (rc = service_open(service, &options)) < 0) {
+	if ((rc = service_init(service, step)) < 0 || (rc = service_open(service)) < 0) {
 		service_free(service);
 		return rc;
 	}
@@ -450,12 +602,21 @@ static int check_settled(const char *name)
 
 	if (!service)
 		return -ENOENT;
-	nvme_ctrlr_get_info(service->ctrlr, &info);
-	if (!service->log)
-		return core_fail(-ETIMEDOUT, "discovery %s: no log in time: %s", name,
-				 *service->error ? service->error
-				 : *info.error	 ? info.error
-						 : "no answer; check the address");
+	for (const struct source *source = service->sources;
+	     source < service->sources + SOURCES_MAX; source++) {
+		if (!source->ctrlr || (source->log && !service->is_changing))
+			continue;
+		nvme_ctrlr_get_info(source->ctrlr, &info);
+
+		const char *error = *source->error ? source->error : info.error;
+
+		/* A referral gets one attempt, as a path does. */
+		if (source == service->sources || !*error)
+			return core_fail(-ETIMEDOUT,
+					 "discovery %s: no log in time from %s port %s: %s", name,
+					 source->trid.traddr, source->trid.trsvcid,
+					 *error ? error : "no answer; check the address");
+	}
 	LIST_FOREACH(path, &service->paths, link)
 		if (bdev_nvme_get_path_status(path->controller, &path->trid, &status) == 0 &&
 		    !status.settled)
@@ -481,19 +642,19 @@ static int wait_until_settled(const char *name, uint64_t timeout_ns)
 
 static void describe(json_object *item, const struct service *service)
 {
-	const struct nvmf_discovery *log = service->log;
+	const struct source *own = service->sources;
+	const struct nvmf_discovery *log = own->log;
 	struct nvme_ctrlr_info info;
 	const struct path *path;
 
-	nvme_ctrlr_get_info(service->ctrlr, &info);
+	nvme_ctrlr_get_info(own->ctrlr, &info);
 	control_set_string(item, "name", service->name);
 	nvme_rpc_describe_trid(control_set_object(item, "trid"), &service->trid);
 	control_set_string(item, "state",
 			   log && !service->persistent ? "done"
 						       : nvme_ctrlr_state_name(info.state));
-	if (*service->error || *info.error)
-		control_set_string(item, "last_error",
-				   *service->error ? service->error : info.error);
+	if (*own->error || *info.error)
+		control_set_string(item, "last_error", *own->error ? own->error : info.error);
 
 	json_object *referrals = control_set_array(item, "referrals");
 	json_object *paths = control_set_array(item, "paths");
@@ -555,7 +716,10 @@ static bool expects_namespace(const struct control_object *object, const char *n
 	CORE_LOCK_SCOPE(&lock);
 	const struct service *service = find_service(object->name);
 
-	return !service || service->persistent || !service->log;
+	for (size_t i = 0; service && i < SOURCES_MAX; i++)
+		if (service->sources[i].ctrlr && !service->sources[i].log)
+			return true;
+	return !service || service->persistent || service->is_changing;
 }
 
 const struct bdev_kind nvme_discovery_kind = {

@@ -222,6 +222,7 @@ const struct control_method nvme_multipath_methods[] = {
 			CONTROL_PARAM("wait_for_attach", BOOL, OPTIONAL, "return once each listed path has been tried"),
 			CONTROL_PARAM("attach_timeout_ms", U32, OPTIONAL, "wait at most this long, then stop it and fail"),
 			CONTROL_PARAM("persistent", BOOL, OPTIONAL, "false: read the log once, and disconnect"),
+			CONTROL_PARAM("follow_referrals", BOOL, OPTIONAL, "also read the services that it refers to"),
 			CONTROL_PARAM("subnqns", STRINGS, OPTIONAL, "the subsystems that get the numbers 0, 1..."),
 			NVME_RPC_MULTIPATH_PARAM,
 			CONTROL_PARAM("hdgst", BOOL, OPTIONAL, "TCP header digests"),
