@@ -101,6 +101,24 @@ static uint64_t give_up_time(const struct nvme_ctrlr *ctrlr)
 	return patience_ns == NVME_FOREVER ? NVME_FOREVER : core_clock() + patience_ns;
 }
 
+/* A transition that outlasts ANATT is a fault. As Linux does, we allow twice that, and reset. */
+static void time_transition(struct nvme_ctrlr *ctrlr, struct nvme_ns *ns, unsigned state)
+{
+	unsigned seconds = 2 * (ctrlr->link->id.anatt ?: LEAST_TRANSITION_SEC);
+
+	if (state != NVME_ANA_STATE_CHANGE) {
+		ns->transition_end_ns = 0;
+	} else if (!ns->transition_end_ns || ctrlr->info.state != NVME_CTRLR_LIVE) {
+		ns->transition_end_ns = core_clock() + seconds * CORE_SEC;
+	} else if (core_clock() >= ns->transition_end_ns && !ctrlr->reset_wanted) {
+		core_log(CORE_LOG_WARNING,
+			 "%s: the ANA state of namespace %u has been changing for %u s; resetting "
+			 "the controller",
+			 ctrlr->name, ns->nsid, seconds);
+		ctrlr->reset_wanted = true;
+	}
+}
+
 /* Returns whether all is well with the namespace. */
 static bool take_state(struct nvme_ctrlr *ctrlr, struct nvme_ns *ns, unsigned state)
 {
@@ -111,6 +129,7 @@ static bool take_state(struct nvme_ctrlr *ctrlr, struct nvme_ns *ns, unsigned st
 		core_log(ctrlr->info.connections ? CORE_LOG_NOTICE : CORE_LOG_INFO,
 			 "%s: the ANA state of namespace %u is now %s", ctrlr->name, ns->nsid,
 			 nvme_ana_state_name(state));
+	time_transition(ctrlr, ns, state);
 	ns->info.ana_state = state;
 	__atomic_store_n(&ns->ana_state, state, __ATOMIC_RELAXED);
 	/* A path that fails commands is out of reach, whatever its log says. */

@@ -299,6 +299,7 @@ int nvme_ctrlr_bring_up(struct nvme_ctrlr *ctrlr)
 	    (io && (rc = read_keep_alive(ctrlr)) < 0) || (io && (rc = open_io_queues(ctrlr)) < 0) ||
 	    (rc = ask_for_events(ctrlr)) < 0 || (io && (rc = nvme_ns_scan(ctrlr)) < 0))
 		return rc;
+	ctrlr->was_shut_down = false;
 	publish(ctrlr);
 	return nvme_qpairs_start(ctrlr);
 }
@@ -314,9 +315,11 @@ static void shut_down_in_order(struct nvme_ctrlr *ctrlr)
 		if (link->transport->delete_queue(ctrlr->queues[i]) < 0)
 			break;
 	}
-	if (write_cc(ctrlr, ctrlr->cc | NVME_SET((unsigned)NVME_CC_SHN_NORMAL, CC_SHN)) < 0 ||
-	    nvme_link_await_status(link, CSTS_SHUTDOWN_MASK, CSTS_SHUTDOWN_DONE, timeout_ns,
-				   "shut down") < 0)
+	ctrlr->was_shut_down =
+		write_cc(ctrlr, ctrlr->cc | NVME_SET((unsigned)NVME_CC_SHN_NORMAL, CC_SHN)) == 0 &&
+		nvme_link_await_status(link, CSTS_SHUTDOWN_MASK, CSTS_SHUTDOWN_DONE, timeout_ns,
+				       "shut down") == 0;
+	if (!ctrlr->was_shut_down)
 		core_log(link->transport->fabrics ? CORE_LOG_INFO : CORE_LOG_WARNING, "%s",
 			 core_error());
 }

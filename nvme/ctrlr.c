@@ -152,12 +152,17 @@ int nvme_ctrlr_attach(const struct nvme_options *options, nvme_notify_fn *notify
 	return 0;
 }
 
+void nvme_ctrlr_begin_stop(struct nvme_ctrlr *ctrlr)
+{
+	__atomic_store_n(&ctrlr->stopping, true, __ATOMIC_RELAXED);
+	nvme_ctrlr_wake(ctrlr);
+}
+
 void nvme_ctrlr_stop(struct nvme_ctrlr *ctrlr)
 {
 	CORE_LOCK_SCOPE(&ctrlr->lock);
 
-	__atomic_store_n(&ctrlr->stopping, true, __ATOMIC_RELAXED);
-	nvme_ctrlr_wake(ctrlr);
+	nvme_ctrlr_begin_stop(ctrlr);
 	while (!ctrlr->stopped)
 		pthread_cond_wait(&ctrlr->changed, &ctrlr->lock);
 }

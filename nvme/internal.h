@@ -25,7 +25,8 @@ struct nvme_ns {
 	_Alignas(CORE_CACHE_LINE) struct nvme_ns_info info;
 	char serial[20]; /* of the controller: all that identifies a namespace without ids */
 	uint64_t scan;	 /* the last one that saw it */
-	uint64_t absent_since_ns; /* 0: it is present */
+	uint64_t transition_end_ns; /* when its ANA state should have left "change"; or 0 */
+	uint64_t absent_since_ns;   /* 0: it is present */
 	struct nvme_ctrlr *ctrlr;
 	struct nvme_ns *next;
 };
@@ -109,6 +110,8 @@ struct nvme_ctrlr {
 	uint64_t max_zeroes;	     /* bytes; 0: it cannot */
 	uint64_t max_discard_blocks; /* in one range; 0: it cannot */
 	bool needs_flush;	     /* on some connection it has had a volatile cache */
+	bool was_shut_down;	     /* in order, since it was last live */
+	bool awaits_drive;	     /* it was removed, and is served again once it is back */
 	uint64_t scan;
 	unsigned unidentified;	   /* namespaces whose Identify failed in the last scan */
 	struct nvme_outage outage; /* the present one, or the last */

@@ -10,6 +10,7 @@
 #define DRAIN_NS (2 * CORE_SEC)
 #define IDLE_FLAP_NS (2 * CORE_SEC)
 #define LOCAL_ATTEMPTS 3
+#define HOTPLUG_PACE_NS (500 * CORE_MSEC)
 #define LOCAL_PACE_NS (100 * CORE_MSEC)
 
 static void set_state(struct nvme_ctrlr *ctrlr, enum nvme_ctrlr_state state)
@@ -183,6 +184,8 @@ static uint64_t give_up_time(const struct nvme_ctrlr *ctrlr, const struct nvme_o
 
 	if (is_stopping(ctrlr))
 		return 0;
+	if (ctrlr->awaits_drive && patience_ns != NVME_FOREVER)
+		return outage->since_ns + patience_ns;
 	/* With a loss time-out of 0 there is still one attempt, and its failure ends the wait. */
 	if (!ctrlr->link->transport->fabrics || patience_ns == 0 || patience_ns == NVME_FOREVER)
 		return NVME_FOREVER;
@@ -207,12 +210,34 @@ static void go_down(struct nvme_ctrlr *ctrlr, const struct nvme_outage *outage, 
 	__atomic_store_n(&ctrlr->fault_state, NVME_FAULT_NONE, __ATOMIC_RELEASE);
 }
 
+static bool may_lose_cache(const struct nvme_ctrlr *ctrlr)
+{
+	return ctrlr->needs_flush && !ctrlr->was_shut_down;
+}
+
+/* A drive that has lost its cache must not come back as if nothing had happened. */
+static void decide_to_await_drive(struct nvme_ctrlr *ctrlr, struct nvme_outage *outage, int rc)
+{
+	bool removed = !ctrlr->link->transport->fabrics && rc == -ENODEV &&
+		       ctrlr->info.connections && nvme_get_hotplug();
+
+	ctrlr->awaits_drive = removed && !may_lose_cache(ctrlr);
+	if (ctrlr->awaits_drive)
+		outage->attempts = 0;
+	else if (removed)
+		core_error_set("%s: the drive has been removed with no shutdown, so writes in its "
+			       "cache may be lost; once it is back, call "
+			       "bdev_nvme_reset_controller and check its guests' file systems",
+			       ctrlr->name);
+}
+
 static bool should_give_up(const struct nvme_ctrlr *ctrlr, const struct nvme_outage *outage, int rc)
 {
 	if (!ctrlr->info.connections && !ctrlr->options.keep_trying)
 		return true;
 	if (!ctrlr->link->transport->fabrics)
-		return rc == -ENODEV || outage->attempts >= LOCAL_ATTEMPTS;
+		return (rc == -ENODEV && !ctrlr->awaits_drive) ||
+		       outage->attempts >= LOCAL_ATTEMPTS;
 	return core_clock() - outage->since_ns >= ctrlr->options.policy.ctrlr_loss_ns;
 }
 
@@ -220,6 +245,8 @@ static void begin_attempt(struct nvme_ctrlr *ctrlr, struct nvme_outage *outage)
 {
 	CORE_LOCK_SCOPE(&ctrlr->lock);
 
+	ctrlr->link->may_reopen =
+		nvme_get_hotplug() && (ctrlr->reset_wanted || !may_lose_cache(ctrlr));
 	ctrlr->attempts_begun++;
 	ctrlr->reset_wanted = false;
 	outage->attempts++;
@@ -266,6 +293,7 @@ static void live(struct nvme_ctrlr *ctrlr, struct nvme_outage *outage)
 		core_log(CORE_LOG_NOTICE,
 			 "%s: %u I/O queues for %u reactors; the others pass their requests on",
 			 ctrlr->name, info->io_queues, core_reactor_count());
+	ctrlr->awaits_drive = false;
 	set_state(ctrlr, NVME_CTRLR_LIVE);
 	end_attempt(ctrlr, 0);
 	if ((rc = serve(ctrlr)) < 0) {
@@ -288,8 +316,10 @@ static void live(struct nvme_ctrlr *ctrlr, struct nvme_outage *outage)
 	}
 }
 
-static void fail_attempt(struct nvme_ctrlr *ctrlr, const struct nvme_outage *outage, int rc)
+static void fail_attempt(struct nvme_ctrlr *ctrlr, struct nvme_outage *outage, int rc)
 {
+	decide_to_await_drive(ctrlr, outage, rc);
+
 	bool news = record_error(ctrlr), for_good = should_give_up(ctrlr, outage, rc);
 	/* Otherwise whoever attached it is waiting, and is told. */
 	bool unheard =
@@ -311,7 +341,8 @@ static void await_next_attempt(struct nvme_ctrlr *ctrlr, struct nvme_outage *out
 	bool failed = ctrlr->info.state == NVME_CTRLR_FAILED;
 	uint64_t pace_ns = ctrlr->link->transport->fabrics
 				   ? ctrlr->options.policy.reconnect_delay_ns
-				   : LOCAL_PACE_NS;
+			   : ctrlr->awaits_drive ? HOTPLUG_PACE_NS
+						 : LOCAL_PACE_NS;
 	uint64_t due_ns = failed ? NVME_FOREVER : outage->last_attempt_ns + pace_ns;
 
 	while (!is_stopping(ctrlr) && !is_reset_wanted(ctrlr) && core_clock() < due_ns) {

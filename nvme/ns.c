@@ -174,7 +174,10 @@ static const char *ns_mismatch(const struct nvme_ns *known, const struct nvme_ns
 {
 	static const struct nvme_ns_ids none;
 
-	if (memcmp(&known->info.ids, &none, sizeof(none)) == 0 &&
+	/* Some drives all have the same identifiers, but a target may make up its serial at boot.
+	 */
+	if ((!known->ctrlr->link->transport->fabrics ||
+	     memcmp(&known->info.ids, &none, sizeof(none)) == 0) &&
 	    memcmp(known->serial, found->serial, sizeof(known->serial)) != 0)
 		return "its controller's serial number";
 	return nvme_ns_info_mismatch(&known->info, &found->info);

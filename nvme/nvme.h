@@ -66,6 +66,10 @@ extern const struct nvme_policy nvme_default_policy;
 
 int nvme_policy_check(const struct nvme_policy *policy);
 
+/* Whether a local drive that is removed is waited for, and opened again when it is back. */
+void nvme_set_hotplug(bool enabled);
+bool nvme_get_hotplug(void);
+
 /* A DH-HMAC-CHAP secret stays in its file, and is read when it is needed. */
 struct nvme_key {
 	char name[NVME_TEXT_MAX]; /* in the keyring, for messages and saved configs */
@@ -141,6 +145,8 @@ void nvme_ctrlr_revive(struct nvme_ctrlr *ctrlr);
  * -ENOLINK; a write whose fate is unknown first waits out its fence.
  */
 void nvme_ctrlr_stop(struct nvme_ctrlr *ctrlr);
+/* Begins that and does not wait, so that several can stop at once. */
+void nvme_ctrlr_begin_stop(struct nvme_ctrlr *ctrlr);
 /* After a stop: waits until no request is held back. */
 void nvme_ctrlr_drain(struct nvme_ctrlr *ctrlr);
 /* Stops and frees the controller. Every request has ended and every region is unmapped. */

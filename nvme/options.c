@@ -27,6 +27,18 @@ const struct nvme_policy nvme_default_policy = {
 static pthread_mutex_t transports_lock = PTHREAD_MUTEX_INITIALIZER;
 static const struct nvme_transport *transports[8] = { &nvme_pcie_transport };
 
+static bool hotplug;
+
+void nvme_set_hotplug(bool enabled)
+{
+	__atomic_store_n(&hotplug, enabled, __ATOMIC_RELAXED);
+}
+
+bool nvme_get_hotplug(void)
+{
+	return __atomic_load_n(&hotplug, __ATOMIC_RELAXED);
+}
+
 void nvme_transport_register(const struct nvme_transport *transport)
 {
 	CORE_LOCK_SCOPE(&transports_lock);

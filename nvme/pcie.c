@@ -16,9 +16,18 @@
 #define CQ_INTERRUPTS 0x2
 #define SQ_MEDIUM_PRIORITY 0x4 /* unused by round robin, but some drives take 0 as urgent */
 
+struct mapping {
+	struct core_dma_region *region;
+	LIST_ENTRY(mapping) link;
+};
+
 struct pcie_link {
 	struct nvme_link base;
+	/* Under `map_lock`. Only the controller's thread changes `device`, and reads it without. */
+	pthread_mutex_t map_lock;
+	LIST_HEAD(, mapping) mappings; /* for a drive that is put back, which has a new domain */
 	struct nvme_pci_device *device;
+
 	bool starting; /* CC.EN may be set, and CSTS.RDY not yet */
 	bool leaving;  /* unplugged, or wanted back by the kernel */
 	bool released;
@@ -60,13 +69,19 @@ static int pcie_normalize(struct nvme_options *options)
 	return 0;
 }
 
-void nvme_pcie_adopt(struct nvme_link *link, struct nvme_pci_device *device)
+static void take_device(struct nvme_link *link, struct nvme_pci_device *device)
 {
 	pcie_link(link)->device = device;
 	link->numa_node = device->numa_node;
 	link->event_fd = device->request_fd;
 	if (!link->options->has_quirks)
 		link->quirks = nvme_quirks_find(device->id);
+}
+
+void nvme_pcie_adopt(struct nvme_link *link, struct nvme_pci_device *device)
+{
+	pthread_mutex_init(&pcie_link(link)->map_lock, NULL);
+	take_device(link, device);
 }
 
 static int pcie_create(struct nvme_link *link)
@@ -99,14 +114,64 @@ static void pcie_destroy(struct nvme_link *link)
 
 static int pcie_map(struct nvme_link *link, struct core_dma_region *region)
 {
-	int rc = core_dma_domain_map(pcie_link(link)->device->domain, region);
+	struct pcie_link *pcie = pcie_link(link);
+	CORE_LOCK_SCOPE(&pcie->map_lock);
+	struct mapping *mapping = malloc(sizeof(*mapping));
+	int rc = mapping ? core_dma_domain_map(pcie->device->domain, region)
+			 : core_fail(-ENOMEM, "out of memory");
 
-	return rc < 0 ? core_fail(rc, "%s: %s", link->name, core_error()) : 0;
+	if (rc < 0) {
+		free(mapping);
+		return core_fail(rc, "%s: %s", link->name, core_error());
+	}
+	mapping->region = region;
+	LIST_INSERT_HEAD(&pcie->mappings, mapping, link);
+	return 0;
 }
 
 static void pcie_unmap(struct nvme_link *link, struct core_dma_region *region)
 {
-	core_dma_domain_unmap(pcie_link(link)->device->domain, region);
+	struct pcie_link *pcie = pcie_link(link);
+	CORE_LOCK_SCOPE(&pcie->map_lock);
+	struct mapping *mapping = LIST_FIRST(&pcie->mappings);
+
+	while (mapping->region != region)
+		mapping = LIST_NEXT(mapping, link);
+	LIST_REMOVE(mapping, link);
+	free(mapping);
+	core_dma_domain_unmap(pcie->device->domain, region);
+}
+
+/* Frees a device that has been released, and has the mappings before `end`. */
+static void discard_device(struct pcie_link *pcie, struct nvme_pci_device *device,
+			   const struct mapping *end)
+{
+	for (struct mapping *mapping = LIST_FIRST(&pcie->mappings); mapping != end;
+	     mapping = LIST_NEXT(mapping, link))
+		core_dma_domain_unmap(device->domain, mapping->region);
+	device->ops->free(device);
+}
+
+/* Any failure is -ENODEV, as a drive that is back may not be bound to vfio-pci just yet. */
+static int open_again(struct pcie_link *pcie)
+{
+	CORE_LOCK_SCOPE(&pcie->map_lock);
+	struct nvme_pci_device *fresh;
+	struct mapping *mapping;
+
+	if (pcie->device->ops->open_again(pcie->device, &fresh) < 0)
+		return -ENODEV;
+	LIST_FOREACH(mapping, &pcie->mappings, link) {
+		if (core_dma_domain_map(fresh->domain, mapping->region) < 0) {
+			fresh->ops->release(fresh);
+			discard_device(pcie, fresh, mapping);
+			return core_fail(-ENODEV, "%s: %s", pcie->base.name, core_error());
+		}
+	}
+	discard_device(pcie, pcie->device, NULL);
+	take_device(&pcie->base, fresh);
+	pcie->starting = pcie->leaving = pcie->released = false;
+	return 0;
 }
 
 /* ---- Registers ---- */
@@ -288,10 +353,11 @@ static int lay_out(struct nvme_pcie_queue *queue)
 static int open_admin_queue(struct nvme_pcie_queue *queue)
 {
 	struct nvme_link *link = queue->base.link;
-	struct nvme_pci_device *device = pcie_link(link)->device;
 	uint64_t sq, cq;
 	int rc;
 
+	if (pcie_link(link)->released && link->may_reopen && (rc = open_again(pcie_link(link))) < 0)
+		return rc;
 	/* This also ends whatever a dead process left in flight, before any write is replayed. */
 	if ((rc = clear_enable(link)) < 0 ||
 	    (rc = pcie_read_register(link, NVME_REG_CAP, 8, &link->cap)) < 0 ||
@@ -299,7 +365,7 @@ static int open_admin_queue(struct nvme_pcie_queue *queue)
 		return rc;
 	sq = iova_of(queue, queue->sq);
 	cq = iova_of(queue, queue->cq);
-	device->ops->set_bus_master(device, true);
+	pcie_link(link)->device->ops->set_bus_master(pcie_link(link)->device, true);
 	nvme_mmio_write(register_at(link, NVME_REG_AQA), queue->base.depth * 0x10001U);
 	nvme_mmio_write(register_at(link, NVME_REG_ASQ), sq);
 	nvme_mmio_write(register_at(link, NVME_REG_ASQ + 4), sq >> 32);

@@ -38,6 +38,8 @@ struct nvme_pci_ops {
 	void (*reset)(struct nvme_pci_device *device);
 	/* Gives the device back, once. Its domain goes on taking regions, to no effect. */
 	void (*release)(struct nvme_pci_device *device);
+	/* After `release`: opens whatever is now at the device's address. */
+	int (*open_again)(struct nvme_pci_device *device, struct nvme_pci_device **fresh);
 	/* After `release`, with every region unmapped. */
 	void (*free)(struct nvme_pci_device *device);
 };

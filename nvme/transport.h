@@ -110,6 +110,8 @@ struct nvme_link {
 	uint64_t cap;		  /* once the admin queue is open */
 	struct nvme_id_ctrl id;	  /* from `configure` on */
 
+	bool may_reopen; /* a device that has been removed, in this attempt */
+
 	/* Set by the transport, in `configure` at the latest. */
 	int numa_node;		   /* starts as -1 */
 	unsigned quirks;	   /* starts as the options' */

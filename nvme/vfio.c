@@ -20,6 +20,7 @@ struct vfio_device {
 	struct nvme_pci_device base;
 	char address[32];
 	struct nvme_iommu_group *group;
+	unsigned max_vectors;
 	int fd;
 	off_t config; /* where its configuration space is in `fd` */
 	struct core_dma_region *bar;
@@ -62,7 +63,7 @@ static const char *sysfs_link(const char *address, const char *name, char target
 static int find_group(const char *address)
 {
 	long class = sysfs_number(address, "class", -1);
-	char driver_name[PATH_MAX], group_name[PATH_MAX];
+	char driver_name[PATH_MAX], group_name[PATH_MAX], node[48];
 	const char *driver = sysfs_link(address, "driver", driver_name);
 	const char *group = sysfs_link(address, "iommu_group", group_name);
 
@@ -73,7 +74,9 @@ static int find_group(const char *address)
 	if (class != CLASS_NVME)
 		return core_fail(-ENODEV, "this is not an NVMe drive, but of PCI class %06lx",
 				 class);
-	if (!group)
+	snprintf(node, sizeof(node), "/dev/vfio/noiommu-%.16s", group ?: "");
+	/* In its no-IOMMU mode, VFIO makes a group up, and the drive can reach all memory. */
+	if (!group || access(node, F_OK) == 0)
 		return core_fail(
 			-EOPNOTSUPP,
 			"it has no IOMMU; turn on VT-d, AMD-Vi or the SMMU in the firmware (VT-d "
@@ -260,6 +263,11 @@ static void vfio_free(struct nvme_pci_device *base)
 	free(vfio_device(base));
 }
 
+static int vfio_open_again(struct nvme_pci_device *base, struct nvme_pci_device **fresh)
+{
+	return nvme_vfio_open(vfio_device(base)->address, vfio_device(base)->max_vectors, fresh);
+}
+
 static int set_up(struct vfio_device *device, unsigned max_vectors)
 {
 	struct vfio_region_info config;
@@ -285,7 +293,7 @@ static int set_up(struct vfio_device *device, unsigned max_vectors)
 static int open_device(const char *address, unsigned max_vectors, struct nvme_pci_device **opened)
 {
 	static const struct nvme_pci_ops ops = { vfio_set_bus_master, vfio_reset, vfio_release,
-						 vfio_free };
+						 vfio_open_again, vfio_free };
 	struct vfio_device *device;
 	int rc = find_group(address);
 
@@ -294,6 +302,7 @@ static int open_device(const char *address, unsigned max_vectors, struct nvme_pc
 	if (!(device = calloc(1, sizeof(*device))))
 		return core_fail(-ENOMEM, "out of memory");
 	device->base = (struct nvme_pci_device){ .ops = &ops, .request_fd = -1 };
+	device->max_vectors = max_vectors;
 	snprintf(device->address, sizeof(device->address), "%.31s", address);
 	if ((rc = device->fd = nvme_iommu_open_device(rc, address, &device->group)) < 0) {
 		free(device);

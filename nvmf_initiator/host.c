@@ -85,16 +85,27 @@ static int find_id(const char *etc, uuid_t id)
 
 int nvmf_host_identify(struct nvme_transport_id *trid, const char *etc)
 {
-	char id[UUID_STR_LEN];
+	char id[UUID_STR_LEN], own_nqn[NVME_NQN_LENGTH];
+	bool has_id = !uuid_is_null(trid->hostid);
 	int rc;
 
-	if ((uuid_is_null(trid->hostid) && (rc = find_id(etc, trid->hostid)) < 0) ||
-	    (!trid->hostnqn[0] && (rc = read_word(etc, "nvme/hostnqn", trid->hostnqn)) < 0))
+	if (!has_id && (rc = find_id(etc, trid->hostid)) < 0)
 		return rc;
-	if (!trid->hostnqn[0]) {
+	/* A file that is wrong is no bar to a host that is named in its place. */
+	if ((rc = read_word(etc, "nvme/hostnqn", own_nqn)) < 0 && !trid->hostnqn[0])
+		return rc;
+	if (!own_nqn[0]) {
 		uuid_unparse_lower(trid->hostid, id);
-		snprintf(trid->hostnqn, sizeof trid->hostnqn, "nqn.2014-08.org.nvmexpress:uuid:%s",
-			 id);
+		snprintf(own_nqn, sizeof own_nqn, "nqn.2014-08.org.nvmexpress:uuid:%s", id);
+	}
+	if (!trid->hostnqn[0]) {
+		memcpy(trid->hostnqn, own_nqn, sizeof own_nqn);
+	} else if (!has_id && strcmp(trid->hostnqn, own_nqn) != 0) {
+		uuid_t machine;
+
+		/* A target takes two NQNs with one id for the same host. */
+		uuid_copy(machine, trid->hostid);
+		uuid_generate_sha1(trid->hostid, machine, trid->hostnqn, strlen(trid->hostnqn));
 	}
 	return 0;
 }

@@ -113,3 +113,98 @@ UNIT_TEST(drive_that_needs_it_is_left_alone_after_it_is_disabled)
 	UNIT_AWAIT(rig_info().state == NVME_CTRLR_FAILED);
 	rig_destroy(&rig);
 }
+
+UNIT_TEST(ana_transition_that_never_ends_is_reset)
+{
+	attach((struct sim_state){ .ana_groups = 1,
+				   .ana_state = NVME_ANA_STATE_CHANGE,
+				   .ana_seconds = 1 },
+	       NULL);
+	UNIT_AWAIT(rig_info().resets > 0);
+	rig_destroy(&rig);
+}
+
+UNIT_TEST(drive_that_never_answers_a_queue_deletion_delays_no_other)
+{
+	attach((struct sim_state){ .ignores_deletes = true }, NULL);
+
+	struct sim *other = sim_create("b", &(struct sim_state){ 0 });
+
+	rig.options.name = "d";
+	rig.options.path.trid.traddr[0] = 'b';
+	CU_ASSERT_EQUAL(bdev_nvme_attach(&rig.options), 0);
+	bdev_nvme_detach_all();
+	CU_ASSERT(SIM_GET(other, shutdowns) == 1 && SIM_GET(rig.sim, shutdowns) == 1);
+	CU_ASSERT(SIM_GET(other, last_shutdown_ns) < SIM_GET(rig.sim, last_shutdown_ns));
+	rig_destroy(&rig);
+	sim_destroy(other);
+}
+
+/* ---- Hot-plug ---- */
+
+static void pull(bool surprise)
+{
+	nvme_set_hotplug(true);
+	if (surprise)
+		SIM_SET(rig.sim, unplugged, true);
+	else
+		sim_request_removal(rig.sim);
+	UNIT_AWAIT(SIM_GET(rig.sim, released));
+}
+
+static void finish_hotplug(struct sim *back)
+{
+	rig_destroy(&rig);
+	sim_destroy(back);
+	nvme_set_hotplug(false);
+}
+
+/* The new drive's IOMMU aborts at a buffer that has not been mapped again. */
+UNIT_TEST(drive_that_is_put_back_resumes_its_disks)
+{
+	for (int surprise = 0; surprise < 2; surprise++) {
+		attach((struct sim_state){ .no_cache = surprise }, NULL);
+
+		struct rig_load *load = rig_load_start(16);
+
+		rig_load_await_progress(load);
+		pull(surprise);
+		UNIT_AWAIT(rig_info().state == NVME_CTRLR_WAITING);
+
+		struct sim *back = sim_create("a", &rig.state);
+
+		UNIT_AWAIT(SIM_GET(back, commands[nvme_cmd_read]) > 32);
+		CU_ASSERT_EQUAL(rig_load_stop(load), 0);
+		finish_hotplug(back);
+	}
+}
+
+UNIT_TEST(drive_that_may_have_lost_its_cache_is_resumed_only_when_asked)
+{
+	attach((struct sim_state){ 0 }, NULL);
+	pull(true);
+	CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_FLUSH), -ENOLINK);
+
+	struct sim *back = sim_create("a", &rig.state);
+
+	UNIT_AWAIT(rig_info().state == NVME_CTRLR_FAILED);
+	CU_ASSERT_PTR_NOT_NULL(strstr(rig_info().error, "may be lost"));
+	CU_ASSERT(bdev_nvme_reset("c", 0) == 0 && rig_do(&rig, BDEV_OP_FLUSH) == 0);
+	finish_hotplug(back);
+}
+
+UNIT_TEST(another_drive_in_the_slot_gets_none_of_the_writes)
+{
+	struct rig_request write;
+
+	attach((struct sim_state){ 0 }, NULL);
+	pull(false);
+	rig_start(&rig, &write, BDEV_OP_WRITE, 0);
+	rig.state.serial = 1;
+
+	struct sim *back = sim_create("a", &rig.state);
+
+	CU_ASSERT_EQUAL(unit_disk_finish(&write.request), -ENODEV);
+	CU_ASSERT_EQUAL(SIM_GET(back, commands[nvme_cmd_write]), 0);
+	finish_hotplug(back);
+}

@@ -58,6 +58,7 @@ struct sim {
 		uint64_t due_ns;
 	} late;
 	unsigned seed;
+	struct sim *successor; /* atomic */
 	LIST_ENTRY(sim) link;
 };
 
@@ -264,6 +265,7 @@ static uint16_t identify(struct sim *sim, const struct nvme_sqe *sqe)
 					: NVME_CTRL_ONCS_DSM | NVME_CTRL_ONCS_WRITE_ZEROES,
 			.sgls = sim->state.sgl ? 2 : 0,
 		};
+		page.ctrlr.sn[3] = (char)('0' + sim->state.serial);
 		page.bytes[386] = 50; /* the command quiesce time in ms; older libnvmes lack it */
 	} else if (sqe->cdw10 == NVME_IDENTIFY_CNS_CSI_CTRL) {
 		page.nvm =
@@ -350,6 +352,8 @@ static uint16_t run_admin(struct sim *sim, const struct nvme_sqe *sqe, uint32_t 
 		open_sq(sim, id, sqe->prp[0], entries);
 		return 0;
 	case nvme_admin_delete_sq:
+		if (sim->state.ignores_deletes)
+			return NO_ANSWER;
 		sim->queues[id].sq = NULL;
 		return 0;
 	case nvme_admin_delete_cq:
@@ -541,6 +545,7 @@ static void step(struct sim *sim)
 		sim->shutdown_end_ns = core_clock() + state->shutdown_ns;
 		sim->last_admin_tail = nvme_mmio_read(doorbell(sim, 0));
 		state->shutdowns++;
+		state->last_shutdown_ns = core_clock();
 	}
 	REQUIRE(!sim->shut_down || nvme_mmio_read(doorbell(sim, 0)) == sim->last_admin_tail);
 
@@ -595,6 +600,16 @@ static void reset_function(struct nvme_pci_device *device)
 static void release(struct nvme_pci_device *device)
 {
 	SIM_SET(device_sim(device), released, true);
+}
+
+static int open_again(struct nvme_pci_device *device, struct nvme_pci_device **fresh)
+{
+	struct sim *next = __atomic_load_n(&device_sim(device)->successor, __ATOMIC_ACQUIRE);
+
+	if (!next)
+		return core_fail(-ENODEV, "there is no such PCI device");
+	*fresh = &next->device;
+	return 0;
 }
 
 static void forget(struct nvme_pci_device *device)
@@ -653,7 +668,8 @@ __attribute__((constructor)) static void register_transports(void)
 
 struct sim *sim_create(const char *address, const struct sim_state *state)
 {
-	static const struct nvme_pci_ops ops = { set_bus_master, reset_function, release, forget };
+	static const struct nvme_pci_ops ops = { set_bus_master, reset_function, release,
+						 open_again, forget };
 	static const struct core_dma_domain_ops iommu = { iommu_map, iommu_unmap };
 	struct sim *sim = calloc(1, sizeof(*sim));
 
@@ -679,6 +695,10 @@ struct sim *sim_create(const char *address, const struct sim_state *state)
 	pthread_mutex_init(&sim->lock, NULL);
 	reset(sim);
 	step(sim);
+	for (struct sim *other = LIST_FIRST(&sims); other; other = LIST_NEXT(other, link)) {
+		if (strcmp(other->address, address) == 0)
+			__atomic_store_n(&other->successor, sim, __ATOMIC_RELEASE);
+	}
 	LIST_INSERT_HEAD(&sims, sim, link);
 	core_thread_start(&sim->thread, "sim", run, sim);
 	return sim;

@@ -34,6 +34,7 @@ struct sim_state {
 	bool plain;	  /* neither deallocate nor write-zeroes */
 	bool limits_only; /* it tells of those two by their limits, and not in ONCS */
 	bool no_cache;
+	char serial; /* added to its last digit */
 	uint32_t pci_id;
 	uint8_t stripe;	     /* as Intel's drives give it; no read or write may cross one */
 	uint32_t ana_groups; /* of the 2048 that it could have; the last has namespace 1 */
@@ -50,27 +51,29 @@ struct sim_state {
 	bool reorder;
 	unsigned fail; /* so many I/O commands end with `fail_status` */
 	uint16_t fail_status;
-	unsigned repeat;  /* so many I/O commands are answered twice */
-	bool flapping;	  /* each I/O command is fatal */
-	bool fatal;	  /* until a reset */
-	bool stuck;	  /* it ignores CC.EN until its function is reset */
-	bool unplugged;	  /* it reads as all ones */
-	bool silent;	  /* it takes no command */
-	bool unreachable; /* as a fabric: connections are refused */
-	bool unsent;	  /* as a fabric: no command has left the host */
+	unsigned repeat;      /* so many I/O commands are answered twice */
+	bool flapping;	      /* each I/O command is fatal */
+	bool fatal;	      /* until a reset */
+	bool stuck;	      /* it ignores CC.EN until its function is reset */
+	bool unplugged;	      /* it reads as all ones */
+	bool ignores_deletes; /* of queues */
+	bool silent;	      /* it takes no command */
+	bool unreachable;     /* as a fabric: connections are refused */
+	bool unsent;	      /* as a fabric: no command has left the host */
 	bool namespaces_changed;
 
 	/* What it has seen. */
 	unsigned commands[16]; /* I/O, by opcode */
 	unsigned fua, sgls, aborts, keep_alives, enables, shutdowns, function_resets;
 	unsigned pending, most_pending, late_writes;
-	uint64_t last_write_ns, last_enable_ns;
+	uint64_t last_write_ns, last_enable_ns, last_shutdown_ns;
 	bool released;
 };
 
 struct sim;
 
-/* The caller frees `media`. The controller is at trtype "sim" or "simfabric", and this address. */
+/* The caller frees `media`. A second one at an address is the drive that is put back there. The
+ * controller is at trtype "sim" or "simfabric", and this address. */
 struct sim *sim_create(const char *address, const struct sim_state *state);
 void sim_destroy(struct sim *sim);
 struct sim_state *sim_lock(struct sim *sim);

@@ -177,7 +177,14 @@ def test_options_that_cannot_be_met_are_refused(serve, down):
         assert (
             message in failure(server, "bdev_nvme_attach_controller", **remote(down, **params))[1]
         )
-    assert "plugged in" in failure(server, "bdev_nvme_set_hotplug", enable=True)[1]
+
+
+def test_hot_plug_is_saved_while_it_is_on(serve):
+    server = serve()
+    for enable in True, True, False, False:
+        assert server.rpc("bdev_nvme_set_hotplug", enable=enable, period_us=1000)
+        saved = [call["method"] for call in server.rpc("framework_get_config", name="bdev")]
+        assert saved.count("bdev_nvme_set_hotplug") == enable
 
 
 def test_the_keyring_takes_only_private_files_and_shows_no_key(serve, workdir, down):

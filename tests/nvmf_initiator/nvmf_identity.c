@@ -139,3 +139,20 @@ UNIT_TEST(test_ambiguous_host_file_is_refused_by_name)
 	CU_ASSERT(identify(&trid, NULL, ID, "a\nb\n") < 0 && strstr(core_error(), "nvme/hostnqn"));
 	CU_ASSERT(identify(&trid, NULL, ID, too_long) < 0 && strstr(core_error(), "223 bytes"));
 }
+
+UNIT_TEST(test_each_host_nqn_has_an_id_of_its_own)
+{
+	struct nvme_transport_id own = { 0 }, named = { 0 }, other = { .hostnqn = "nqn.a:b" },
+				 again = other;
+
+	CU_ASSERT_EQUAL(nvmf_host_identify(&own, "/nonexistent"), 0);
+	memcpy(named.hostnqn, own.hostnqn, sizeof named.hostnqn);
+	CU_ASSERT_EQUAL(nvmf_host_identify(&named, "/nonexistent") |
+				nvmf_host_identify(&other, "/nonexistent") |
+				nvmf_host_identify(&again, "/nonexistent") |
+				nvmf_host_identify(&again, "/nonexistent"),
+			0);
+	CU_ASSERT(!uuid_compare(named.hostid, own.hostid) &&
+		  uuid_compare(other.hostid, own.hostid));
+	CU_ASSERT_EQUAL(uuid_compare(other.hostid, again.hostid), 0);
+}

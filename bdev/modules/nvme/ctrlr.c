@@ -459,10 +459,23 @@ int bdev_nvme_detach_path(const char *name, const struct nvme_transport_id *trid
 	return detach(name, trid, true);
 }
 
+/* All at once, or a drive that does not answer would keep the next from writing out its cache. */
+static void begin_stopping_all(void)
+{
+	CORE_LOCK_SCOPE(&bdev_nvme_lock);
+	struct bdev_nvme_ctrlr *controller;
+
+	TAILQ_FOREACH(controller, &bdev_nvme_controllers, link) {
+		BDEV_NVME_FOREACH_PATH(i, controller)
+			nvme_ctrlr_begin_stop(controller->paths[i]->ctrlr);
+	}
+}
+
 void bdev_nvme_detach_all(void)
 {
 	struct bdev_nvme_ctrlr_info *list = NULL;
 
+	begin_stopping_all();
 	bdev_nvme_list(NULL, &list);
 	for (const struct bdev_nvme_ctrlr_info *info = list; info; info = info->next)
 		bdev_nvme_detach(info->name, NULL);

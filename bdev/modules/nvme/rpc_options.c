@@ -296,6 +296,35 @@ static int set_options(struct control_call *call)
 	return control_object_edit(call, options, params);
 }
 
+static int start_hotplug(const struct control_step *step)
+{
+	nvme_set_hotplug(true);
+	return 0;
+}
+
+static int stop_hotplug(const struct control_step *step)
+{
+	nvme_set_hotplug(false);
+	return 0;
+}
+
+/* It exists while hot-plug is on. */
+static const struct control_kind hotplug_kind = {
+	.noun = "hot-plug",
+	.subsystem = "bdev",
+	.start = start_hotplug,
+	.stop = stop_hotplug,
+};
+
+static int set_hotplug(struct control_call *call)
+{
+	struct control_object *hotplug = control_object_find(call, hotplug_kind.noun, "nvme");
+
+	if (control_get_bool(call->params, "enable"))
+		return hotplug ? 0 : control_object_add(call, &hotplug_kind, "nvme", NULL);
+	return hotplug ? control_object_remove(call, hotplug) : 0;
+}
+
 #define TUNING(name, type) CONTROL_PARAM(name, type, IGNORED, "it tunes SPDK")
 
 /* clang-format off */
@@ -340,10 +369,11 @@ const struct control_method nvme_rpc_option_methods[] = {
 			TUNING("transport_retry_count", U32)),
 	}, {
 		.name = "bdev_nvme_set_hotplug",
-		.help = "Accepts that hot-plug is off. An unplugged drive is noticed all the same.",
+		.help = "Sets whether an attached drive that is removed is waited for, and served once it is back.",
+		.plan = set_hotplug,
 		.params_code = CONTROL_INVALID_PARAMS,
 		.params = CONTROL_PARAMS(
-			CONTROL_PARAM("enable", BOOL, REFUSED, "attaching drives as they are plugged in"),
+			CONTROL_PARAM("enable", BOOL, OPTIONAL, "off by default; other drives are never attached by themselves"),
 			TUNING("period_us", U63)),
 	},
 	{ 0 },
