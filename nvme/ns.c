@@ -202,6 +202,7 @@ static void ns_mark_absent(struct nvme_ctrlr *ctrlr, struct nvme_ns *ns, uint64_
 	if (ns->absent_since_ns)
 		return;
 	ns->absent_since_ns = since_ns;
+	ns->info.absent = true;
 	__atomic_store_n(&ns->give_up_ns,
 			 patience_ns == NVME_FOREVER ? NVME_FOREVER : since_ns + patience_ns,
 			 __ATOMIC_RELAXED);
@@ -217,6 +218,7 @@ static void ns_mark_present(struct nvme_ctrlr *ctrlr, struct nvme_ns *ns)
 	if (!ns->absent_since_ns)
 		return;
 	ns->absent_since_ns = 0;
+	ns->info.absent = false;
 	__atomic_store_n(&ns->give_up_ns, NVME_FOREVER, __ATOMIC_RELAXED);
 	__atomic_store_n(&ns->barred, false, __ATOMIC_RELAXED);
 	core_log(CORE_LOG_NOTICE, "%s: namespace %u is back", ctrlr->name, ns->nsid);
@@ -235,7 +237,7 @@ static int ns_record(struct nvme_ctrlr *ctrlr, const struct nvme_ns *found)
 	}
 	if ((ns = *at) && ns->nsid == found->nsid) {
 		const char *change = ns_mismatch(ns, found);
-		bool news = ns->info.size != found->info.size ||
+		bool news = ns->info.absent || ns->info.size != found->info.size ||
 			    ns->info.ana_group != found->info.ana_group;
 
 		if (!change) {
@@ -382,6 +384,7 @@ static int scan_all(struct nvme_ctrlr *ctrlr, bool *news)
 
 int nvme_ns_scan(struct nvme_ctrlr *ctrlr)
 {
+	unsigned absent_before = ctrlr->info.absent_namespaces;
 	bool news = false;
 	int rc;
 
@@ -390,7 +393,7 @@ int nvme_ns_scan(struct nvme_ctrlr *ctrlr)
 		news |= settle_unseen(ctrlr);
 	if (rc == 0)
 		rc = nvme_ana_refresh(ctrlr);
-	if (news)
+	if (news || ctrlr->info.absent_namespaces != absent_before)
 		nvme_ctrlr_notify(ctrlr, NVME_EVENT_NAMESPACES);
 	return rc;
 }

@@ -121,7 +121,7 @@ enum nvme_ctrlr_state {
 /* An event only says where to look: read the present state with the calls below. */
 enum nvme_event {
 	NVME_EVENT_STATE,
-	NVME_EVENT_NAMESPACES, /* one was added, removed or resized */
+	NVME_EVENT_NAMESPACES, /* one has come, gone or been resized */
 	NVME_EVENT_DISCOVERY,  /* read the discovery log, or no such event comes again */
 };
 
@@ -226,6 +226,7 @@ struct nvme_ns_info {
 	uint8_t ana_state; /* as last read; optimized where the controller reports none */
 	bool read_only;
 	bool shared;  /* other controllers may reach it too */
+	bool absent;  /* see nvme_ctrlr_next_ns() */
 	bool removed; /* for good; requests end with -ENODEV */
 	/* Empty, or why its format cannot be served; then only `nsid` is valid. */
 	char refusal[128];
@@ -325,7 +326,7 @@ void nvme_qpair_resubmit(struct nvme_qpair *qpair, struct nvme_request *request)
 enum nvme_reach {
 	NVME_REACH_OPTIMIZED,
 	NVME_REACH_NON_OPTIMIZED,
-	NVME_REACH_STALLED, /* the path is up, but was reset for a time-out not long ago */
+	NVME_REACH_STALLED, /* the path is up, but has lately timed out, or flapped for too long */
 	NVME_REACH_LATER,   /* the path is down, or ANA bars it */
 	NVME_REACH_NEVER, /* so it has been for longer than requests wait, or the namespace is gone
 			   */

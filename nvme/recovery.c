@@ -100,7 +100,8 @@ void nvme_qpair_release(struct core_timer *hold_timer)
 			hold(qpair, request, (now_ms + left_ms - 1) * CORE_MSEC,
 			     request->after_hold);
 		else if (request->after_hold == NVME_HOLD_THEN_FAIL)
-			nvme_qpair_end(qpair, request, -ENOLINK);
+			nvme_qpair_end(qpair, request,
+				       out_of_retries(qpair, request) ? -ETIMEDOUT : -ENOLINK);
 		else if (request->after_hold == NVME_HOLD_THEN_MOVE &&
 			 nvme_request_fails_fast(request) && !out_of_retries(qpair, request))
 			nvme_qpair_end(qpair, request, -EAGAIN);
@@ -185,6 +186,15 @@ void nvme_qpair_answer_error(struct nvme_qpair *qpair, struct nvme_request *requ
 
 /* ---- Time-outs ---- */
 
+static void avoid_path(struct nvme_ctrlr *ctrlr)
+{
+	uint64_t cost_ns = ctrlr->options.policy.io_timeout_ns +
+			   __atomic_load_n(&ctrlr->info.fence_ns, __ATOMIC_RELAXED);
+
+	__atomic_store_n(&ctrlr->stalled_until_ns, core_now() + STALL_PENALTY * cost_ns,
+			 __ATOMIC_RELAXED);
+}
+
 static void slot_time_out(struct nvme_qpair *qpair, struct nvme_slot *slot)
 {
 	struct nvme_ctrlr *ctrlr = qpair->ctrlr;
@@ -200,11 +210,7 @@ static void slot_time_out(struct nvme_qpair *qpair, struct nvme_slot *slot)
 	/* An abort proves nothing on a fabric, where the command may still be on its way. */
 	if (action == NVME_TIMEOUT_RESET ||
 	    (action == NVME_TIMEOUT_ABORT && (!first || qpair->transport->fabrics))) {
-		uint64_t cost_ns = ctrlr->options.policy.io_timeout_ns +
-				   __atomic_load_n(&ctrlr->info.fence_ns, __ATOMIC_RELAXED);
-
-		__atomic_store_n(&ctrlr->stalled_until_ns, core_now() + STALL_PENALTY * cost_ns,
-				 __ATOMIC_RELAXED);
+		avoid_path(ctrlr);
 		nvme_ctrlr_fault(ctrlr, "queue %u: a %s timed out", qpair->queue->id, op);
 		return;
 	}
@@ -434,6 +440,11 @@ void nvme_qpairs_stop(struct nvme_ctrlr *ctrlr)
 
 static void recover_commands(struct nvme_qpair *qpair, struct qpair_call *call)
 {
+	/* Several paths that all flap would else pass a request round for ever. 0 is a stop. */
+	bool flaps = qpair->give_up_ns && core_now() >= qpair->give_up_ns;
+
+	if (flaps && qpair->in_flight)
+		avoid_path(qpair->ctrlr);
 	for (unsigned i = 0; i < qpair->depth; i++) {
 		const struct nvme_slot *slot = &qpair->slots[i];
 		struct nvme_request *request = slot->request;
@@ -441,7 +452,8 @@ static void recover_commands(struct nvme_qpair *qpair, struct qpair_call *call)
 		if (!request)
 			continue;
 		/* On PCIe any command may be what broke the drive, and must not do so for ever. */
-		if (slot->fate != NVME_SLOT_ON_TIME || !qpair->transport->fabrics)
+		if (slot->fate != NVME_SLOT_ON_TIME || !qpair->transport->fabrics ||
+		    (flaps && nvme_request_fails_fast(request)))
 			count_retry(request);
 		if (qpair->ctrlr->info.fence_ns && !slot->never_sent &&
 		    nvme_request_changes_data(request))

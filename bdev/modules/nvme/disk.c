@@ -355,6 +355,7 @@ static int disk_register(struct bdev_nvme_disk *disk, const struct nvme_ctrlr_in
 	struct bdev_definition definition = {
 		.module = &module,
 		.device = disk,
+		.monitor = &disk->monitor,
 		.info = {
 			.name = disk->name,
 			.size = ns->size,
@@ -433,6 +434,23 @@ void bdev_nvme_disk_destroy(struct bdev_nvme_disk *disk)
 	if (!destroyed)
 		bdev_delete(disk->name, module.name);
 	free(disk);
+}
+
+void bdev_nvme_disk_report(struct bdev_nvme_disk *disk)
+{
+	struct nvme_ns_info info = { .absent = true };
+
+	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS && info.absent; i++) {
+		if (disk->paths[i].ctrlr)
+			nvme_ns_get_info(disk->paths[i].ns, &info);
+	}
+	if (info.absent)
+		bdev_trouble_set(&disk->monitor, BDEV_TROUBLE_STALLED,
+				 "bring the namespace back, or remove the disk",
+				 "its NVMe controller answers, but without namespace %u",
+				 disk->info.nsid);
+	else
+		bdev_trouble_clear(&disk->monitor, BDEV_TROUBLE_STALLED);
 }
 
 static int take_size(struct bdev *bdev, void *device, void *size)

@@ -13,10 +13,12 @@ static void drop_route(struct bdev_nvme_ctrlr *controller, struct bdev_nvme_disk
 	if (!disk->routes)
 		TAILQ_REMOVE(&controller->disks, disk, link);
 	pthread_mutex_unlock(&bdev_nvme_lock);
-	if (disk->routes)
+	if (disk->routes) {
 		bdev_nvme_disk_remove_route(disk, index);
-	else
+		bdev_nvme_disk_report(disk);
+	} else {
 		bdev_nvme_disk_destroy(disk);
+	}
 }
 
 void bdev_nvme_drop_routes(struct bdev_nvme_ctrlr *controller, unsigned index, bool all)
@@ -143,6 +145,7 @@ static void settle(struct bdev_nvme_ctrlr *controller, unsigned index)
 int bdev_nvme_follow_path(struct bdev_nvme_ctrlr *controller, unsigned index)
 {
 	struct nvme_ctrlr *ctrlr = controller->paths[index]->ctrlr;
+	struct bdev_nvme_disk *disk;
 	struct nvme_ctrlr_info info;
 	int rc;
 
@@ -157,6 +160,8 @@ int bdev_nvme_follow_path(struct bdev_nvme_ctrlr *controller, unsigned index)
 	rc = pick_only_ns(controller, ctrlr);
 	for (struct nvme_ns *ns = NULL; (ns = nvme_ctrlr_next_ns(ctrlr, ns));)
 		rc = follow_ns(controller, index, ns) ?: rc;
+	TAILQ_FOREACH(disk, &controller->disks, link)
+		bdev_nvme_disk_report(disk);
 	settle(controller, index);
 	if (rc == 0 && controller->single && !controller->served.nsid)
 		return core_fail(-ENOENT, "bdev %s: the controller has no namespace%s%.0u",

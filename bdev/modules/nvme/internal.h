@@ -46,6 +46,7 @@ enum { BDEV_NVME_CLEAN, BDEV_NVME_DIRTY };
 
 struct bdev_nvme_disk {
 	char name[BDEV_NAME_MAX + 1];
+	struct bdev_monitor monitor;
 
 	/* The controller's, under its locks. */
 	struct nvme_ns_info info;
@@ -140,6 +141,8 @@ int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, const struct bdev_nvme
 			     unsigned index, const struct nvme_ns *ns);
 /* Waits for the route's requests. */
 void bdev_nvme_disk_remove_route(struct bdev_nvme_disk *disk, unsigned index);
+/* Tells the layer whether every path lacks the namespace. */
+void bdev_nvme_disk_report(struct bdev_nvme_disk *disk);
 void bdev_nvme_disk_resize(struct bdev_nvme_disk *disk, uint64_t size);
 
 /* io.c, on the channel's reactor. */
