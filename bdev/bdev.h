@@ -38,6 +38,12 @@ enum bdev_io_flag {
 		1 << 3, /* a server that died may have sent it, and that copy may still land */
 };
 
+/* Whose requests these are, such as one virtqueue's. It belongs to their reactor. */
+struct bdev_user {
+	uint64_t stop_ns; /* since when it has been waiting to stop, or 0: see bdev_hurry() */
+	bool resubmits;	  /* the next server is sent those that end with -ENOLINK or -ENODEV */
+};
+
 /* The caller owns a request and its buffers, and leaves both alone from submit to `done`. */
 struct bdev_io {
 	/* Set by the caller, and unchanged on completion, but for BDEV_IO_REPLAY. */
@@ -61,6 +67,9 @@ struct bdev_io {
 	struct bdev_channel *channel;
 	uint64_t start_ns;
 	uint64_t scratch[8];
+
+	/* Set by the caller, or NULL. It is last because a plain request never reads it. */
+	const struct bdev_user *user;
 };
 
 /*
@@ -70,6 +79,17 @@ struct bdev_io {
 void bdev_submit(struct bdev_channel *channel, struct bdev_io *io);
 /* The same, for less than it costs to submit each. */
 void bdev_submit_batch(struct bdev_channel *channel, struct bdev_io *const *ios, size_t count);
+
+/*
+ * On the channel's reactor: a user has set its `stop_ns`, so its requests must end soon. Rate
+ * limits, here and under any layers, let them through, and what they cost becomes a *debt*.
+ */
+void bdev_hurry(struct bdev_channel *channel);
+/*
+ * Likewise, for a user that starts. It must submit nothing until this returns 0, or stopping would
+ * be a way round the limits. Pays some of the debt, and returns when to call again.
+ */
+uint64_t bdev_repay(struct bdev_channel *channel);
 
 /* ---- Finding bdevs ---- */
 

@@ -44,6 +44,18 @@ struct bdev_lane {
 	struct bdev_rate_account accounts[BDEV_SCOPE_COUNT][BDEV_LANE_LIMITS];
 };
 
+/* What the limits of a bdev are owed for the requests that they let through to a stopping user. */
+struct bdev_debt {
+	/* Counts of such requests. While they are equal, nothing is owed here. */
+	_Atomic uint64_t incurred, repaid;
+	/* Counts of bdev_hurry(). While they are equal, what is owed under it is others' doing. */
+	_Atomic uint64_t hurried, cleared;
+	_Atomic uint64_t latest_ns;
+	_Atomic uint64_t uncharged[BDEV_SCOPE_COUNT][BDEV_QOS_COUNT];
+	/* Under `channels_lock`, which a reactor only tries. */
+	struct bdev_rate_account accounts[BDEV_SCOPE_COUNT][BDEV_QOS_COUNT];
+};
+
 struct bdev {
 	/* Fixed. */
 	const struct bdev_module *module;
@@ -82,6 +94,7 @@ struct bdev {
 		bool listed;
 		LIST_ENTRY(bdev) link;
 	} qos;
+	struct bdev_debt debt;
 
 	struct bdev_monitor *monitor; /* under the lock of health.c; or NULL */
 

@@ -78,6 +78,8 @@ struct bdev_module {
 	/* Optional. Runs once after each batch of submits: the place for a doorbell or system call.
 	 */
 	void (*commit)(void *channel);
+	/* For a layer: passes bdev_hurry() on. */
+	void (*hurry)(void *channel);
 	/* For a layer that passes sectors on: from now, tell these of the danger on its base. */
 	void (*relay_danger)(void *channel, struct bdev_witnesses *witnesses);
 
@@ -139,6 +141,12 @@ void bdev_raise_fence(struct bdev *bdev, uint64_t fence_ns);
 
 /* On the request's reactor. */
 void bdev_io_complete(struct bdev_io *io, int status);
+
+/* Likewise: since when its user has been waiting for it in order to stop, or 0. */
+static inline uint64_t bdev_io_stop_ns(const struct bdev_io *io)
+{
+	return io->user ? io->user->stop_ns : 0;
+}
 
 /* A first-in, first-out list of requests, linked through `next`. Zero it to start. */
 struct bdev_io_queue {

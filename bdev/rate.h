@@ -42,6 +42,15 @@ static inline void bdev_rate_charge(struct bdev_rate_account *account, uint64_t 
 			BDEV_RATE_SLICES;
 }
 
+/* Clears the account's debt, and returns it in units. */
+static inline uint64_t bdev_rate_take_debt(struct bdev_rate_account *account)
+{
+	uint64_t owed = -CORE_MIN(account->balance, 0);
+
+	account->balance += (int64_t)owed;
+	return (owed + BDEV_RATE_SLICES - 1) / BDEV_RATE_SLICES;
+}
+
 /* Relaxed: the clock guards no other memory. */
 static inline uint64_t bdev_rate_book(const struct bdev_rate_account *account, uint64_t now_ns)
 {
@@ -53,6 +62,27 @@ static inline uint64_t bdev_rate_book(const struct bdev_rate_account *account, u
 	while (!__atomic_compare_exchange_n(account->clock, &sold, start + BDEV_RATE_SLICE_NS, true,
 					    __ATOMIC_RELAXED, __ATOMIC_RELAXED));
 	return start;
+}
+
+/* Pays from time since `since_ns` that nobody bought, for a user that was away. */
+static inline void bdev_rate_catch_up(struct bdev_rate_account *account, uint64_t since_ns,
+				      uint64_t now_ns)
+{
+	if (account->balance >= 0)
+		return;
+
+	uint64_t wanted = -account->balance / account->rate;
+	uint64_t sold = __atomic_load_n(account->clock, __ATOMIC_RELAXED), start, slices;
+
+	do {
+		start = CORE_MAX(sold, since_ns);
+		if (start >= now_ns)
+			return;
+		slices = CORE_MIN(wanted, (now_ns - start) / BDEV_RATE_SLICE_NS);
+	} while (!__atomic_compare_exchange_n(account->clock, &sold,
+					      start + slices * BDEV_RATE_SLICE_NS, true,
+					      __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+	account->balance += (int64_t)(slices * account->rate);
 }
 
 /* Pays what it can. Returns 0 if no debt is left, and otherwise when to call again. */

@@ -272,6 +272,7 @@ static bool carve(struct bdev_channel *channel, struct part *part, struct bdev_i
 		.flags = part_flags(parent),
 		.channel = channel,
 		.start_ns = parent->start_ns,
+		.user = parent->user,
 	};
 	if (io->length == 0) {
 		io->op = BDEV_OP_FLUSH;

@@ -19,22 +19,81 @@ static void child_done(struct bdev_io *io)
 	channel->device->layer->forwarded(channel, parent, status);
 }
 
-static inline void submit_child(struct stack_channel *channel, struct bdev_io *io, uint8_t flags)
+static inline void submit_as(struct stack_channel *channel, struct stack_child *child,
+			     void (*done)(struct bdev_io *io), struct bdev_io *io, uint8_t flags)
 {
-	struct stack_child *child = CORE_CONTAINER_OF(channel->idle, struct stack_child, io);
-
-	channel->idle = child->io.next;
 	child->parent = io;
 	child->io = (struct bdev_io){
-		.done = child_done,
+		.done = done,
 		.iov = io->iov,
 		.offset = io->op == BDEV_OP_FLUSH ? 0 : io->offset + channel->device->offset,
 		.length = io->length,
 		.iov_count = io->iov_count,
 		.op = io->op,
 		.flags = flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_COPY | BDEV_IO_REPLAY),
+		.user = io->user,
 	};
 	bdev_submit(channel->base.channel, &child->io);
+}
+
+static inline void submit_child(struct stack_channel *channel, struct bdev_io *io, uint8_t flags)
+{
+	struct stack_child *child = CORE_CONTAINER_OF(channel->idle, struct stack_child, io);
+
+	channel->idle = child->io.next;
+	submit_as(channel, child, child_done, io, flags);
+}
+
+static uint8_t child_flags(const struct stack_channel *channel, const struct bdev_io *io)
+{
+	return io->flags | (channel->base.copy && io->op <= BDEV_OP_WRITE ? BDEV_IO_COPY : 0);
+}
+
+static void spare_done(struct bdev_io *io);
+
+/* Other users' requests may be holding every other child, under a limit of the base. */
+static void use_spare(struct stack_channel *channel)
+{
+	struct bdev_io *io = channel->waiting.head;
+
+	if (io && bdev_io_stop_ns(io) && !channel->spare.parent && !channel->base.quiesced)
+		submit_as(channel, &channel->spare, spare_done,
+			  bdev_io_queue_pop(&channel->waiting), child_flags(channel, io));
+}
+
+static void spare_done(struct bdev_io *io)
+{
+	struct stack_channel *channel = CORE_CONTAINER_OF(io, struct stack_channel, spare.io);
+	struct bdev_io *parent = channel->spare.parent;
+	int status = io->status;
+
+	channel->spare.parent = NULL;
+	use_spare(channel);
+	channel->device->layer->forwarded(channel, parent, status);
+}
+
+/* The requests of a user that is stopping go to the front. */
+static void wait_for_child(struct stack_channel *channel, struct bdev_io *io)
+{
+	if (bdev_io_stop_ns(io) && channel->waiting.head) {
+		io->next = channel->waiting.head;
+		channel->waiting.head = io;
+	} else {
+		bdev_io_queue_push(&channel->waiting, io);
+	}
+	use_spare(channel);
+}
+
+void stack_hurry(void *opened)
+{
+	struct stack_channel *channel = opened;
+	struct bdev_io_queue all = channel->waiting;
+	struct bdev_io *io;
+
+	channel->waiting.head = NULL;
+	while ((io = bdev_io_queue_pop(&all)))
+		wait_for_child(channel, io);
+	bdev_hurry(channel->base.channel);
 }
 
 void stack_forward(struct stack_channel *channel, struct bdev_io *io)
@@ -42,9 +101,9 @@ void stack_forward(struct stack_channel *channel, struct bdev_io *io)
 	if (CORE_LIKELY(channel->direct && channel->idle))
 		submit_child(channel, io, io->flags);
 	else if (channel->base.quiesced || !channel->idle)
-		bdev_io_queue_push(&channel->waiting, io);
+		wait_for_child(channel, io);
 	else
-		submit_child(channel, io, io->flags | (io->op <= BDEV_OP_WRITE ? BDEV_IO_COPY : 0));
+		submit_child(channel, io, child_flags(channel, io));
 }
 
 static void base_changed(struct bdev_handle_channel *base)
@@ -54,6 +113,7 @@ static void base_changed(struct bdev_handle_channel *base)
 	channel->direct = !base->quiesced && !base->copy;
 	while (!base->quiesced && channel->idle && channel->waiting.head)
 		stack_forward(channel, bdev_io_queue_pop(&channel->waiting));
+	use_spare(channel);
 }
 
 static bool base_is_idle(struct bdev_handle_channel *base)
@@ -63,7 +123,7 @@ static bool base_is_idle(struct bdev_handle_channel *base)
 
 	for (const struct bdev_io *io = channel->idle; io; io = io->next)
 		count++;
-	return count == STACK_DEPTH;
+	return count == STACK_DEPTH && !channel->spare.parent;
 }
 
 void stack_submit(void *channel, struct bdev_io *io)

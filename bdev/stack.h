@@ -48,6 +48,7 @@ struct stack_channel {
 	struct bdev_witnesses *witnesses; /* of the layer's own channel */
 	uint8_t *block;
 	struct stack_child children[STACK_DEPTH];
+	struct stack_child spare; /* for users that are stopping; idle while it has no parent */
 };
 
 #define STACK_MODULE(module_name, product_name, submit_function) \
@@ -62,6 +63,7 @@ struct stack_channel {
 		.begin_delete = stack_begin_delete,              \
 		.destroy = stack_destroy,                        \
 		.relay_danger = stack_relay_danger,              \
+		.hurry = stack_hurry,                            \
 	}
 
 /* Publishes a layer. Takes over `device`, from calloc(), which may be NULL. */
@@ -82,6 +84,7 @@ void stack_destroy(void *device);
 int stack_channel_open(void *device, struct core_reactor *reactor, void **opened);
 void stack_channel_close(void *device, void *opened);
 void stack_relay_danger(void *opened, struct bdev_witnesses *witnesses);
+void stack_hurry(void *opened);
 /* Passes the request to the base. It uses `next`, and leaves `scratch` to the layer. */
 void stack_forward(struct stack_channel *channel, struct bdev_io *io);
 /* The `submit` of a layer that forwards everything. */

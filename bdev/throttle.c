@@ -14,19 +14,21 @@ static void charge(struct bdev_lane *lane, const struct bdev_io *io)
 			bdev_rate_charge(&lane->accounts[scope][i], i == 0 ? 1 : io->length);
 }
 
+/* Of two times, where 0 is none. */
+static uint64_t earliest(uint64_t a_ns, uint64_t b_ns)
+{
+	return a_ns && b_ns ? CORE_MIN(a_ns, b_ns) : a_ns | b_ns;
+}
+
 /* Returns 0 if every account is paid, and otherwise the earliest time at which one can go on. */
 static uint64_t pay(struct bdev_lane *lane)
 {
 	uint64_t now_ns = core_now(), next_ns = 0;
 
-	for (int scope = 0; scope < BDEV_SCOPE_COUNT; scope++) {
-		for (int i = 0; i < BDEV_LANE_LIMITS; i++) {
-			uint64_t due_ns = bdev_rate_pay(&lane->accounts[scope][i], now_ns);
-
-			if (due_ns && (!next_ns || due_ns < next_ns))
-				next_ns = due_ns;
-		}
-	}
+	for (int scope = 0; scope < BDEV_SCOPE_COUNT; scope++)
+		for (int i = 0; i < BDEV_LANE_LIMITS; i++)
+			next_ns =
+				earliest(next_ns, bdev_rate_pay(&lane->accounts[scope][i], now_ns));
 	return next_ns;
 }
 
@@ -56,8 +58,118 @@ static void lane_expire(struct core_timer *timer)
 	advance(CORE_CONTAINER_OF(timer, struct bdev_lane, timer));
 }
 
+/*
+ * Starts a stopping user's request, and adds what it costs to the bdev's debt, which outlasts the
+ * channel. If it was `charged`, that is what the lane has still to pay.
+ */
+static void let_through(struct bdev_lane *lane, struct bdev_io *io, bool charged)
+{
+	struct bdev_debt *debt = &io->channel->bdev->debt;
+
+	debt->latest_ns = core_now();
+	for (int scope = 0; scope < BDEV_SCOPE_COUNT; scope++) {
+		for (int i = 0; i < BDEV_LANE_LIMITS; i++) {
+			struct bdev_rate_account *account = &lane->accounts[scope][i];
+			uint64_t units = i == 0 ? 1 : io->length;
+
+			if (charged)
+				units = bdev_rate_take_debt(account);
+			if (account->rate)
+				debt->uncharged[scope][lane_kinds[io->op][i]] += units;
+		}
+	}
+	debt->incurred++;
+	bdev_io_start(io->channel, io);
+}
+
+static void hurry_lane(struct bdev_lane *lane)
+{
+	const struct bdev_io *charged = lane->waiting.head;
+	struct bdev_io_queue all = lane->waiting;
+	struct bdev_io *io;
+
+	lane->waiting.head = NULL;
+	while ((io = bdev_io_queue_pop(&all))) {
+		if (bdev_io_stop_ns(io)) {
+			lane->waiting_count--;
+			let_through(lane, io, io == charged);
+		} else {
+			bdev_io_queue_push(&lane->waiting, io);
+		}
+	}
+	if (lane->waiting.head && lane->waiting.head != charged)
+		charge(lane, lane->waiting.head);
+	advance(lane);
+}
+
+void bdev_hurry(struct bdev_channel *channel)
+{
+	const struct bdev_module *module = channel->bdev->module;
+
+	channel->bdev->debt.hurried++;
+	hurry_lane(&channel->lanes[BDEV_OP_READ]);
+	hurry_lane(&channel->lanes[BDEV_OP_WRITE]);
+	if (module->hurry && !channel->deleted)
+		module->hurry(channel->context);
+}
+
+/*
+ * The debt takes turns with the limits' other users, as its requests would have, so it holds none
+ * of them up. Returns 0 once it is paid, and otherwise when to call again.
+ */
+static uint64_t repay(struct bdev *bdev)
+{
+	struct bdev_debt *debt = &bdev->debt;
+	uint64_t now_ns = core_now(), next_ns = 0, incurred = debt->incurred;
+
+	if (incurred == debt->repaid)
+		return 0;
+	if (pthread_mutex_trylock(&bdev->channels_lock))
+		return now_ns + BDEV_RATE_SLICE_NS;
+	for (int scope = 0; scope < BDEV_SCOPE_COUNT; scope++) {
+		const struct bdev_terms *terms = &bdev->terms[scope];
+
+		for (int kind = 0; kind < BDEV_QOS_COUNT; kind++) {
+			struct bdev_rate_account *account = &debt->accounts[scope][kind];
+			uint64_t rate = terms->rates[kind];
+
+			bdev_rate_set(account, rate, rate ? &terms->clocks[kind] : NULL);
+
+			uint64_t units = atomic_exchange(&debt->uncharged[scope][kind], 0);
+
+			if (units)
+				bdev_rate_charge(account, units + bdev_rate_take_debt(account));
+			bdev_rate_catch_up(account, debt->latest_ns, now_ns);
+			next_ns = earliest(next_ns, bdev_rate_pay(account, now_ns));
+		}
+	}
+	if (!next_ns)
+		debt->repaid = incurred;
+	pthread_mutex_unlock(&bdev->channels_lock);
+	return next_ns;
+}
+
+uint64_t bdev_repay(struct bdev_channel *channel)
+{
+	struct bdev_debt *debt = &channel->bdev->debt;
+	uint64_t hurried = debt->hurried, next_ns = 0;
+
+	if (hurried == debt->cleared)
+		return 0;
+	/* A layer lets go of a base only after a call to this reactor, or once it is deleted. */
+	for (struct bdev *bdev = channel->bdev; bdev && !bdev->deleted; bdev = bdev->base)
+		next_ns = earliest(next_ns, repay(bdev));
+	if (!next_ns)
+		debt->cleared = hurried;
+	return next_ns;
+}
+
 void bdev_throttle_submit(struct bdev_lane *lane, struct bdev_io *io)
 {
+	if (CORE_UNLIKELY(bdev_io_stop_ns(io))) {
+		let_through(lane, io, false);
+		return;
+	}
 	bdev_io_queue_push(&lane->waiting, io);
 	lane->waiting_count++;
 	if (lane->waiting.head == io) {

@@ -11,6 +11,7 @@
 enum {
 	PAUSED = 1 << 0,   /* by its session */
 	QUIESCED = 1 << 1, /* by its handle */
+	OWING = 1 << 2,	   /* for requests that an earlier stop took past the rate limits */
 };
 
 struct vhost_queue {
@@ -31,6 +32,8 @@ struct vhost_queue {
 	struct vhost_coalescer coalescer;
 	struct core_timer held_interrupt; /* runs while the guest is owed one */
 	uint64_t last_interrupt_ns;	  /* kept only while coalescing */
+	struct bdev_user user;
+	struct core_timer repayment; /* runs while it is OWING */
 
 	/* For the session's thread. */
 	struct core_reactor *reactor;
@@ -118,6 +121,22 @@ static void interrupt_guest(struct vhost_queue *queue, unsigned completions, boo
 		signal_front_end(queue, &queue->call_fd);
 }
 
+static void finish_drain(struct vhost_queue *queue)
+{
+	queue->draining = false;
+	/* Again, since another queue may have found nothing owing while this one drained. */
+	if (queue->user.stop_ns)
+		bdev_hurry(queue->storage.channel);
+	queue->user = (struct bdev_user){ 0 };
+	core_timer_stop(&queue->repayment);
+	if (queue->held_interrupt.running)
+		send_held_interrupt(&queue->held_interrupt);
+	core_poller_remove(&queue->poller);
+	if (!memory_is_lost(queue))
+		vhost_ring_want_kicks(&queue->ring, true); /* as the next server expects */
+	sem_post(&queue->drained);
+}
+
 /* Runs once a batch. */
 static void publish(struct core_task *task)
 {
@@ -136,15 +155,8 @@ static void publish(struct core_task *task)
 	if (CORE_UNLIKELY(queue->ring.broken))
 		report_break(queue);
 	if (CORE_UNLIKELY(queue->draining) && queue->in_flight == 0 &&
-	    !vhost_ring_is_replaying(&queue->ring)) {
-		queue->draining = false;
-		if (queue->held_interrupt.running)
-			send_held_interrupt(&queue->held_interrupt);
-		core_poller_remove(&queue->poller);
-		if (!memory_is_lost(queue))
-			vhost_ring_want_kicks(&queue->ring, true); /* as the next server expects */
-		sem_post(&queue->drained);
-	}
+	    !vhost_ring_is_replaying(&queue->ring))
+		finish_drain(queue);
 }
 
 static atomic_bool server_stops;
@@ -244,7 +256,7 @@ static void storage_changed(struct bdev_handle_channel *storage)
 {
 	struct vhost_queue *queue = CORE_CONTAINER_OF(storage, struct vhost_queue, storage);
 
-	queue->halted = (queue->halted & PAUSED) | (storage->quiesced ? QUIESCED : 0);
+	queue->halted = (queue->halted & ~QUIESCED) | (storage->quiesced ? QUIESCED : 0);
 	copy_if_unmapped(queue);
 	if (queue->poller.reactor)
 		core_poller_wake(&queue->poller);
@@ -262,10 +274,24 @@ static void note_late_blocks(struct bdev_witness *witness, enum bdev_danger dang
 	vhost_inflight_note_late_blocks(&queue->ring.inflight, danger != BDEV_DANGER_NONE);
 }
 
+/* New requests wait in the ring, where a stop leaves them, until the limits have been paid. */
+static void repay(struct core_timer *timer)
+{
+	struct vhost_queue *queue = CORE_CONTAINER_OF(timer, struct vhost_queue, repayment);
+	uint64_t next_ns = bdev_repay(queue->storage.channel);
+
+	queue->halted = (queue->halted & ~OWING) | (next_ns ? OWING : 0);
+	if (next_ns)
+		core_timer_start(timer, next_ns);
+	else
+		core_poller_wake(&queue->poller);
+}
+
 static void adopt_setup(void *arg)
 {
 	struct vhost_queue *queue = arg;
 	const struct vhost_queue_setup *setup = queue->next_setup;
+	bool starts = !queue->poller.reactor;
 
 	vhost_ring_update(&queue->ring, &setup->ring);
 	queue->policy = setup->policy;
@@ -273,11 +299,13 @@ static void adopt_setup(void *arg)
 	queue->call_fd = setup->call_fd;
 	queue->error_fd = setup->error_fd;
 	queue->halted &= ~PAUSED;
-	if (!queue->poller.reactor && core_poller_add(queue->reactor, &queue->poller) < 0) {
+	if (starts && core_poller_add(queue->reactor, &queue->poller) < 0) {
 		queue->ring.broken = "its kick descriptor cannot be waited for";
 		report_break(queue);
 		return;
 	}
+	if (starts)
+		repay(&queue->repayment);
 	core_poller_wake(&queue->poller);
 	disarm(&queue->poller);
 	/* An interrupt may have been lost with an earlier server or descriptor. A spare is
@@ -301,6 +329,11 @@ static void begin_pause(void *arg)
 	}
 	queue->halted |= PAUSED;
 	queue->draining = true;
+	if (queue->in_flight || vhost_ring_is_replaying(&queue->ring)) {
+		queue->user.stop_ns = core_now();
+		queue->user.resubmits = is_left_to_next_server(queue, -ENOLINK);
+		bdev_hurry(queue->storage.channel);
+	}
 	core_task_defer(&queue->publish);
 }
 
@@ -341,6 +374,7 @@ int vhost_queue_start(const struct vhost_queue_options *options,
 	queue->options = *options;
 	queue->publish.run = publish;
 	queue->held_interrupt.expire = send_held_interrupt;
+	queue->repayment.expire = repay;
 	queue->poller = (struct core_poller){
 		.poll = poll_queue, .arm = arm, .disarm = disarm, .fd = options->kick_fd
 	};
@@ -359,6 +393,7 @@ int vhost_queue_start(const struct vhost_queue_options *options,
 
 		request->owner = queue;
 		request->io.done = request_done;
+		request->io.user = &queue->user;
 	}
 	if (queue->ring.replay_count)
 		core_log(CORE_LOG_NOTICE,

@@ -81,6 +81,7 @@ static void patch_start(struct error_channel *channel)
 		.iov_count = 1,
 		.op = BDEV_OP_WRITE,
 		.flags = (io->flags & BDEV_IO_FUA) | BDEV_IO_COPY,
+		.user = io->user,
 	};
 	stack_forward(&channel->stack, &channel->patch);
 }
