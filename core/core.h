@@ -320,8 +320,8 @@ struct core_risky_call {
 };
 
 /*
- * Only from a task. If `run` blocks for some 20 ms, another thread takes the reactor over, and
- * this function never returns: the rest of the task is dropped. A reactor on loan just waits.
+ * Only from a task. If such calls block for some 20 ms, another thread takes the reactor over,
+ * and this function never returns: the rest of the task is dropped. A reactor on loan just waits.
  */
 void core_risky_call_make(struct core_risky_call *call);
 

@@ -15,7 +15,10 @@
 
 #include "core/reactor.h"
 
-/* The stand-in looks this often, and takes over at the third sight of one call. */
+/*
+ * The stand-in looks this often, and takes over when it has found the reactor blocked so many times
+ * in a row. It need not be in one call: a run of short waits holds the other disks up as much.
+ */
 #define LOOK_PERIOD_NS (8 * CORE_MSEC)
 #define LOOKS_TO_TAKE_OVER 3
 /* With no call for this many looks it sleeps, and the next call wakes it. */
@@ -127,15 +130,18 @@ static void run_reactor(struct core_reactor *reactor)
 
 /* ---- On stand-ins ---- */
 
-/* A thread that works in the kernel, or waits for its core, would gain nothing from a stand-in. */
-static bool is_runnable(int tid)
+/*
+ * A thread that works in the kernel, or waits for its core, would gain nothing from a stand-in.
+ * Returns `guess` if it cannot tell, as when descriptors have run out.
+ */
+static bool is_blocked(int tid, bool guess)
 {
 	char path[64], text[64] = "";
 
 	snprintf(path, sizeof path, "/proc/self/task/%d/stat", tid);
 	CORE_AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
 
-	return fd >= 0 && read(fd, text, sizeof text - 1) > 0 && strstr(text, ") R ");
+	return fd >= 0 && read(fd, text, sizeof text - 1) > 0 ? !strstr(text, ") R ") : guess;
 }
 
 static void wait_for_next_look(struct core_reactor *reactor)
@@ -154,17 +160,20 @@ static bool watch(struct core_reactor *reactor)
 {
 	CORE_LOCK_SCOPE(&reactor->watch_lock);
 	uint64_t state, last_state = STAND_IN_ASLEEP;
-	unsigned looks = 0;
+	unsigned idle_looks = 0, blocked_looks = 0;
 
 	while ((state = reactor->call_state) != REACTOR_STOPPED) {
-		looks = state == last_state ? looks + 1 : 1;
+		bool in_call = state % 2, same = state == last_state;
+
+		idle_looks = !in_call && same ? idle_looks + 1 : 0;
+		blocked_looks = in_call && is_blocked(reactor->tid, same) ? blocked_looks + 1 : 0;
 		last_state = state;
 		if (state == STAND_IN_ASLEEP) {
 			sem_wait(&reactor->stand_in_wanted);
-		} else if (state % 2 && looks >= LOOKS_TO_TAKE_OVER && !is_runnable(reactor->tid)) {
+		} else if (blocked_looks >= LOOKS_TO_TAKE_OVER) {
 			if (atomic_compare_exchange_strong(&reactor->call_state, &state, state + 1))
 				return true;
-		} else if (state % 2 == 0 && looks >= LOOKS_TO_SLEEP) {
+		} else if (idle_looks >= LOOKS_TO_SLEEP) {
 			atomic_compare_exchange_strong(&reactor->call_state, &state,
 						       STAND_IN_ASLEEP);
 		} else {

@@ -100,7 +100,7 @@ UNIT_TEST(test_a_call_that_ends_near_the_takeover_ends_once)
 	const struct attempt *end = attempts + CORE_ARRAY_SIZE(attempts);
 
 	for (struct attempt *attempt = attempts; attempt < end; attempt++) {
-		attempt->sleep_us = 14000 + unit_random(12000);
+		attempt->sleep_us = unit_random(26000);
 		start(attempt);
 	}
 	for (const struct attempt *attempt = attempts; attempt < end; attempt++)
@@ -110,6 +110,28 @@ UNIT_TEST(test_a_call_that_ends_near_the_takeover_ends_once)
 		CU_ASSERT_EQUAL(attempt->in_time + attempt->returned, 1);
 		CU_ASSERT_EQUAL(attempt->stuck, attempt->returned);
 	}
+}
+
+static void call_until_stuck(struct core_task *task)
+{
+	struct attempt *attempt = CORE_CONTAINER_OF(task, struct attempt, task);
+
+	while (attempt->runs < 1000)
+		core_risky_call_make(&attempt->call);
+}
+
+static void defer_run(void *arg)
+{
+	defer(arg);
+	((struct attempt *)arg)->task.run = call_until_stuck;
+}
+
+UNIT_TEST(test_a_run_of_short_waits_is_taken_over_too)
+{
+	static struct attempt attempt = { .sleep_us = 3000 };
+
+	core_reactor_call(core_reactor_at(0), defer_run, &attempt);
+	UNIT_AWAIT(attempt.returned == 1);
 }
 
 UNIT_TEST(test_a_borrower_stays_the_reactor_through_a_slow_call)
