@@ -13,6 +13,7 @@ import pytest
 
 from harness import fuse_file
 from harness.blk import Op
+from harness.ctl import Ctl
 from harness.memory import KIB, MIB
 from harness.rig import CPUS, FILE_BACKENDS, proc_status
 from harness.server import TIMEOUT, wait_for
@@ -245,6 +246,10 @@ def test_a_stall_is_reported_until_it_ends_and_then_all_is_as_before(mounts, rig
         wait_for(lambda: logged("stalled"), "the reports")
         assert "fsfreeze -u" in rig.server.log()
         wait_for(lambda: f"bdev {exports[2].name}: s" in rig.server.log(), "stalled or silent")
+        listed = {disk["name"]: disk for disk in Ctl(rig.server.rpc_path).json("list")}
+        for disk in (listed[exported.name] for exported in exports[:2]):
+            assert disk["health"] == "stalled"
+            assert "fsfreeze -u" in disk["remedy"]
     for started in zip(disks, writes, images, strict=True):
         check_writes(*started)
     wait_for(lambda: logged("no longer stalled"), "the reports to end")
