@@ -76,16 +76,22 @@ static void lock_blocks(struct bdev_gate *gate, struct bdev_io *io)
 	bdev_range_acquire(&gate->port, &slot->range);
 }
 
-static void change_done(struct bdev_io *io)
+void bdev_gate_release(struct bdev_gate *gate, struct bdev_io *io)
 {
-	struct bdev_gate *gate = io->channel->gate;
 	struct slot *slot = TAILQ_FIRST(&gate->issued_slots);
 
-	while (slot->io != io)
+	while (slot && slot->io != io)
 		slot = TAILQ_NEXT(slot, link);
+	if (!slot)
+		return;
 	TAILQ_REMOVE(&gate->issued_slots, slot, link);
-	bdev_range_release(&slot->range);
 	io->done = slot->done;
+	bdev_range_release(&slot->range);
+}
+
+static void change_done(struct bdev_io *io)
+{
+	bdev_gate_release(io->channel->gate, io);
 	io->done(io);
 }
 

@@ -104,13 +104,13 @@ void bdev_space_set(struct bdev_monitor *monitor, const struct bdev_space *space
 
 void bdev_get_health(struct bdev *bdev, struct bdev_health *health)
 {
+	CORE_CLEANUP(bdev_put_at) struct bdev *bottom = bdev_get_bottom(bdev);
+
 	*health = (struct bdev_health){ .state = "ok" };
-	while (bdev->base)
-		bdev = bdev->base;
-	memcpy(health->storage, bdev->name, sizeof(health->storage));
+	memcpy(health->storage, bottom->name, sizeof(health->storage));
 
 	CORE_LOCK_SCOPE(&lock);
-	const struct bdev_monitor *monitor = bdev->monitor;
+	const struct bdev_monitor *monitor = bottom->monitor;
 
 	if (!monitor)
 		return;

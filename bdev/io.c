@@ -95,10 +95,9 @@ __attribute__((noinline)) static void start_at_gate(struct bdev_channel *channel
 		bdev_gate_submit(channel->gate, io);
 }
 
-void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io)
+/* `rc` is the result of its check. */
+static inline void start(struct bdev_channel *channel, struct bdev_io *io, int rc)
 {
-	int rc = check(channel, io);
-
 	if (rc < 0 || (io->length == 0 && io->op != BDEV_OP_FLUSH))
 		push_completed(channel, io, rc);
 	else if (CORE_UNLIKELY((io->offset | io->length | GATED) & channel->gate_masks[io->op]))
@@ -107,6 +106,16 @@ void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io)
 		bdev_io_issue(channel, io);
 	else
 		bdev_reshape(channel, io);
+}
+
+void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io)
+{
+	start(channel, io, check(channel, io));
+}
+
+void bdev_io_restart(struct bdev_channel *channel, struct bdev_io *io)
+{
+	start(channel, io, channel->deleted ? 0 : check(channel, io));
 }
 
 __attribute__((noinline)) static void submit_with_care(struct bdev_channel *channel,
@@ -216,12 +225,14 @@ static void finish_completed(struct bdev_channel *channel)
 
 		if (CORE_UNLIKELY(io->flags & BDEV_IO_PART)) {
 			io->done(io);
-		} else if (CORE_UNLIKELY(io->status < 0)) {
+		} else if (CORE_LIKELY(io->status >= 0)) {
+			next = finish_run(channel, io);
+		} else if (io->status == BDEV_NO_ROOM) {
+			bdev_hold(channel, io);
+		} else {
 			channel->counters.ops[io->op].errors++;
 			channel->in_flight--;
 			io->done(io);
-		} else {
-			next = finish_run(channel, io);
 		}
 		io = next;
 	}
@@ -244,12 +255,13 @@ __attribute__((noinline)) static void watch(struct bdev_channel *channel)
 	unsigned unfinished = channel->in_flight;
 
 	for (const struct bdev_io *io = channel->completed; io; io = io->next)
-		unfinished -= !(io->flags & BDEV_IO_PART);
+		unfinished -= !(io->flags & BDEV_IO_PART) && io->status != BDEV_NO_ROOM;
 
-	unsigned throttled = channel->lanes[BDEV_OP_READ].waiting_count +
-			     channel->lanes[BDEV_OP_WRITE].waiting_count;
+	/* These have yet to pass the gate. */
+	unsigned waiting = channel->lanes[BDEV_OP_READ].waiting_count +
+			   channel->lanes[BDEV_OP_WRITE].waiting_count + channel->holder.count;
 
-	channel->watched = channel->gate && bdev_gate_watch(channel->gate, unfinished - throttled);
+	channel->watched = channel->gate && bdev_gate_watch(channel->gate, unfinished - waiting);
 	if (drain && unfinished == 0) {
 		channel->drain = NULL;
 		channel->uncommitted = false;

@@ -56,6 +56,15 @@ struct bdev_debt {
 	struct bdev_rate_account accounts[BDEV_SCOPE_COUNT][BDEV_QOS_COUNT];
 };
 
+/* The requests of a channel that wait for room. */
+struct bdev_holder {
+	struct bdev_io_queue held;
+	unsigned count;
+	struct core_timer timer;	  /* runs only while there are any */
+	struct bdev_io *tried;		  /* one more, which has been started again */
+	void (*done)(struct bdev_io *io); /* its caller's, while ours stands in for it */
+};
+
 struct bdev {
 	/* Fixed. */
 	const struct bdev_module *module;
@@ -70,7 +79,11 @@ struct bdev {
 	_Atomic uint64_t fence_ns; /* it only grows, under the registry's lock */
 	atomic_bool deleted;
 	atomic_uint references;
-	TAILQ_ENTRY(bdev) link; /* under the registry's lock */
+	/* Written under the registry's lock: the deletions, of it or its layers, that are draining.
+	 */
+	unsigned deletions;
+	_Atomic uint64_t delete_ns; /* since when there have been any, or 0 */
+	TAILQ_ENTRY(bdev) link;	    /* under the registry's lock */
 
 	/* Held across calls to the module, which may block for long. */
 	pthread_mutex_t control_lock;
@@ -96,7 +109,12 @@ struct bdev {
 	} qos;
 	struct bdev_debt debt;
 
-	struct bdev_monitor *monitor; /* under the lock of health.c; or NULL */
+	struct bdev_monitor *monitor; /* or NULL. Under the lock of health.c, but for a request */
+	struct {
+		_Atomic uint64_t expired_ns; /* when a request was last held for all of its grace */
+		_Atomic uint64_t gave_up_ns; /* when one last failed */
+		struct core_ratelimit log_limit;
+	} holds;
 
 	struct bdev_range_lock range_lock; /* for the channels' gates */
 };
@@ -126,6 +144,7 @@ struct bdev_channel {
 	struct bdev_gate *gate;		    /* NULL if the device's blocks are sectors */
 	uint64_t gate_masks[BDEV_OP_COUNT]; /* the offsets and lengths that go there */
 	struct bdev_witnesses witnesses;
+	struct bdev_holder holder;
 
 	/* Under the bdev's control lock. */
 	struct core_reactor *reactor;
@@ -144,6 +163,8 @@ static inline bool bdev_op_is_change(enum bdev_op op)
 void bdev_io_init(struct bdev_channel *channel);
 /* Checks and serves a request that no rate limit holds. */
 void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io);
+/* Likewise for one that was held for room, which a deletion does not refuse. */
+void bdev_io_restart(struct bdev_channel *channel, struct bdev_io *io);
 /* Serves a checked request that nothing holds any more. */
 void bdev_io_serve(struct bdev_channel *channel, struct bdev_io *io);
 /* Opens or closes the fast path, after a change to the channel's lanes. */
@@ -172,6 +193,8 @@ void bdev_gate_start(struct bdev_gate *gate);
 void bdev_gate_stop(struct bdev_gate *gate);
 /* Takes a checked request that is unaligned or gated. */
 void bdev_gate_submit(struct bdev_gate *gate, struct bdev_io *io);
+/* Takes back the range of a request that has ended, if it has one. */
+void bdev_gate_release(struct bdev_gate *gate, struct bdev_io *io);
 /* `started` requests are past the rate limits and have not ended. Returns whether to call again. */
 bool bdev_gate_watch(struct bdev_gate *gate, unsigned started);
 
@@ -181,6 +204,11 @@ bool bdev_gate_watch(struct bdev_gate *gate, unsigned started);
 void bdev_monitor_attach(struct bdev *bdev, struct bdev_monitor *monitor);
 /* Waits for a check that is running. */
 void bdev_monitor_detach(struct bdev *bdev);
+
+/* hold.c */
+
+/* On the reactor: takes a request that has ended with BDEV_NO_ROOM. */
+void bdev_hold(struct bdev_channel *channel, struct bdev_io *io);
 
 /* reshape.c */
 
@@ -225,7 +253,12 @@ void bdev_counters_add(struct bdev_counters *counters, enum bdev_op op, uint64_t
 		       uint64_t bytes, uint64_t latency_ns);
 void bdev_counters_merge(struct bdev_counters *into, const struct bdev_counters *from);
 
-/* registry.c; the caller holds the control lock. */
+/* registry.c */
+
+/* Returns a reference to the bdev under all its layers, which may be itself. */
+struct bdev *bdev_get_bottom(struct bdev *bdev);
+
+/* For these the caller holds the control lock. */
 
 int bdev_set_base(struct bdev *layer, struct bdev *base);
 int bdev_map_locked(struct bdev *bdev, struct core_dma_region *region);

@@ -3,6 +3,7 @@ bdev_sources = files(
   'gate.c',
   'handle.c',
   'health.c',
+  'hold.c',
   'io.c',
   'qos.c',
   'range_lock.c',

@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include <errno.h>
+
 #include "bdev/bdev.h"
 
 /* What the device can take in one request. Zero means no limit. */
@@ -50,6 +52,7 @@ struct bdev_monitor {
 	char *causes[BDEV_TROUBLE_COUNT];
 	char *remedies[BDEV_TROUBLE_COUNT];
 	struct bdev_space space;
+	_Atomic unsigned held_count; /* of requests that wait for room; the module may read it */
 	bool is_due;
 	uint64_t check_start_ns; /* 0: none is running */
 	TAILQ_ENTRY(bdev_monitor) link;
@@ -138,6 +141,12 @@ void bdev_resize(struct bdev *bdev, uint64_t size);
 
 /* The bdev has gained a path on which a dead server's write may land for this long. */
 void bdev_raise_fence(struct bdev *bdev, uint64_t fence_ns);
+
+/*
+ * A status for a write or zeroing that has a `user`, from a module that has a monitor. The layer
+ * holds the request and submits it again, until it fits or its user has had to stop.
+ */
+#define BDEV_NO_ROOM (-EXFULL)
 
 /* On the request's reactor. */
 void bdev_io_complete(struct bdev_io *io, int status);

@@ -372,6 +372,32 @@ static void begin_delete(struct bdev *bdev)
 		bdev->module->begin_delete(bdev->device);
 }
 
+/* bdev_set_base() takes the lock before it lets the last base go. */
+static struct bdev *bottom_locked(struct bdev *bdev)
+{
+	struct bdev *base;
+
+	while ((base = bdev->base))
+		bdev = base;
+	return bdev;
+}
+
+struct bdev *bdev_get_bottom(struct bdev *bdev)
+{
+	CORE_LOCK_SCOPE(&lock);
+	return bdev_get(bottom_locked(bdev));
+}
+
+/* The storage under the layers may hold requests too, and must know that they are awaited. */
+static void count_deletion(struct bdev *bdev, int change)
+{
+	CORE_LOCK_SCOPE(&lock);
+
+	bdev = bottom_locked(bdev);
+	bdev->deletions += change;
+	bdev->delete_ns = bdev->deletions ? bdev->delete_ns ?: core_clock() : 0;
+}
+
 /* The bdev keeps its name until its storage is released, so that no successor overlaps with it. */
 static void delete_bdev(struct bdev *bdev)
 {
@@ -389,7 +415,9 @@ static void delete_bdev(struct bdev *bdev)
 		return;
 	bdev->destroyed = true;
 	bdev_qos_suspend(bdev, true);
+	count_deletion(bdev, 1);
 	bdev_channels_shut_down(bdev);
+	count_deletion(bdev, -1);
 	bdev_qos_forget(bdev);
 	bdev_qos_suspend(bdev, false);
 	while (!LIST_EMPTY(&bdev->mappings))

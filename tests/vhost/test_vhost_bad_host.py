@@ -38,7 +38,8 @@ def test_full_file_system_fails_writes_until_there_is_room(workdir, backend):
     if subprocess.run([*prefix, "true"], check=False).returncode:
         pytest.skip("needs user namespaces")
     with Rig(workdir, prefix=prefix) as rig:
-        disk = rig.export(backend, bdev={"filename": str(small / "image")}).attach()
+        bdev = {"filename": str(small / "image"), "on_full": "fail"}
+        disk = rig.export(backend, bdev=bdev).attach()
         data = os.urandom(768 * KIB)
         disk.write(0, data)
         # The first of these fits in part.

@@ -42,8 +42,9 @@ static int open_path(struct file_device *file, struct statx *status)
 	file->fd = open(file->path, (file->read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC | O_NONBLOCK);
 	if (file->fd < 0)
 		return core_fail(-errno, "%s: cannot open it: %m; %s", file->path,
-				 errno == ENOENT ? "check the path, or create it with truncate -s"
-						 : "check the path and its permissions");
+				 errno == ENOENT
+					 ? "check the path, and that its file system is mounted"
+					 : "check the path and its permissions");
 	if (statx(file->fd, "", AT_EMPTY_PATH, STATX_TYPE | STATX_DIOALIGN, status) < 0)
 		return fail_errno(file, "examine it");
 	file->is_block = S_ISBLK(status->stx_mode);
@@ -119,6 +120,7 @@ int file_create(const struct file_engine *engine, const struct bdev_file_options
 		.alive_fd = -1,
 		.claim_fd = -1,
 		.read_only = options->read_only,
+		.fail_when_full = options->fail_when_full,
 		.block_size = options->block_size,
 		.sync_lock = PTHREAD_MUTEX_INITIALIZER,
 		.waits_lock = PTHREAD_MUTEX_INITIALIZER,

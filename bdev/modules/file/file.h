@@ -10,8 +10,9 @@ struct bdev_file_options {
 	const char *path;
 	uint32_t block_size; /* 0: the device's own, or 512 for a file */
 	bool read_only;
-	bool allow_mounted; /* serve a block device that the host has mounted or otherwise holds */
-	bool allow_shared;  /* write an image that another server writes, as a migration does */
+	bool allow_mounted;  /* serve a block device that the host has mounted or otherwise holds */
+	bool allow_shared;   /* write an image that another server writes, as a migration does */
+	bool fail_when_full; /* a write that finds no room fails; otherwise it waits */
 	bool (*stopping)(void); /* optional: true ends the wait for a dead server's writes */
 };
 

@@ -24,6 +24,7 @@ struct file_device {
 	int claim_fd; /* holds a block device against mounting; or -1 */
 	bool is_block;
 	bool read_only;
+	bool fail_when_full;
 	bool use_engine; /* atomic: the file takes direct I/O with RWF_NOWAIT */
 	uint32_t block_size;
 	uint32_t
@@ -116,8 +117,10 @@ int file_create(const struct file_engine *engine, const struct bdev_file_options
 void file_destroy(void *device);
 void file_check(void *device);
 
-/* Tells the monitor of the file system's free space. */
+/* Tells the monitor of the file system's free space, and whether it is full. */
 void file_check_space(struct file_device *file);
+/* On a worker. Returns the status that the request ends with, which may be BDEV_NO_ROOM. */
+int file_note_full(struct file_device *file, const struct bdev_io *io, int status);
 
 /* The sector of the drive that holds a file; 0 if there is no one drive, as for btrfs or NFS. */
 unsigned file_drive_sector(const struct statx *status);

@@ -52,10 +52,13 @@ static int flush(struct file_device *file)
 	if (!file->sync_failed && begun == __atomic_load_n(&file->syncs_begun, __ATOMIC_SEQ_CST)) {
 		__atomic_fetch_add(&file->syncs_begun, 1, __ATOMIC_SEQ_CST);
 		if (!file->read_only && fdatasync(file->fd) < 0) {
-			core_log(CORE_LOG_ERROR,
-				 "%s: flush failed: %m; writes may be lost, so flushes will fail "
-				 "until the bdev is created again",
-				 file->path);
+			bdev_trouble_set(
+				&file->monitor, BDEV_TROUBLE_FLUSH_FAILED,
+				"stop its guest, put the storage right, add the disk again "
+				"and check its file systems",
+				"%s: flush failed: %m, so writes may be lost and every "
+				"flush fails",
+				file->path);
 			file->sync_failed = true;
 		}
 	}
@@ -104,10 +107,10 @@ static void job_run(struct core_job *job)
 	struct file_wait wait = { .since_ns = core_clock() };
 
 	file_wait_add(work->file, &wait);
-	work->status = perform(work->file, io);
+	work->status = file_note_full(work->file, io, perform(work->file, io));
 	file_wait_remove(work->file, &wait);
 	if (work->status < 0 && work->status != -EOPNOTSUPP && io->op != BDEV_OP_FLUSH &&
-	    core_ratelimit_pass(&work->file->log_limit))
+	    work->status != BDEV_NO_ROOM && core_ratelimit_pass(&work->file->log_limit))
 		core_log(CORE_LOG_ERROR, "%s: a request at byte %llu failed: %s", work->file->path,
 			 (unsigned long long)io->offset, strerrordesc_np(-work->status));
 }

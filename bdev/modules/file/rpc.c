@@ -1,6 +1,7 @@
 /* Methods and sources for files and block devices. */
 #include <errno.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "bdev/modules/file/file.h"
 #include "bdev/modules/file/format.h"
@@ -40,6 +41,7 @@ static int start_file(const struct control_step *step,
 		.read_only = control_get_bool(params, "readonly"),
 		.allow_mounted = control_get_bool(params, "allow_mounted"),
 		.allow_shared = control_get_bool(params, "allow_shared"),
+		.fail_when_full = strcmp(control_get_string(params, "on_full") ?: "", "fail") == 0,
 		.stopping = control_step_is_cancelled,
 	};
 
@@ -47,6 +49,10 @@ static int start_file(const struct control_step *step,
 
 	int rc = check_format(step, options.path) ?: create(&options);
 
+	/* An empty image in place of one that is only away would be given to its guest. */
+	if (rc == -ENOENT && step->is_new_disk)
+		return core_fail(rc, "%s; or, for a new disk, create it with truncate -s",
+				 core_error());
 	if (rc == 0)
 		control_fact_save("bdev", step->name, "raw", json_object_new_boolean(true));
 	return rc;
@@ -95,6 +101,8 @@ static int plan_source(struct control_call *call, const struct control_source *s
 	control_set_bool(params, "readonly", control_get_bool(options, "ro"));
 	control_set_bool(params, "allow_mounted", control_get_bool(options, "mounted"));
 	control_set_bool(params, "allow_shared", control_get_bool(options, "shared"));
+	if (control_get_string(options, "on-full"))
+		control_set_string(params, "on_full", control_get_string(options, "on-full"));
 	snprintf(method, sizeof(method), "bdev_%s_create",
 		 control_get_string(options, "engine") ?: "aio");
 
@@ -111,6 +119,7 @@ static int plan_source(struct control_call *call, const struct control_source *s
 	return 0;
 }
 
+#define ON_FULL_HELP "wait (the default) or fail: what a write does on a full file system"
 #define FILE_PARAMS                                                                               \
 	BDEV_NAME_PARAM,                                                                          \
 		CONTROL_PARAM("filename", PATH, REQUIRED, "the path of a raw image or a device"), \
@@ -121,7 +130,9 @@ static int plan_source(struct control_call *call, const struct control_source *s
 		CONTROL_PARAM("allow_mounted", BOOL, OPTIONAL,                                    \
 			      "serve a device that the host holds"),                              \
 		CONTROL_PARAM("allow_shared", BOOL, OPTIONAL,                                     \
-			      "write an image that another server writes")
+			      "write an image that another server writes"),                       \
+		CONTROL_PARAM("on_full", CHOICE, OPTIONAL, ON_FULL_HELP,                          \
+			      CONTROL_CHOICES("wait", "fail"))
 
 /* clang-format off */
 #define RESCAN_METHOD(name_, kind_)                                                  \
@@ -173,6 +184,7 @@ static const struct control_param options[] = {
 	CONTROL_PARAM("raw", BOOL, OPTIONAL, "serve a file although it looks like a qcow2 image"),
 	CONTROL_PARAM("mounted", BOOL, OPTIONAL, "serve a device although the host has mounted it"),
 	CONTROL_PARAM("shared", BOOL, OPTIONAL, "write beside another server, for a migration"),
+	CONTROL_PARAM("on-full", CHOICE, OPTIONAL, ON_FULL_HELP, CONTROL_CHOICES("wait", "fail")),
 	{ 0 },
 };
 
