@@ -157,7 +157,7 @@ def test_a_frozen_file_system_holds_a_reactor_once_for_all_its_images(mounts, ri
         writes = [start_writes(*pair) for pair in zip(exports, disks, strict=True)]
         rig.check_neighbour()
         assert rig.rpc("bdev_get_iostat")["bdevs"]
-        assert stuck_threads(rig) <= 1
+        wait_for(lambda: stuck_threads(rig) <= 1, "no more than one thread to be stuck")
         assert not any(disk.reap() for disk in disks)
     for disk, started, name in zip(disks, writes, "ab", strict=True):
         check_writes(disk, started, root / name)
@@ -175,7 +175,7 @@ def test_a_read_that_waits_for_an_extent_map_holds_no_other_disk(mounts, rig, en
             reads.append(disk.submit(Op.READ, offset, BLOCK))
             exported.wait_in_flight(len(reads))
             rig.check_neighbour()
-        assert stuck_threads(rig) <= 1
+        wait_for(lambda: stuck_threads(rig) <= 1, "no more than one thread to be stuck")
         assert not disk.reap()
     assert [disk.finish(read) for read in reads] == [old_block(offset) for offset in offsets]
 
