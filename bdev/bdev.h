@@ -126,7 +126,12 @@ struct bdev_info {
 
 void bdev_get_info(struct bdev *bdev, struct bdev_info *info);
 
-enum bdev_event { BDEV_EVENT_ADDED, BDEV_EVENT_RESIZED, BDEV_EVENT_DELETED };
+enum bdev_event {
+	BDEV_EVENT_ADDED,
+	BDEV_EVENT_RESIZED,
+	BDEV_EVENT_DELETED,
+	BDEV_EVENT_CUT, /* it has become truncated, or is so no longer */
+};
 
 /* Hears of changes to every bdev, under a lock: `notify` may only pass the news to a thread. */
 struct bdev_listener {

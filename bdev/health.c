@@ -180,6 +180,7 @@ static void check(struct bdev_monitor *monitor)
 	pthread_mutex_unlock(&lock);
 	bdev->module->check(bdev->device);
 	pthread_mutex_lock(&lock);
+	monitor->checked_ns = monitor->check_start_ns;
 	monitor->check_start_ns = 0;
 	clear_locked(monitor, BDEV_TROUBLE_SILENT);
 }
@@ -259,6 +260,24 @@ void bdev_check_health(void)
 {
 	CORE_LOCK_SCOPE(&lock);
 	check_all(false);
+}
+
+bool bdev_check_one(struct bdev *bdev, uint64_t since_ns, uint64_t deadline_ns)
+{
+	CORE_LOCK_SCOPE(&lock);
+	struct bdev_monitor *monitor;
+
+	while ((monitor = bdev->monitor) && monitor->checked_ns < since_ns) {
+		monitor->is_due |= monitor->check_start_ns < since_ns;
+		if (has_idle_checker)
+			pthread_cond_signal(&became_due);
+		else if (find_due() && core_clock() - last_start_ns >= STUCK_NS)
+			start_checker();
+		if (core_clock() >= deadline_ns)
+			return false;
+		wait_for(&checked, STUCK_NS);
+	}
+	return true;
 }
 
 static void *run_ticker(void *arg)

@@ -73,6 +73,8 @@ struct bdev {
 	bool keeps_size;
 	struct bdev_info info; /* but for the next two */
 	char name[BDEV_NAME_MAX + 1];
+	struct bdev_image_id image_id;
+	void (*reopen)(const char *name, uint64_t serial); /* NULL unless it is an image */
 
 	struct bdev *_Atomic base; /* a reference; NULL unless it is a layer */
 	_Atomic uint64_t size;
@@ -115,6 +117,8 @@ struct bdev {
 		_Atomic uint64_t gave_up_ns; /* when one last failed */
 		struct core_ratelimit log_limit;
 	} holds;
+
+	atomic_int pins; /* see reopen.h */
 
 	struct bdev_range_lock range_lock; /* for the channels' gates */
 };
@@ -204,6 +208,8 @@ bool bdev_gate_watch(struct bdev_gate *gate, unsigned started);
 void bdev_monitor_attach(struct bdev *bdev, struct bdev_monitor *monitor);
 /* Waits for a check that is running. */
 void bdev_monitor_detach(struct bdev *bdev);
+/* Asks for a check that begins after `since_ns`. Returns false if none has ended in time. */
+bool bdev_check_one(struct bdev *bdev, uint64_t since_ns, uint64_t deadline_ns);
 
 /* hold.c */
 

@@ -8,6 +8,7 @@ bdev_sources = files(
   'qos.c',
   'range_lock.c',
   'registry.c',
+  'reopen.c',
   'reshape.c',
   'stack.c',
   'stats.c',

@@ -7,6 +7,7 @@
 #include <errno.h>
 
 #include "bdev/bdev.h"
+#include "bdev/reopen.h"
 
 /* What the device can take in one request. Zero means no limit. */
 struct bdev_limits {
@@ -55,6 +56,7 @@ struct bdev_monitor {
 	_Atomic unsigned held_count; /* of requests that wait for room; the module may read it */
 	bool is_due;
 	uint64_t check_start_ns; /* 0: none is running */
+	uint64_t checked_ns;	 /* when the last one that has ended began */
 	TAILQ_ENTRY(bdev_monitor) link;
 };
 
@@ -122,6 +124,10 @@ struct bdev_definition {
 	 */
 	struct bdev *base;
 	bool keeps_size; /* a layer that is never resized with its base */
+	/* Both make it an image. `reopen` asks for what bdev_image_reopen() says, and never waits.
+	 */
+	struct bdev_image_id image_id;
+	void (*reopen)(const char *name, uint64_t serial);
 };
 
 /*
@@ -138,6 +144,9 @@ int bdev_control(const char *name, const struct bdev_module *module,
 		 int (*function)(struct bdev *bdev, void *device, void *arg), void *arg);
 /* Inside bdev_control(): returns once every channel and listener knows the new size. */
 void bdev_resize(struct bdev *bdev, uint64_t size);
+
+/* Tells listeners of BDEV_EVENT_CUT. Not for reactors. */
+void bdev_announce_cut(const char *name);
 
 /* The bdev has gained a path on which a dead server's write may land for this long. */
 void bdev_raise_fence(struct bdev *bdev, uint64_t fence_ns);

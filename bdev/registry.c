@@ -36,6 +36,15 @@ static void announce_locked(const struct bdev *bdev, enum bdev_event event)
 		listener->notify(listener, bdev->name, event);
 }
 
+void bdev_announce_cut(const char *name)
+{
+	CORE_LOCK_SCOPE(&lock);
+	struct bdev_listener *listener;
+
+	LIST_FOREACH(listener, &listeners, link)
+		listener->notify(listener, name, BDEV_EVENT_CUT);
+}
+
 struct bdev *bdev_get(struct bdev *bdev)
 {
 	bdev->references++;
@@ -150,6 +159,8 @@ static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
 	bdev->device = definition->device;
 	bdev->base = definition->base ? bdev_get(definition->base) : NULL;
 	bdev->keeps_size = definition->keeps_size;
+	bdev->image_id = definition->image_id;
+	bdev->reopen = definition->reopen;
 	bdev->size = definition->info.size;
 	bdev->references = 1;
 	pthread_mutex_init(&bdev->control_lock, NULL);

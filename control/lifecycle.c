@@ -59,7 +59,7 @@ enum control_action control_object_action(const struct control_object *object)
 		return CONTROL_REST;
 	if (object->state != CONTROL_UP)
 		return serial || !is_layer ? CONTROL_START : CONTROL_REST;
-	if (is_layer && serial != object->need_serial)
+	if (object->must_restart || (is_layer && serial != object->need_serial))
 		return CONTROL_STOP;
 	/* An export keeps a bdev that has gone, which fails its requests, until one is back. */
 	if (object->outdated || (serial && serial != object->need_serial && may_retry))
@@ -108,6 +108,7 @@ static void begin(struct work *work)
 	} else if (work->action == CONTROL_STOP) {
 		/* A stop must not be given up for lack of memory. */
 		step->params = step->params ?: json_object_get(object->spec.params);
+		object->must_restart = false;
 		move(object, CONTROL_STOPPING);
 	} else {
 		object->need_serial = step->serial = control_need_ready(object, work->need);
@@ -247,6 +248,17 @@ bool control_object_wait(struct control_object *object, uint64_t limit_ns)
 	while (object->busy && (waited_ns = core_clock() - start_ns) < limit_ns)
 		control_wait(CORE_MIN(limit_ns - waited_ns, CORE_SEC));
 	return !object->busy;
+}
+
+void control_provider_restart(const char *bdev, uint64_t serial)
+{
+	CONTROL_LOCK_SCOPE();
+	struct control_object *object = control_object_find(NULL, "bdev", bdev);
+
+	if (object && object->state == CONTROL_UP &&
+	    control_provided_serial(object, bdev) == serial)
+		object->must_restart = true;
+	control_objects_wake();
 }
 
 bool control_step_is_cancelled(void)

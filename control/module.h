@@ -189,6 +189,7 @@ struct control_object {
 	char *place; /* what to blame while its failure would end the start */
 	bool from_startup;
 	bool is_overdue;	 /* the start went on without it, and would have failed with it */
+	bool must_restart;	 /* see control_provider_restart() */
 	bool outdated;		 /* its parameters have changed since it started */
 	json_object *identities; /* of its bdevs that can be substituted, by name */
 	struct control_call *holder; /* the transaction that is changing it */
@@ -271,8 +272,10 @@ const char *control_identity_get(const struct control_object *provider, const ch
 
 /* Has the objects look at their needs again. It takes no lock, and is safe under any. */
 void control_objects_wake(void);
-/* Saves a fact about an object. It takes `value`. */
+/* Saves a fact about an object. It takes `value`, and with NULL drops the fact. */
 void control_fact_save(const char *noun, const char *name, const char *key, json_object *value);
+/* Has the object of this very bdev stop and start. Its layers and exports then follow. */
+void control_provider_restart(const char *bdev, uint64_t serial);
 /* In a step: saves a parameter that it had to choose, in place of `dropped`. */
 void control_step_choose(const char *key, int64_t value, const char *dropped);
 /* In a step: whether it should give up, as its object is removed or the server is stopping. */

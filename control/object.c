@@ -229,6 +229,14 @@ int control_object_remove(struct control_call *call, struct control_object *obje
 	return rc;
 }
 
+static void put_fact(json_object *facts, const char *key, json_object *value)
+{
+	if (value)
+		control_set(facts, key, json_object_get(value));
+	else
+		control_unset(facts, key);
+}
+
 void control_fact_save(const char *noun, const char *name, const char *key, json_object *value)
 {
 	CONTROL_LOCK_SCOPE();
@@ -236,9 +244,9 @@ void control_fact_save(const char *noun, const char *name, const char *key, json
 
 	/* It is true whatever becomes of a transaction that holds the object. */
 	if (object && object->before.facts)
-		control_set(object->before.facts, key, json_object_get(value));
+		put_fact(object->before.facts, key, value);
 	if (object)
-		control_set(object->spec.facts, key, json_object_get(value));
+		put_fact(object->spec.facts, key, value);
 	json_object_put(value);
 	control_state_touch();
 }

@@ -62,7 +62,7 @@ static void bdev_changed(struct bdev_listener *listener, const char *name, enum 
 	struct vhost_controller *controller;
 
 	TAILQ_FOREACH(controller, &controllers, link)
-		if (event == BDEV_EVENT_RESIZED)
+		if (event == BDEV_EVENT_RESIZED || event == BDEV_EVENT_CUT)
 			vhost_sessions_refresh(controller);
 }
 
@@ -175,6 +175,8 @@ int vhost_controller_create(const struct vhost_controller_options *options)
 		return core_fail(-ENOMEM, "disk %s: out of memory", options->name);
 	TAILQ_INIT(&controller->sessions);
 	controller->guest_changed = options->guest_changed;
+	controller->last_image =
+		(struct vhost_last_image){ options->last_image, options->image_changed };
 	controller->coalescing =
 		(struct vhost_coalescing){ .iops_threshold = DEFAULT_IOPS_THRESHOLD };
 	if ((rc = describe(controller, options)) < 0 ||
@@ -231,6 +233,19 @@ int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing co
 	return 0;
 }
 
+int vhost_controller_accept_image(const char *name)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	struct vhost_controller *controller = find_open(name);
+
+	if (!controller)
+		return -ENODEV;
+	if (!vhost_sessions_accept_image(controller))
+		return core_fail(-EINVAL, "disk %s: no guest waits for its image; connect it first",
+				 name);
+	return 0;
+}
+
 /* A guest reads the block size and whether it may write only when it starts. */
 static int check_guest_can_follow(struct vhost_controller *controller, struct bdev *bdev)
 {
@@ -281,6 +296,8 @@ static int finish_switch(struct vhost_controller *controller, struct bdev *bdev)
 		rc = bdev_handle_set_bdev(controller->handle, bdev, VHOST_SWITCH_TIMEOUT_NS);
 
 	CORE_LOCK_SCOPE(&vhost_lock);
+	if (!bdev)
+		controller->last_image.id = (struct bdev_image_id){ 0 };
 	controller->switching = false;
 	vhost_sessions_refresh(controller);
 	pthread_cond_broadcast(&vhost_controller_changed);

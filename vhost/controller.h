@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bdev/handle.h"
+#include "vhost/admission.h"
 #include "vhost/drops.h"
 #include "vhost/transport.h"
 #include "vhost/vhost.h"
@@ -15,6 +16,7 @@ struct vhost_controller {
 	_Atomic struct vhost_coalescing coalescing;
 	struct bdev_handle *handle;
 	void (*guest_changed)(const char *name, bool connected);
+	struct vhost_last_image last_image; /* the first session's, or with none, a switch's */
 
 	/* Under vhost_lock. */
 	enum { VHOST_OPENING, VHOST_OPEN, VHOST_CLOSING } state;
@@ -41,6 +43,8 @@ struct vhost_session *vhost_session_start(struct vhost_controller *controller, i
 bool vhost_sessions_are_live(const struct vhost_controller *controller);
 /* Has the sessions look at their bdev again. */
 void vhost_sessions_refresh(struct vhost_controller *controller);
+/* As vhost_controller_accept_image(). Returns false if no guest waits. */
+bool vhost_sessions_accept_image(struct vhost_controller *controller);
 /* Has the sessions drain, and then hang up. */
 void vhost_sessions_end(struct vhost_controller *controller);
 /* Describes the session that holds the disk. Returns false if there is none. */

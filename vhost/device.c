@@ -171,7 +171,7 @@ static int apply_ring(struct vhost_device *device, unsigned index, bool may_wait
 				       "its ring is misaligned, or not in shared guest memory");
 	} else if (ring->queue) {
 		vhost_queue_update(ring->queue, &setup);
-	} else if ((rc = start_queue(device, index, &setup)) == 0) {
+	} else if (vhost_admit(device) && (rc = start_queue(device, index, &setup)) == 0) {
 		device->has_run = true;
 		/*
 		 * QEMU ignores news while its device is stopped, and does not read the size again
@@ -266,7 +266,10 @@ int vhost_device_refresh(struct vhost_device *device)
 	if (last && info.size != device->announced_size)
 		announce_config_change(device);
 	device->announced_size = info.size;
-	return device->bdev == last ? 0 : vhost_device_apply(device);
+	vhost_admission_note_cut(device);
+	return device->bdev != last || vhost_admission_is_due(&device->admission)
+		       ? vhost_admission_retry(device)
+		       : 0;
 }
 
 bool vhost_device_has_unannounced_size(const struct vhost_device *device)
@@ -312,6 +315,7 @@ void vhost_device_reset(struct vhost_device *device)
 void vhost_device_shut_down(struct vhost_device *device)
 {
 	vhost_device_reset(device);
+	vhost_admission_end(&device->admission);
 	vhost_device_set_memory(device, NULL);
 	core_dma_put(device->log);
 	core_close(&device->back_channel);
@@ -326,6 +330,7 @@ void vhost_device_release(struct vhost_device *device)
 
 void vhost_device_get_info(struct vhost_device *device, struct vhost_session_info *info)
 {
+	info->wait_cause = device->admission.cause;
 	for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++) {
 		const struct vhost_vring *ring = device->rings[i];
 

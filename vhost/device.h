@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "vhost/admission.h"
 #include "vhost/protocol.h"
 #include "vhost/queue.h"
 #include "vhost/vhost.h"
@@ -44,6 +45,7 @@ struct vhost_device {
 	unsigned inflight_queues;
 	unsigned inflight_entries;
 	atomic_bool memory_lost;
+	struct vhost_admission admission;
 
 	/* Made on first use. Other threads may read `status` until the device is released. */
 	_Atomic(struct vhost_vring *) rings[VHOST_MAX_QUEUES];

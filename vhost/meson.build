@@ -1,4 +1,5 @@
 vhost_sources = files(
+  'admission.c',
   'blk.c',
   'chain.c',
   'controller.c',

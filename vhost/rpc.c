@@ -1,5 +1,6 @@
 /* Methods for vhost-user-blk controllers, and where their sockets go. */
 #include <errno.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -54,6 +55,20 @@ static void note_guest(const char *name, bool connected)
 	control_fact_save(VHOST_NOUN, name, "guest", json_object_new_boolean(connected));
 }
 
+static void note_image(const char *name, struct bdev_image_id id)
+{
+	control_fact_save(VHOST_NOUN, name, "image",
+			  control_new_text("%08" PRIx32 ":%016" PRIx64, id.path, id.identity));
+}
+
+static struct bdev_image_id recall_image(json_object *facts)
+{
+	char *rest;
+	uint32_t path = strtoul(control_get_string(facts, "image") ?: "", &rest, 16);
+
+	return (struct bdev_image_id){ path, *rest == ':' ? strtoull(rest + 1, NULL, 16) : 0 };
+}
+
 /* Returns NULL if the bdev has gone since the step began. */
 static struct bdev *find_need(const struct control_step *step)
 {
@@ -105,6 +120,8 @@ static int start_controller(const struct control_step *step)
 		.copy = control_get_bool(params, "copy"),
 		.emulate_512 = control_get_bool(params, "emulate_512"),
 		.guest_changed = note_guest,
+		.last_image = recall_image(step->facts),
+		.image_changed = note_image,
 	});
 }
 
@@ -263,6 +280,7 @@ static void put_metrics(struct control_page *page)
 		control_page_label(page, control_page_label(page, 0, "controller", list[i].name),
 				   "bdev", list[i].bdev_name[0] ? list[i].bdev_name : awaited);
 		control_page_put(page, 0, list[i].connected);
+		control_page_put(page, 1, list[i].connected && list[i].session.wait_cause);
 	}
 }
 
@@ -327,6 +345,7 @@ const struct control_module vhost_control_module = {
 	.methods = CONTROL_TABLES(methods, vhost_disk_methods),
 	.metrics = (const struct control_metric[]){
 		{ "ferrule_controller_connected", "gauge", "1 while a guest is connected." },
+		{ "ferrule_controller_guest_waits", "gauge", "1 while a guest is kept from an image that has changed." },
 		{ 0 },
 	},
 	.put_metrics = put_metrics,

@@ -269,6 +269,7 @@ static int plan_replace(struct control_call *call)
 			    control_new_text("%.*s", VHOST_SERIAL_MAX,
 					     control_get_string(params, "dev_name")));
 	control_unset(controller->spec.facts, "guest");
+	control_unset(controller->spec.facts, "image");
 	if (limits)
 		control_set_string(limits, "name", bdev);
 	call->starts_late = true;
@@ -293,6 +294,11 @@ static int disk_replace(struct control_call *call)
 	int rc = control_transact(call, plan_trial, finish_trial);
 
 	return rc != -ESHUTDOWN ? rc : control_transact(call, plan_replace, release_old_storage);
+}
+
+static int disk_accept(struct control_call *call)
+{
+	return vhost_controller_accept_image(control_get_string(call->params, "name"));
 }
 
 /* ---- Resizing and listing ---- */
@@ -332,8 +338,26 @@ static int disk_resize(struct control_call *call)
 	return kind->resize(&info, size);
 }
 
+static void report_waiting_guest(json_object *item, const char *name,
+				 const struct vhost_controller_info *list, int count)
+{
+	for (int i = 0; i < count; i++) {
+		if (!list[i].connected || !list[i].session.wait_cause ||
+		    strcmp(list[i].name, name) != 0)
+			continue;
+		control_set_string(item, "state", "waiting");
+		control_set_string(item, "cause", list[i].session.wait_cause);
+	}
+}
+
 static int get_disks(struct control_call *call)
 {
+	CORE_AUTO_FREE struct vhost_controller_info *list = NULL;
+	int count = vhost_controller_list(&list);
+
+	if (count < 0)
+		return count;
+
 	CONTROL_LOCK_SCOPE();
 
 	call->result = control_new_array();
@@ -350,6 +374,7 @@ static int get_disks(struct control_call *call)
 				   control_get_string(controller->spec.params, "dev_name"));
 		control_set_bool(item, "guest", control_get_bool(controller->spec.facts, "guest"));
 		control_need_report(controller, item);
+		report_waiting_guest(item, controller->name, list, count);
 		if (controller->error) {
 			control_set_string(item, "state", "failed");
 			control_set_string(item, "cause", controller->cause);
@@ -395,6 +420,14 @@ const struct control_method vhost_disk_methods[] = {
 			CONTROL_PARAM("name", STRING, REQUIRED, "the disk's name"),
 			CONTROL_PARAM("source", STRING, REQUIRED, "SOURCE[,OPTION...]"),
 			CONTROL_PARAM("force", BOOL, OPTIONAL, "the guest that was connected at the last stop will not return")),
+	}, {
+		.name = "ferrule_disk_accept",
+		.help = "Gives a guest that waits for its own image the one that is now at the path.",
+		.run = disk_accept,
+		.phase = CONTROL_PHASE_CONTROLLERS,
+		.params_code = CONTROL_INVALID_PARAMS,
+		.params = CONTROL_PARAMS(
+			CONTROL_PARAM("name", STRING, REQUIRED, "the disk's name")),
 	}, {
 		.name = "ferrule_get_disks",
 		.help = "Lists each controller's `name`, `socket` and `bdev`, and the `state`, `cause` and `source` of its storage. `guest` stays true over a restart, until that guest has returned and left.",

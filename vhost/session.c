@@ -110,12 +110,15 @@ static bool has_work(const struct vhost_session *session)
 
 static void await_change(struct vhost_session *session)
 {
-	if (session->bdev_changed || !vhost_device_has_unannounced_size(&session->device)) {
+	uint64_t end_ns = session->device.admission.retry_ns;
+
+	if (session->bdev_changed ||
+	    (!end_ns && !vhost_device_has_unannounced_size(&session->device))) {
 		pthread_cond_wait(&session->changed, &vhost_lock);
 		return;
 	}
+	end_ns = end_ns ?: core_clock() + QUIET_NS;
 
-	uint64_t end_ns = core_clock() + QUIET_NS;
 	struct timespec end = { (time_t)(end_ns / CORE_SEC), (long)(end_ns % CORE_SEC) };
 
 	if (pthread_cond_clockwait(&session->changed, &vhost_lock, CLOCK_MONOTONIC, &end) != 0)
@@ -127,6 +130,7 @@ static bool await_work(struct vhost_session *session, struct letter **letter)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
 
+	session->bdev_changed |= vhost_admission_is_due(&session->device.admission);
 	while (!session->ending && !has_work(session))
 		await_change(session);
 	if (session->ending)
@@ -253,6 +257,7 @@ struct vhost_session *vhost_session_start(struct vhost_controller *controller, i
 	vhost_device_init(&session->device, &controller->info, &controller->log_limit, socket);
 	session->device.coalescing = &controller->coalescing;
 	session->device.handle = controller->handle;
+	session->device.admission.last = &controller->last_image;
 	if (core_thread_start(&thread, controller->info.name, run, session) < 0) {
 		complain(controller, VHOST_REFUSED, core_error());
 		destroy(session);
@@ -271,6 +276,16 @@ void vhost_sessions_refresh(struct vhost_controller *controller)
 		session->bdev_changed = true;
 		pthread_cond_signal(&session->changed);
 	}
+}
+
+bool vhost_sessions_accept_image(struct vhost_controller *controller)
+{
+	struct vhost_session *session = TAILQ_FIRST(&controller->sessions);
+
+	if (!session || !session->device.admission.cause)
+		return false;
+	session->device.admission.accepted = true;
+	return true;
 }
 
 void vhost_sessions_end(struct vhost_controller *controller)

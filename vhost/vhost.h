@@ -7,7 +7,7 @@
 
 #include <sys/types.h>
 
-#include "core/core.h"
+#include "bdev/reopen.h"
 
 #define VHOST_NAME_MAX 255
 #define VHOST_PATH_MAX 107
@@ -28,8 +28,6 @@ int vhost_start(void);
 void vhost_announce_stop(void);
 /* Stops taking requests, waits for those in flight, ends every session and removes the sockets. */
 void vhost_stop(void);
-
-struct bdev;
 
 #define VHOST_UNSET (~0U)
 
@@ -59,6 +57,9 @@ struct vhost_controller_options {
 	 * be brief.
 	 */
 	void (*guest_changed)(const char *name, bool connected);
+	/* The image that the last guest ran on, if that is known. Likewise told of another. */
+	struct bdev_image_id last_image;
+	void (*image_changed)(const char *name, struct bdev_image_id id);
 };
 
 int vhost_controller_create(const struct vhost_controller_options *options);
@@ -70,6 +71,8 @@ int vhost_controller_create(const struct vhost_controller_options *options);
 int vhost_controller_set_bdev(const char *name, struct bdev *bdev);
 /* Leaves it with no bdev. -EBUSY as for vhost_controller_delete(). */
 int vhost_controller_release_bdev(const char *name);
+/* Gives a guest that waits for its own image what is at the path. -EINVAL if none waits. */
+int vhost_controller_accept_image(const char *name);
 /* -EBUSY while a front end is connected, or its requests are still draining. */
 int vhost_controller_delete(const char *name);
 /* Likewise, but it disconnects a front end, and waits for its requests. */
@@ -90,11 +93,12 @@ int vhost_coalescing_check(const char *name, struct vhost_coalescing coalescing)
 int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing coalescing);
 
 struct vhost_session_info {
-	int vid;	    /* the connection's number in librte_vhost */
-	unsigned id;	    /* counts this controller's sessions */
-	unsigned queues;    /* set up by the front end */
-	unsigned running;   /* being served */
-	unsigned in_flight; /* requests */
+	int vid;		/* the connection's number in librte_vhost */
+	unsigned id;		/* counts this controller's sessions */
+	unsigned queues;	/* set up by the front end */
+	unsigned running;	/* being served */
+	unsigned in_flight;	/* requests */
+	const char *wait_cause; /* why its guest is kept from the image, and the remedy; or NULL */
 };
 
 struct vhost_controller_info {

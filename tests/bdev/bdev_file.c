@@ -100,6 +100,7 @@ UNIT_TEST(test_a_short_read_fails_and_a_rescan_finds_the_size)
 		unit_disk_open(&disk, "disk", 0);
 		CU_ASSERT(ftruncate(image.fd, 4096) == 0);
 		CU_ASSERT(unit_disk_do(&disk, BDEV_OP_READ, 0, sizeof(data), data, 0) == -EIO);
+		CU_ASSERT(bdev_file_rescan("disk", disk.info.module) == 0);
 		CU_ASSERT(ftruncate(image.fd, 2 * SIZE) == 0);
 		CU_ASSERT(bdev_file_rescan("disk", disk.info.module) == 0);
 		CU_ASSERT(unit_disk_do(&disk, BDEV_OP_READ, SIZE, sizeof(data), data, 0) == 0);

@@ -133,6 +133,10 @@ def check_storage(host: Host) -> Iterator[Finding]:
             detail += f": {disk['cause']}" if disk.get("cause") else ""
             remedy = "bring the storage back, give it other with `ferrulectl replace`, or remove it"
             yield Finding("storage", "failed", detail, remedy)
+        elif disk.get("storage_state") == "waiting":
+            cause, _, remedy = disk["cause"].partition("; ")
+            detail = f"disk {disk['name']} keeps its guest waiting: {cause}"
+            yield Finding("storage", "failed", detail, remedy)
     for report in host.storage():
         if report["state"] != "ok":
             detail = f"{host.users(report)}: {report['state']}: {report['cause']}"

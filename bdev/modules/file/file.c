@@ -45,7 +45,8 @@ static int open_path(struct file_device *file, struct statx *status)
 				 errno == ENOENT
 					 ? "check the path, and that its file system is mounted"
 					 : "check the path and its permissions");
-	if (statx(file->fd, "", AT_EMPTY_PATH, STATX_TYPE | STATX_DIOALIGN, status) < 0)
+	if (statx(file->fd, "", AT_EMPTY_PATH,
+		  STATX_TYPE | STATX_INO | STATX_BTIME | STATX_DIOALIGN, status) < 0)
 		return fail_errno(file, "examine it");
 	file->is_block = S_ISBLK(status->stx_mode);
 	if (!file->is_block && !S_ISREG(status->stx_mode))
@@ -82,6 +83,21 @@ static int find_geometry(struct file_device *file, const struct statx *status,
 	if (info->optimal_io_size % file->block_size)
 		info->optimal_io_size = 0;
 	return measure(file, &info->size);
+}
+
+/* The watch comes first, so that an image which is too short to serve is known to have been cut. */
+static int examine(struct file_device *file, const struct statx *status,
+		   const struct bdev_file_options *options, struct bdev_definition *definition)
+{
+	int rc = file_identify(file, status, &definition->image_id);
+
+	if (rc < 0)
+		return rc;
+	definition->reopen = options->reopen;
+	file_watch_start(file, options, definition->image_id.identity);
+	if ((rc = find_geometry(file, status, definition)) == 0)
+		file_watch_serve(file, definition->info.size);
+	return rc;
 }
 
 /* Finds out now, and not when a guest connects, whether the kernel lets us use the engine. */
@@ -128,7 +144,7 @@ int file_create(const struct file_engine *engine, const struct bdev_file_options
 	definition.monitor = &file->monitor;
 	uuid_copy(definition.info.uuid, options->uuid);
 	if ((rc = open_path(file, &status)) < 0 || (rc = file_guard(file, options)) < 0 ||
-	    (rc = find_geometry(file, &status, &definition)) < 0 ||
+	    (rc = examine(file, &status, options, &definition)) < 0 ||
 	    (rc = core_workers_create(engine->module.name, MAX_WORKERS, &file->workers)) < 0 ||
 	    (rc = probe_engine(file)) < 0 || (rc = bdev_register(&definition)) < 0)
 		file_destroy(file);
@@ -139,6 +155,7 @@ void file_check(void *device)
 {
 	file_check_stall(device); /* first, since the rest may block */
 	file_check_space(device);
+	file_watch_check(device);
 }
 
 void file_destroy(void *device)
@@ -157,18 +174,21 @@ static int rescan(struct bdev *bdev, void *device, void *arg)
 {
 	struct bdev_info info;
 	uint64_t size = 0;
-	int rc = measure(device, &size);
+	int rc = measure(device, &size) ?: file_watch_check_size(device, size);
 
+	if (rc < 0)
+		return rc;
 	bdev_get_info(bdev, &info);
-	if (rc == 0 && size != info.size)
+	if (size != info.size)
 		bdev_resize(bdev, size);
-	return rc;
+	file_watch_set_size(device, size);
+	return 0;
 }
 
 /* No sync: it could use up an error that is due to a guest's flush, which also saves the size. */
 static int grow(struct bdev *bdev, void *device, void *arg)
 {
-	const struct file_device *file = device;
+	struct file_device *file = device;
 	off_t size = *(const off_t *)arg, end = lseek(file->fd, 0, SEEK_END);
 
 	if (file->is_block || file->read_only)
@@ -181,6 +201,8 @@ static int grow(struct bdev *bdev, void *device, void *arg)
 		return core_fail(-EINVAL,
 				 "%s: it has %jd bytes, and shrinking would lose data; give more",
 				 file->path, (intmax_t)end);
+	if (file_watch_check_size(file, size) < 0)
+		return -ESTALE;
 	if (ftruncate(file->fd, size) < 0)
 		return fail_errno(file, "grow it");
 	return rescan(bdev, device, NULL);

@@ -16,6 +16,13 @@ struct file_wait {
 	LIST_ENTRY(file_wait) link;
 };
 
+struct file_watch {
+	pthread_mutex_t lock;		/* held while the size is looked at */
+	struct bdev_file_history known; /* its size and cut are also read atomically */
+	char name[BDEV_NAME_MAX + 1];
+	void (*remember)(const char *name, const struct bdev_file_history *history);
+};
+
 struct file_device {
 	const struct file_engine *engine;
 	char *path;
@@ -31,6 +38,7 @@ struct file_device {
 		alignment; /* of direct I/O, in the file and in memory; 0: the page cache is used */
 	struct core_workers *workers;
 	struct core_ratelimit log_limit;
+	struct file_watch watch;
 	struct bdev_monitor monitor;
 
 	/* For workers. One sync runs at a time, because the kernel reports an error only once. */
@@ -126,6 +134,22 @@ int file_note_full(struct file_device *file, const struct bdev_io *io, int statu
 unsigned file_drive_sector(const struct statx *status);
 /* Sets `alignment` and `use_engine`. `sector` is the block device's own, or the above. */
 int file_choose_direct(struct file_device *file, const struct statx *status, unsigned sector);
+
+int file_identify(const struct file_device *file, const struct statx *status,
+		  struct bdev_image_id *id);
+
+/* Once the file is open, and once the size that is to be served is known. */
+void file_watch_start(struct file_device *file, const struct bdev_file_options *options,
+		      uint64_t identity);
+void file_watch_serve(struct file_device *file, uint64_t size);
+/* Tells the monitor whether the image is truncated, replaced or deleted. It may block. */
+void file_watch_check(struct file_device *file);
+/* On a worker: performs a request, unless it reaches what was cut off. */
+int file_watch_perform(struct file_device *file, const struct bdev_io *io,
+		       int (*perform)(struct file_device *file, const struct bdev_io *io));
+/* Before and after a resize. The first refuses a size that takes in what was cut off. */
+int file_watch_check_size(struct file_device *file, uint64_t size);
+void file_watch_set_size(struct file_device *file, uint64_t size);
 
 /* Applies the guards, takes the locks, and waits for the I/O of dead servers to end. */
 int file_guard(struct file_device *file, const struct bdev_file_options *options);

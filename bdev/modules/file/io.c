@@ -107,7 +107,7 @@ static void job_run(struct core_job *job)
 	struct file_wait wait = { .since_ns = core_clock() };
 
 	file_wait_add(work->file, &wait);
-	work->status = file_note_full(work->file, io, perform(work->file, io));
+	work->status = file_note_full(work->file, io, file_watch_perform(work->file, io, perform));
 	file_wait_remove(work->file, &wait);
 	if (work->status < 0 && work->status != -EOPNOTSUPP && io->op != BDEV_OP_FLUSH &&
 	    work->status != BDEV_NO_ROOM && core_ratelimit_pass(&work->file->log_limit))

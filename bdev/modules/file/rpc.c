@@ -1,6 +1,8 @@
 /* Methods and sources for files and block devices. */
 #include <errno.h>
+#include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "bdev/modules/file/file.h"
@@ -30,6 +32,41 @@ static int check_format(const struct control_step *step, const char *path)
 	return 0;
 }
 
+/* ---- The fact "image" ---- */
+
+static struct bdev_file_history recall(json_object *facts)
+{
+	json_object *image = json_object_object_get(facts, "image");
+
+	return (struct bdev_file_history){
+		.identity = strtoull(control_get_string(image, "identity") ?: "", NULL, 16),
+		.size = control_get_int(image, "size", 0),
+		.cut = control_get_int(image, "cut", (int64_t)BDEV_FILE_UNCUT),
+	};
+}
+
+static void remember(const char *name, const struct bdev_file_history *history)
+{
+	json_object *image = control_new_object();
+
+	control_set(image, "identity", control_new_text("%016" PRIx64, history->identity));
+	control_set_int(image, "size", (int64_t)history->size);
+	if (history->cut != BDEV_FILE_UNCUT)
+		control_set_int(image, "cut", (int64_t)history->cut);
+	control_fact_save("bdev", name, "image", image);
+}
+
+/* An image that is stopped to be opened again is taken as it then is. */
+static int stop_file(const struct control_step *step)
+{
+	int rc = bdev_rpc_stop(step);
+
+	control_fact_save("bdev", step->name, "image", NULL);
+	return rc;
+}
+
+/* ---- The object ---- */
+
 static int start_file(const struct control_step *step,
 		      int (*create)(const struct bdev_file_options *))
 {
@@ -43,6 +80,9 @@ static int start_file(const struct control_step *step,
 		.allow_shared = control_get_bool(params, "allow_shared"),
 		.fail_when_full = strcmp(control_get_string(params, "on_full") ?: "", "fail") == 0,
 		.stopping = control_step_is_cancelled,
+		.history = recall(step->facts),
+		.remember = remember,
+		.reopen = control_provider_restart,
 	};
 
 	bdev_rpc_get_uuid(params, options.uuid);
@@ -142,13 +182,19 @@ static int plan_source(struct control_call *call, const struct control_source *s
 		.params = CONTROL_PARAMS(BDEV_NAME_PARAM), .phase = CONTROL_PHASE_ADJUST, \
 	}
 
+#define FILE_KIND(type_, start_)                                                           \
+	{                                                                                  \
+		.noun = "bdev", .type = (type_), .subsystem = "bdev", .offers = bdev_rpc_offers, \
+		.start = (start_), .stop = stop_file, .report = report,                    \
+	}
+
 static const struct bdev_kind aio_kind = {
-	.kind = { BDEV_KIND("aio"), .start = start_aio, .report = report },
+	.kind = FILE_KIND("aio", start_aio),
 	.describe = describe,
 	.resize = resize,
 };
 static const struct bdev_kind uring_kind = {
-	.kind = { BDEV_KIND("uring"), .start = start_uring, .report = report },
+	.kind = FILE_KIND("uring", start_uring),
 	.describe = describe,
 	.resize = resize,
 };

@@ -1,0 +1,69 @@
+#include "bdev/reopen.h"
+
+#include "bdev/layer.h"
+
+#define LOOK_NS CORE_SEC
+#define REOPENING (-1) /* in place of a count of pins */
+
+struct bdev *bdev_image_find(struct bdev *bdev)
+{
+	while (bdev->base)
+		bdev = bdev->base;
+	return bdev->reopen ? bdev_get(bdev) : NULL;
+}
+
+struct bdev_image_id bdev_image_get_id(const struct bdev *image)
+{
+	return image->image_id;
+}
+
+enum bdev_image_state bdev_image_look(struct bdev *image, uint64_t since_ns)
+{
+	struct bdev_health health;
+
+	if (!bdev_check_one(image, since_ns, since_ns + LOOK_NS))
+		return BDEV_IMAGE_SILENT;
+	bdev_get_health(image, &health);
+	if (health.troubles & 1U << BDEV_TROUBLE_REPLACED)
+		return BDEV_IMAGE_REPLACED;
+	if (health.troubles & 1U << BDEV_TROUBLE_DELETED)
+		return BDEV_IMAGE_GONE;
+	return health.troubles & 1U << BDEV_TROUBLE_TRUNCATED ? BDEV_IMAGE_TRUNCATED
+							      : BDEV_IMAGE_INTACT;
+}
+
+bool bdev_image_is_cut(struct bdev *image)
+{
+	struct bdev_health health;
+
+	bdev_get_health(image, &health);
+	return health.troubles & 1U << BDEV_TROUBLE_TRUNCATED;
+}
+
+bool bdev_image_pin(struct bdev *image)
+{
+	int pins = image->pins;
+
+	while (pins != REOPENING && !atomic_compare_exchange_weak(&image->pins, &pins, pins + 1))
+		continue;
+	return pins != REOPENING;
+}
+
+void bdev_image_unpin(struct bdev *image)
+{
+	image->pins--;
+}
+
+bool bdev_image_reopen(struct bdev *image)
+{
+	int pins = 0;
+
+	if (atomic_compare_exchange_strong(&image->pins, &pins, REOPENING))
+		image->reopen(image->name, image->info.serial);
+	return pins <= 0;
+}
+
+bool bdev_image_is_reopening(const struct bdev *image)
+{
+	return image->pins == REOPENING;
+}
