@@ -98,7 +98,8 @@ def booted(folder):
     source = Path(__file__).with_name("rdma_faults.c")
     subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, source], check=True)
     # A plain model is quicker to emulate than "max".
-    with Guest("-cpu", "Westmere", modules=roce.MODULES, memory="2G") as guest:
+    modules = [*roce.MODULES, "crc32c_generic", "nvmet-tcp"]
+    with Guest("-cpu", "Westmere", modules=modules, memory="2G") as guest:
         yield Rig(guest, library)
 
 
@@ -301,3 +302,17 @@ def test_discovery_attaches_a_subsystem_that_authenticates_both_ways(wide):
     client.rpc("bdev_nvme_reset_controller", name="san0")
     client.run(60)
     client.finish(file)
+
+
+@pytest.mark.slow
+def test_rdma_path_with_a_type_of_service_takes_over_from_a_tcp_one(rig):
+    port = rig.target.port(rig.subsystem, addr_trtype="tcp")
+    tcp = rig.path | {"trtype": "tcp", "trsvcid": str(port.service)}
+    rig.start(keep_alive_ms=120_000)
+    rig.client.rpc("bdev_nvme_set_options", transport_tos=104)
+    [bdev] = rig.client.rpc("bdev_nvme_attach_controller", **tcp)
+    rig.client.plug(bdev)
+    assert rig.client.rpc("bdev_nvme_attach_controller", **rig.path) == [bdev]
+    rig.client.rpc("bdev_nvme_detach_controller", name="remote", trtype="tcp")
+    rig.verify(seed=1, count=30)
+    port.withdraw(rig.subsystem)
