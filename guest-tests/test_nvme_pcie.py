@@ -488,6 +488,23 @@ def test_the_tool_binds_for_good_and_gives_back(machine):
     machine.succeed(TOOL, "bind", SMALL, FAULTY)
 
 
+@pytest.mark.slow
+def test_a_drive_that_is_put_back_resumes_its_disk(machine, agent):
+    guest = machine.guest
+    machine.serve(unplugged=UNPLUGGED)
+    agent.rpc("bdev_nvme_set_hotplug", enable=True)
+    agent.load("unplugged")
+    guest.qmp("device_del", id="unplugged-nvme")
+    guest.qemu.event("DEVICE_DELETED", device="unplugged-nvme")
+    assert machine.path("unplugged")["state"] in ("resetting", "reconnect_is_delayed")
+    device = {"serial": "unplugged", "drive": "unplugged", "bus": "port0"}
+    guest.qmp("device_add", driver="nvme", id="unplugged-nvme", **device)
+    machine.node(UNPLUGGED, "*/nvme*n1")
+    machine.succeed(TOOL, "bind", UNPLUGGED)
+    agent.advance("unplugged")
+    machine.check_image("unplugged")
+
+
 # Last, since these drives do not come back.
 @pytest.mark.parametrize("name", ["unplugged", "yanked"])
 def test_a_drive_that_goes_under_load_fails_its_own_disk_alone(machine, agent, name):
