@@ -273,7 +273,7 @@ def test_completion_offers_commands_options_disks_and_methods(server, ctl):
     assert cli.complete([*at, "limit", "ram", "--b"]) == ["--bandwidth"]
     assert cli.complete([*at, "xml", "--memory", "=", "1G", "ram", ""]) == [ODD, "ram"]
     assert cli.complete([*at, "resize", "ram", ""]) == []
-    assert cli.complete([*at, "rpc", "ferrule_disk_a"]) == ["ferrule_disk_add"]
+    assert cli.complete([*at, "rpc", "ferrule_disk_ad"]) == ["ferrule_disk_add"]
     script = """. "$1"; COMP_WORDS=("$2" remove 'a\\ '); COMP_CWORD=2; _ferrulectl "$2" 'a\\ b'
         eval "printf %s ${COMPREPLY[*]}" """
     command = ["bash", "-c", script, "-", ROOT / "configs/ferrulectl.bash", FERRULECTL]
