@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <locale.h>
+#include <poll.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -160,9 +161,19 @@ static int make_disks(void)
 	return rc ?: control_load_start();
 }
 
+/* Not through `stdout`: exit() would wait for that stream, if nobody reads it. */
 static void print_qemu_args(const char *reconnect)
 {
-	qemu_print_arguments(options->disk_names, options->disk_count, reconnect, stdout);
+	CORE_AUTO_FREE char *line = NULL;
+	size_t length = 0;
+	FILE *stream = open_memstream(&line, &length);
+
+	if (!stream)
+		return;
+	qemu_print_arguments(options->disk_names, options->disk_count, reconnect, stream);
+	fclose(stream);
+	for (ssize_t done = 0, step = 0; done < (ssize_t)length && step >= 0; done += step)
+		step = write(STDOUT_FILENO, line + done, length - done);
 }
 
 static int start_serving(void)
@@ -188,7 +199,8 @@ static int start_serving(void)
 		 options->disk_count ? "; give QEMU these arguments, with the guest's memory size "
 				      "for each 1G:"
 				    : "");
-	core_log_flush();
+	if (poll(&(struct pollfd){ STDERR_FILENO, POLLOUT, 0 }, 1, 0) > 0)
+		core_log_flush();
 	if (options->disk_count)
 		qemu_find_reconnect_option(print_qemu_args);
 	if (!options->no_rpc && !options->wait_for_rpc && (rc = control_rpc_start()) < 0)

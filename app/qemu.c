@@ -16,6 +16,7 @@
 #include "core/core.h"
 
 #define ANSWER_TIMEOUT_MS 5000
+#define USE_WAIT_NS (50 * CORE_MSEC)
 
 /* QEMU 9.2 added the second, and 10.2 removed the first. */
 static const char old_option[] = "reconnect=1";
@@ -114,7 +115,7 @@ static void use_found(const char *option)
 
 static void *find(void *unused)
 {
-	use_found(ask_installed());
+	use_found(named_option ?: ask_installed());
 	return NULL;
 }
 
@@ -123,8 +124,19 @@ void qemu_find_reconnect_option(void (*use)(const char *option))
 	pthread_t thread;
 
 	use_option = use;
-	if (!named_option && core_thread_start(&thread, "qemu-version", find, NULL) == 0)
+	if (core_thread_start(&thread, "qemu-version", find, NULL) < 0) {
+		core_log(CORE_LOG_WARNING, "QEMU's arguments are not printed: %s", core_error());
+		return;
+	}
+
+	/* With nobody to ask, the call is as a rule over before the server says that it is ready.
+	 */
+	struct timespec end;
+
+	clock_gettime(CLOCK_REALTIME, &end);
+	end.tv_nsec += USE_WAIT_NS;
+	end.tv_sec += end.tv_nsec / (long)CORE_SEC;
+	end.tv_nsec %= (long)CORE_SEC;
+	if (!named_option || pthread_timedjoin_np(thread, NULL, &end) != 0)
 		pthread_detach(thread);
-	else
-		use_found(named_option);
 }

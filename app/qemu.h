@@ -7,8 +7,8 @@
 int qemu_set_version(const char *text);
 
 /*
- * Calls `use` with the option that makes QEMU's socket reconnect each second. It never waits:
- * where the installed QEMU must be asked, another thread does so and makes the call.
+ * Calls `use` with the option that makes QEMU's socket reconnect each second. Another thread
+ * makes the call, which may block, and asks the installed QEMU if it must.
  */
 void qemu_find_reconnect_option(void (*use)(const char *option));
 

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "vhost/notify.h"
 #include "vhost/sharing.h"
 
 #define PROTOCOL_FEATURES                                                              \
@@ -377,7 +378,7 @@ static int set_vring_fd(struct vhost_device *device, struct vhost_message *messa
 	if (kick)
 		vhost_device_stop_ring(ring);
 	else if (fd >= 0)
-		fcntl(fd, F_SETFL, O_NONBLOCK);
+		vhost_notify_prepare(fd);
 
 	int *slot = &ring->kick_fd;
 
