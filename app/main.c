@@ -12,13 +12,17 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include "app/closer.h"
 #include "app/flags.h"
 #include "app/modules.h"
 #include "app/qemu.h"
+#include "app/stop_watch.h"
 #include "control/control.h"
 #include "vhost/rpc.h"
 
 #define EXIT_USAGE 2
+#define CLOSER_WAIT_NS CORE_SEC
+#define CLOSER_RETRY_USEC 5000
 
 static struct server_options *const options = &server_options;
 static sem_t woken; /* by a signal, or by framework_start_init */
@@ -78,6 +82,20 @@ static int write_pid_file(const char *path)
 	return 0;
 }
 
+/* A server that was killed loses its descriptors a moment after it is seen to have gone. */
+static int listen_rpc_at(const char *path)
+{
+	uint64_t deadline_ns = core_clock() + CLOSER_WAIT_NS;
+	int rc;
+
+	while ((rc = control_rpc_listen(path)) == -EADDRINUSE && core_clock() < deadline_ns &&
+	       closer_may_be_at_work(path))
+		usleep(CLOSER_RETRY_USEC);
+	if (rc == 0)
+		closer_close_last(control_rpc_lock_fd());
+	return rc;
+}
+
 /* Sets *moved_to if the default path was taken, and the socket went beside the first disk's. */
 static int listen_rpc(char **moved_to)
 {
@@ -87,10 +105,10 @@ static int listen_rpc(char **moved_to)
 	if (!options->rpc_path)
 		options->rpc_path = usual && usual[0] ? usual : SERVER_RPC_PATH;
 
-	int rc = control_rpc_listen(options->rpc_path);
+	int rc = listen_rpc_at(options->rpc_path);
 
 	if (rc < 0 && may_move && (*moved_to = vhost_socket_path(options->disk_names[0], ".rpc")))
-		return control_rpc_listen(*moved_to);
+		return listen_rpc_at(*moved_to);
 	return rc;
 }
 
@@ -234,6 +252,7 @@ static int run(void)
 		wait_for_stop();
 	if (has_failed)
 		rc = -EIO;
+	stop_watch_start(rc < 0 ? EXIT_FAILURE : EXIT_SUCCESS);
 	vhost_announce_stop();
 	control_metrics_stop();
 	control_rpc_stop();
@@ -244,6 +263,7 @@ static int run(void)
 		core_log_flush();
 		_exit(rc < 0 ? EXIT_FAILURE : EXIT_SUCCESS);
 	}
+	stop_watch_stop();
 	core_stop();
 	return rc;
 }
@@ -258,5 +278,9 @@ int main(int argc, char **argv)
 	if (rc != 0)
 		return rc < 0 ? EXIT_USAGE : EXIT_SUCCESS;
 	prepare_process();
-	return run() < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+	if (report(closer_start()) < 0)
+		return EXIT_FAILURE;
+	rc = run();
+	closer_stop();
+	return rc < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -78,6 +78,8 @@ void control_metrics_stop(void);
 void control_methods_expose(const char *names);
 /* Takes the socket. Clients can then connect, but get no answer before control_rpc_start(). */
 int control_rpc_listen(const char *path);
+/* The descriptor that keeps other servers from that socket. */
+int control_rpc_lock_fd(void);
 int control_rpc_start(void);
 /* Waits for the calls in progress, and removes the socket. Safe at any stage. */
 void control_rpc_stop(void);

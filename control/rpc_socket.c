@@ -85,6 +85,11 @@ int control_rpc_listen(const char *path)
 	return 0;
 }
 
+int control_rpc_lock_fd(void)
+{
+	return rpc.lock_fd;
+}
+
 static void *connection_run(void *arg)
 {
 	struct connection *connection = arg;

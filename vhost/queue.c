@@ -344,8 +344,16 @@ void vhost_queue_pause(struct vhost_queue *queue)
 	}
 }
 
+static atomic_uint without_inflight;
+
+bool vhost_queues_can_resume(void)
+{
+	return without_inflight == 0;
+}
+
 static void destroy(struct vhost_queue *queue)
 {
+	without_inflight -= !queue->options.inflight;
 	bdev_handle_channel_close(&queue->storage);
 	if (queue->reactor)
 		core_reactor_unclaim(queue->reactor);
@@ -372,6 +380,7 @@ int vhost_queue_start(const struct vhost_queue_options *options,
 	if (!queue)
 		return core_fail(-ENOMEM, "out of memory");
 	queue->options = *options;
+	without_inflight += !options->inflight;
 	queue->publish.run = publish;
 	queue->held_interrupt.expire = send_held_interrupt;
 	queue->repayment.expire = repay;

@@ -47,5 +47,7 @@ int vhost_queue_start(const struct vhost_queue_options *options,
 void vhost_queue_pause(struct vhost_queue *queue);
 /* Returns once the reactor has switched, and ends a pause. Pause first to take memory away. */
 void vhost_queue_update(struct vhost_queue *queue, const struct vhost_queue_setup *setup);
+/* On any thread: whether every running queue keeps its requests in an inflight area. */
+bool vhost_queues_can_resume(void);
 /* Pauses and frees the queue. Returns the index of the first request that it did not take. */
 uint16_t vhost_queue_stop(struct vhost_queue *queue);

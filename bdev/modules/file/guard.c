@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,6 +21,7 @@
 #define QEMU_FORBIDS_WRITES 201
 #define IO_BASE (1LL << 48)
 #define ALIVE_BASE (1LL << 49)
+#define READS_BASE (1LL << 50)
 #define SLOT_PID_SHIFT 20
 #define SLOT_COUNT (1LL << 42)
 
@@ -118,6 +120,20 @@ static int fail_to_lock(const struct file_device *file)
 			 file->path);
 }
 
+static int pause_for_dead(const struct file_device *file, const struct bdev_file_options *options,
+			  int pid, unsigned tries)
+{
+	if (options->stopping && options->stopping())
+		return core_fail(-ECANCELED, "%s: gave up waiting for a dead server's I/O",
+				 file->path);
+	if (tries % 2000 == 100)
+		core_log(CORE_LOG_NOTICE,
+			 "%s: waiting for the I/O of a dead server (process %d) to end", file->path,
+			 pid);
+	usleep(RETRY_USEC);
+	return 0;
+}
+
 static int lock_for_writing(struct file_device *file, const struct bdev_file_options *options,
 			    struct writers *writers)
 {
@@ -147,14 +163,8 @@ static int lock_for_writing(struct file_device *file, const struct bdev_file_opt
 				file->path, writers->live_pid);
 		if (!writers->dead_pid)
 			break;
-		if (options->stopping && options->stopping())
-			return core_fail(-ECANCELED, "%s: gave up waiting for a dead server's I/O",
-					 file->path);
-		if (tries % 2000 == 100)
-			core_log(CORE_LOG_NOTICE,
-				 "%s: waiting for the I/O of a dead server (process %d) to end",
-				 file->path, writers->dead_pid);
-		usleep(RETRY_USEC);
+		if (pause_for_dead(file, options, writers->dead_pid, tries) < 0)
+			return -ECANCELED;
 	}
 	if (lock_byte(file->fd, QEMU_WRITES) < 0 || lock_byte(file->fd, QEMU_FORBIDS_WRITES) < 0)
 		return fail_to_lock(file);
@@ -168,12 +178,52 @@ static int lock_for_writing(struct file_device *file, const struct bdev_file_opt
 	return 0;
 }
 
+/* Returns a process that has died with reads in flight, or 0. */
+static int find_dead_reader(int fd, off_t start, off_t end)
+{
+	struct flock lock;
+
+	if (find_lock(fd, start, end, &lock) <= 0 || lock.l_start < start)
+		return 0;
+
+	off_t slot = lock.l_start - READS_BASE;
+	int pid = (int)(slot >> SLOT_PID_SHIFT);
+	off_t first = READS_BASE + ((off_t)pid << SLOT_PID_SHIFT);
+
+	if (find_lock(fd, ALIVE_BASE + slot, ALIVE_BASE + slot + 1, &lock) == 0 || is_dying(pid))
+		return pid;
+	/* That slot speaks for all of its process's, which may be hundreds. */
+	return find_dead_reader(fd, start, first)
+		       ?: find_dead_reader(fd, first + (1 << SLOT_PID_SHIFT), end);
+}
+
+/*
+ * A dead server's read may still land in a buffer that the guest would by then have used again. An
+ * image that cannot be locked is read all the same.
+ */
+static int lock_for_reading(struct file_device *file, const struct bdev_file_options *options)
+{
+	static atomic_uint count;
+	off_t slot = (off_t)getpid() << SLOT_PID_SHIFT | count++ % (1U << SLOT_PID_SHIFT);
+	int pid;
+
+	for (unsigned tries = 0;
+	     (pid = find_dead_reader(file->fd, READS_BASE, READS_BASE + SLOT_COUNT)); tries++)
+		if (pause_for_dead(file, options, pid, tries) < 0)
+			return -ECANCELED;
+	if ((file->alive_fd = reopen(file, O_RDONLY)) >= 0 &&
+	    lock_byte(file->alive_fd, ALIVE_BASE + slot) == 0)
+		lock_byte(file->fd, READS_BASE + slot);
+	return 0;
+}
+
 int file_guard(struct file_device *file, const struct bdev_file_options *options)
 {
 	struct writers writers = { 0 };
-	int rc;
+	int rc = file->read_only ? lock_for_reading(file, options)
+				 : lock_for_writing(file, options, &writers);
 
-	if (!file->read_only && (rc = lock_for_writing(file, options, &writers)) < 0)
+	if (rc < 0)
 		return rc;
 	/* The server that we share a device with has made this check, and holds the claim. */
 	if (!file->is_block || options->allow_mounted || writers.live_pid)

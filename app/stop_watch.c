@@ -1,0 +1,70 @@
+#include "app/stop_watch.h"
+
+#include <semaphore.h>
+#include <string.h>
+#include <time.h>
+
+#include "bdev/bdev.h"
+#include "vhost/queue.h"
+
+#define PATIENCE_NS (500 * CORE_MSEC)
+#define PERIOD_NS (100 * CORE_MSEC)
+
+static pthread_t thread;
+static bool running;
+static sem_t stopped;
+static int exit_status;
+
+/* Returns whether there was any. */
+static bool log_busy_files(void)
+{
+	struct bdev **list = bdev_list();
+	bool found = false;
+
+	for (struct bdev **bdev = list; bdev && *bdev; bdev++) {
+		struct bdev_stats stats;
+		struct bdev_info info;
+
+		bdev_get_info(*bdev, &info);
+		if (strcmp(info.module, "aio") != 0 && strcmp(info.module, "uring") != 0)
+			continue;
+		bdev_get_stats(*bdev, &stats);
+		if (stats.in_flight)
+			core_log(CORE_LOG_WARNING,
+				 "bdev %s: its storage still holds %llu requests; stopping without "
+				 "them, for the next server to send again",
+				 info.name, (unsigned long long)stats.in_flight);
+		found |= stats.in_flight != 0;
+	}
+	if (list)
+		bdev_list_free(list);
+	return found;
+}
+
+static void *watch(void *unused)
+{
+	for (uint64_t next_ns = core_clock() + PATIENCE_NS;; next_ns += PERIOD_NS) {
+		struct timespec next = { (time_t)(next_ns / CORE_SEC), (long)(next_ns % CORE_SEC) };
+
+		if (sem_clockwait(&stopped, CLOCK_MONOTONIC, &next) == 0)
+			return NULL;
+		if (vhost_queues_can_resume() && log_busy_files()) {
+			core_log_flush();
+			_exit(exit_status);
+		}
+	}
+}
+
+void stop_watch_start(int status)
+{
+	exit_status = status;
+	sem_init(&stopped, 0, 0);
+	running = core_thread_start(&thread, "stop-watch", watch, NULL) == 0;
+}
+
+void stop_watch_stop(void)
+{
+	sem_post(&stopped);
+	if (running)
+		pthread_join(thread, NULL);
+}
