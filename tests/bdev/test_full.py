@@ -1,21 +1,17 @@
 """A file system that is really full pauses the writes that need space, and nothing else."""
 
-import contextlib
-import errno
 import json
 import os
 import random
 import socket
-import subprocess
-import tempfile
 import time
 import urllib.request
-from pathlib import Path
 
 import pytest
 
 from harness.blk import Disk, Op, Shape, Status
 from harness.ctl import Ctl
+from harness.full import Volume, small_file_system
 from harness.memory import KIB, MIB
 from harness.protocol import Protocol
 from harness.rig import FILE_BACKENDS
@@ -25,48 +21,9 @@ IMAGE_SIZE = 32 * MIB
 GRACE = 10
 
 
-class Volume:
-    """Its sectors are 4096 bytes, so a guest's smaller write needs read-modify-write."""
-
-    def __init__(self, root):
-        self.image, self.filler = root / "image", root / "filler"
-
-    def fill(self, leave=0):
-        """Takes all the space that root can have, but for some bytes."""
-        with self.filler.open("ab", buffering=0) as filler:
-            step = 256 * MIB
-            while step >= 4 * KIB:
-                try:
-                    os.posix_fallocate(filler.fileno(), self.filler.stat().st_size, step)
-                except OSError as error:
-                    if error.errno != errno.ENOSPC:
-                        raise
-                    step //= 2
-            filler.truncate(self.filler.stat().st_size - leave)
-
-    def make_room(self):
-        os.truncate(self.filler, 0)
-
-
 @pytest.fixture(scope="module", params=["ext4", "xfs"])
 def mounted(request):
-    def run(*command):
-        env = {"PATH": os.environ["PATH"] + ":/sbin"}
-        return subprocess.run(command, check=True, capture_output=True, text=True, env=env).stdout
-
-    with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as undo:
-        drive, root = Path(directory, "drive"), Path(directory, "root")
-        root.mkdir()
-        drive.touch()
-        os.truncate(drive, 320 * MIB)  # mkfs.xfs takes no less than 300
-        try:
-            loop = run("losetup", "--find", "--show", "--sector-size=4096", drive).strip()
-        except subprocess.CalledProcessError:
-            pytest.skip("needs a loop device")
-        undo.callback(run, "losetup", "--detach", loop)
-        run(f"mkfs.{request.param}", "-q", loop)
-        run("mount", loop, root)
-        undo.callback(run, "umount", "--lazy", root)
+    with small_file_system(request.param) as root:
         yield root
 
 
