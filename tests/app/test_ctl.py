@@ -43,8 +43,7 @@ def test_an_image_is_added_grown_under_its_guest_and_removed(server, ctl, workdi
     [disk] = ctl.json("add", "vm=./c,,d.img,serial=s1", cwd=here)
     assert (disk["source"], disk["size"], disk["serial"]) == (str(image), MIB, "s1")
     with Disk(disk["socket"]) as front_end:
-        _, row = ctl("resize", "vm", "+1M").splitlines()
-        assert row.split()[:4] == ["vm", "2M", "rw", "connected"]
+        assert ctl("resize", "vm", "+1M").split()[7:11] == ["vm", "2M", "rw", "connected"]
         assert front_end.read(MIB - 512, 1024) == b"x" * 512 + bytes(512)
         os.truncate(image, 4 * MIB)
         assert "shrinking would lose data" in ctl.refusal("resize", "vm", "3M")

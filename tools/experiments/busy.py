@@ -35,6 +35,8 @@ def _file_uses(path: Path) -> Iterator[str]:
     for line in tool.read(Path("/proc/swaps")).splitlines()[1:]:
         names[line.split()[0].replace("\\040", " ")] = "it is swap space"
     for process in Path("/proc").glob("[0-9]*"):
+        if tool.read(process / "comm") == "closer":  # it shares a server's descriptors
+            continue
         with contextlib.suppress(OSError):  # it has ended, or is another user's
             for descriptor in (process / "fd").iterdir():
                 with contextlib.suppress(OSError):

@@ -38,7 +38,9 @@ class Run(argparse.Namespace):
 
 
 def list_disks(run: Run) -> None:
-    run.show_disks(run.disks)
+    run.show(
+        disks.fetch(run.client, run.disks), lambda found: disks.render(found, with_free_space=True)
+    )
 
 
 def add(run: Run) -> None:

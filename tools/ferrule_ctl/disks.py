@@ -172,7 +172,7 @@ def _trouble(disk: Json) -> str | None:
     return None
 
 
-def render(disks: list[Json]) -> str:
+def render(disks: list[Json], with_free_space: bool = False) -> str:
     def row(disk: Json) -> list[object]:
         group = disk["group"]
         shared = f" {group['name']}({_limits_text(group['limits'])})" if group else ""
@@ -184,10 +184,19 @@ def render(disks: list[Json]) -> str:
             (_limits_text(disk["limits"]) + shared).strip() or None,
             disk["socket"],
             disk["source"],
-            text.size(disk["free_space"]),
+            *[text.size(disk["free_space"])] * with_free_space,
         ]
 
-    heads = ["NAME", ">SIZE", "MODE", "STATE", "LIMITS", "SOCKET", "SOURCE", ">FREE"]
+    heads = [
+        "NAME",
+        ">SIZE",
+        "MODE",
+        "STATE",
+        "LIMITS",
+        "SOCKET",
+        "SOURCE",
+        *[">FREE"] * with_free_space,
+    ]
     troubles = [text.printable(line) for disk in disks if (line := _trouble(disk))]
     return "\n".join([text.table(heads, map(row, disks)), *[""] * bool(troubles), *troubles])
 
