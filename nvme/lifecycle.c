@@ -262,10 +262,19 @@ static void end_attempt(struct nvme_ctrlr *ctrlr, int result)
 	pthread_cond_broadcast(&ctrlr->changed);
 }
 
-/* Whether a reconnection that has just been lost was too brief to have ended the outage. */
-static bool has_flapped(struct nvme_ctrlr *ctrlr, uint64_t lasted_ns)
+static uint64_t count_timeouts(const struct nvme_ctrlr *ctrlr)
 {
-	if (!ctrlr->link->transport->fabrics || ctrlr->info.connections == 1)
+	return __atomic_load_n(&ctrlr->timeouts, __ATOMIC_RELAXED);
+}
+
+/*
+ * Whether a reconnection that has just been lost was too brief to have ended the outage. If a
+ * request timed out on it, the link was sound and the storage stalled, which retries bound.
+ */
+static bool has_flapped(struct nvme_ctrlr *ctrlr, uint64_t lasted_ns, uint64_t timeouts_before)
+{
+	if (!ctrlr->link->transport->fabrics || ctrlr->info.connections == 1 ||
+	    count_timeouts(ctrlr) != timeouts_before)
 		return false;
 	switch (nvme_qpairs_progress(ctrlr)) {
 	case NVME_PROGRESS_IDLE:
@@ -281,7 +290,7 @@ static bool has_flapped(struct nvme_ctrlr *ctrlr, uint64_t lasted_ns)
 static void live(struct nvme_ctrlr *ctrlr, struct nvme_outage *outage)
 {
 	const struct nvme_ctrlr_info *info = &ctrlr->info;
-	uint64_t start_ns = core_clock();
+	uint64_t start_ns = core_clock(), timeouts = count_timeouts(ctrlr);
 	bool flapped;
 	int rc;
 
@@ -302,7 +311,7 @@ static void live(struct nvme_ctrlr *ctrlr, struct nvme_outage *outage)
 			core_log(CORE_LOG_WARNING, "%s; %s", core_error(),
 				 ctrlr->link->transport->fabrics ? "reconnecting" : "resetting it");
 	}
-	if (!(flapped = rc < 0 && has_flapped(ctrlr, core_clock() - start_ns))) {
+	if (!(flapped = rc < 0 && has_flapped(ctrlr, core_clock() - start_ns, timeouts))) {
 		outage->since_ns = core_clock();
 		outage->attempts = 0;
 	}

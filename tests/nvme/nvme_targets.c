@@ -122,6 +122,45 @@ UNIT_TEST(write_fails_once_it_has_spent_its_retries_on_paths_that_all_stall)
 	sim_destroy(second);
 }
 
+/* Both paths start dirty, as an earlier server may have written through either. */
+UNIT_TEST(flush_takes_each_written_path_while_all_have_stalled)
+{
+	struct nvme_policy *policy = create((struct sim_state){ 0 });
+
+	policy->keep_alive_ns = 3600 * CORE_SEC;
+	policy->io_timeout_ns = 300 * CORE_MSEC;
+	policy->retry_count = -1;
+	rig.options.multipath.selector = BDEV_NVME_ROUND_ROBIN;
+	attach();
+
+	struct sim *second = add_path((struct sim_state){ 0 });
+
+	SIM_SET(rig.sim, hold, 1);
+	SIM_SET(second, hold, 1);
+	CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_READ), 0);
+	UNIT_AWAIT(rig_do(&rig, BDEV_OP_READ) == 0 && SIM_GET(rig.sim, commands[nvme_cmd_read]) &&
+		   SIM_GET(second, commands[nvme_cmd_read]));
+	CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_FLUSH), 0);
+	CU_ASSERT(SIM_GET(rig.sim, commands[nvme_cmd_flush]) &&
+		  SIM_GET(second, commands[nvme_cmd_flush]));
+	rig_destroy(&rig);
+	sim_destroy(second);
+}
+
+UNIT_TEST(storage_that_stalls_for_a_few_time_outs_does_not_lose_the_controller)
+{
+	struct nvme_policy *policy = create((struct sim_state){ .hold = 3 });
+
+	policy->keep_alive_ns = 3600 * CORE_SEC;
+	policy->io_timeout_ns = 20 * CORE_MSEC;
+	policy->ctrlr_loss_ns = policy->reconnect_delay_ns = 0; /* as SPDK's configs have it */
+	policy->retry_count = -1;
+	attach();
+	CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_READ), 0);
+	CU_ASSERT_NOT_EQUAL(rig_info().state, NVME_CTRLR_FAILED);
+	rig_destroy(&rig);
+}
+
 /* ---- A target that restarts ---- */
 
 static void restart_without_namespace(void)

@@ -67,22 +67,25 @@ enum nvme_reach bdev_nvme_survey(struct bdev_nvme_channel *channel)
 /* ---- Flushes ----
  *
  * NVMe's Flush covers what one controller has completed, so ours visits each path that has been
- * written through. One that is out of reach or has stalled stays dirty, and another is flushed in
- * its place.
+ * written through. One that is out of reach, or has stalled beside a sound one, stays dirty, and
+ * another is flushed in its place.
  *
  * Each `dirt` word is ordered only against itself. A write is complete at the target before it
  * reads the word, and a flush is sent after it has stored to the word; so either the flush covers
  * the write, or the write finds the flush's mark, and dirties the word again.
  */
 
-/* After a survey: looks at the routes from index `from` on. */
+/* After a survey that gave `best`: looks at the routes from index `from` on. */
 static struct bdev_nvme_route *take_dirty_route(struct bdev_nvme_channel *channel,
-						struct bdev_io *flush, size_t from)
+						struct bdev_io *flush, enum nvme_reach best,
+						size_t from)
 {
+	enum nvme_reach worst = best == NVME_REACH_STALLED ? best : NVME_REACH_NON_OPTIMIZED;
+
 	for (size_t i = from; i < BDEV_NVME_MAX_PATHS; i++) {
 		struct bdev_nvme_route *route = &channel->routes[i];
 
-		if (route->qpair && route->reach < NVME_REACH_STALLED &&
+		if (route->qpair && route->reach <= worst &&
 		    __atomic_load_n(route->dirt, __ATOMIC_RELAXED) != BDEV_NVME_CLEAN) {
 			__atomic_store_n(route->dirt, (uintptr_t)flush, __ATOMIC_SEQ_CST);
 			return route;
@@ -99,8 +102,8 @@ static struct bdev_nvme_route *track(struct bdev_nvme_route *route, struct bdev_
 	if (io->op == BDEV_OP_FLUSH) {
 		__atomic_compare_exchange_n(route->dirt, &mark, BDEV_NVME_CLEAN, false,
 					    __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-		bdev_nvme_survey(route->channel);
-		return take_dirty_route(route->channel, io, route - route->channel->routes + 1);
+		return take_dirty_route(route->channel, io, bdev_nvme_survey(route->channel),
+					route - route->channel->routes + 1);
 	}
 	/* Looking first leaves the cache line shared between flushes. */
 	if (io->op != BDEV_OP_READ &&
@@ -138,13 +141,13 @@ __attribute__((noinline)) static void dispatch(struct bdev_nvme_channel *channel
 {
 	enum nvme_reach best = bdev_nvme_survey(channel);
 	struct bdev_nvme_route *route =
-		io->op == BDEV_OP_FLUSH ? take_dirty_route(channel, io, 0) : NULL;
+		io->op == BDEV_OP_FLUSH ? take_dirty_route(channel, io, best, 0) : NULL;
 
 	if (!route && failed)
 		best = pass_over(channel, failed);
 	if (!route && best < NVME_REACH_LATER)
 		route = bdev_nvme_choose(channel, best);
-	if (route && route->reach == NVME_REACH_STALLED)
+	if (route && route != failed && route->reach == NVME_REACH_STALLED)
 		nvme_qpair_resubmit(route->qpair, prepare(route, io));
 	else if (route && route != failed)
 		send_by(route, io);
