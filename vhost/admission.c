@@ -21,9 +21,13 @@ static const char doubtful[] =
 static const char cut_off[] =
 	"its image was truncated while the guest ran, and where is no longer known; shut the guest "
 	"down, restore the image, and start the guest";
+static const char rewritten[] =
+	"its image was truncated or copied over, and the guest has run before; shut the guest "
+	"down, restore the image, and start the guest; if the file is now right for it, "
+	"run " OR_ACCEPT;
 static const char missing[] = "its image is no longer at its path; put it back, or restore it";
 static const char shared[] =
-	"its image was replaced, and another guest still runs on the old one; shut that guest down";
+	"its image has changed, and another guest still runs on the old one; shut that guest down";
 static const char silent[] = "its storage does not answer; check the mount or the device";
 
 /* ---- What the front end shows ---- */
@@ -154,6 +158,8 @@ static const char *judge_running(struct vhost_device *device, struct bdev *image
 	}
 	if (state == BDEV_IMAGE_SILENT)
 		return silent;
+	if (state == BDEV_IMAGE_TRUNCATED)
+		return rewritten;
 	return state == BDEV_IMAGE_REPLACED ? doubtful : NULL;
 }
 
@@ -176,7 +182,8 @@ static const char *judge_fresh(struct vhost_device *device, struct bdev *image, 
 		return loses_nothing || device->admission.accepted ? NULL : missing;
 	if (reopen(device, image))
 		return brief;
-	return loses_nothing || state == BDEV_IMAGE_TRUNCATED ? NULL : shared;
+	/* A cut image would give it errors, and its pin would keep the cut there. */
+	return loses_nothing && !bdev_image_is_cut(image) ? NULL : shared;
 }
 
 static const char *judge(struct vhost_device *device, struct bdev *image)

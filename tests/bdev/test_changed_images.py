@@ -120,6 +120,39 @@ def test_copy_over_an_image_fails_its_guest_and_serves_the_next(serve, attach, p
     assert health(server)["state"] == "ok"
 
 
+def copy_over(server, path):
+    with path.open("wb", buffering=0) as copy:
+        assert health(server)["state"] == "truncated"
+        copy.write(NEW * 1024)
+
+
+def test_saved_guest_waits_until_a_copy_over_its_image_is_accepted(serve, attach, path):
+    server = settle(serve(FLAG))
+    copy_over(server, path)
+    disk = attach(server.socket("vm"), start=False)
+    disk.rings[0].reset(7)
+    disk.prepare()
+    disk.start_ring(disk.rings[0])
+    request = waiting_read(server, disk, "copied over")
+    server.rpc("ferrule_disk_accept", name="vm")
+    assert disk.finish(request) == NEW
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+def test_guests_that_reboot_in_turn_get_a_copy_over_their_image(serve, attach, path, readonly):
+    server = serve()
+    server.rpc("bdev_aio_create", name="vm", filename=str(path), readonly=readonly)
+    for name in server.rpc("bdev_split_create", base_bdev="vm", split_count=2):
+        server.rpc("vhost_create_blk_controller", ctrlr=name, dev_name=name)
+    first, second = attach(server.socket("vmp0")), attach(server.socket("vmp1"))
+    assert first.read(0, 4096) + second.read(0, 4096) == OLD + bytes(4096)
+    copy_over(server, path)
+    first.reset()
+    request = waiting_read(server, first, "another guest", "vmp0")
+    second.reset()
+    assert first.finish(request) == second.read(0, 4096) == NEW
+
+
 def test_shrinking_on_purpose_is_taken_up_by_a_resize(serve, attach, path):
     server = serve(FLAG)
     disk = attach(server.socket("vm"))
