@@ -1,9 +1,11 @@
 """Images that are truncated, replaced or deleted under the server, and who then gets what."""
 
 import contextlib
+import fcntl
 import os
 import random
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 
@@ -444,3 +446,26 @@ def test_block_device_is_known_by_its_storage_and_not_its_number(serve, attach, 
         assert health(server)["state"] == "truncated"
         server.stop()
     assert saved_state(workdir)["objects"]["bdev"]["vm"]["image"]["cut"] == MIB
+
+
+def set_loop_offset(device, offset):
+    get_status, set_status, info = 0x4C05, 0x4C04, bytearray(232)  # see linux/loop.h
+    with Path(device).open("rb") as file:
+        fcntl.ioctl(file, get_status, info)
+        struct.pack_into("Q", info, 24, offset)
+        fcntl.ioctl(file, set_status, info)
+
+
+def test_device_that_had_no_size_for_a_while_serves_again(serve, attach, path):
+    with loop_device(path) as device:
+        server = serve(f"--disk=vm={device}")
+        disk = attach(server.socket("vm"))
+        assert disk.read(0, 4096) == OLD
+        set_loop_offset(device, 4 * MIB)
+        assert health(server)["state"] == "truncated"
+        assert status(disk, Op.READ, 0, 4096) == Status.IOERR
+        assert status(disk, Op.WRITE, 0, NEW) == Status.IOERR
+        set_loop_offset(device, 0)
+        assert disk.read(0, 4096) == OLD
+        assert health(server)["state"] == "ok"
+        server.stop()

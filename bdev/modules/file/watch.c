@@ -38,10 +38,9 @@ static bool is_reported_cut(const struct file_device *file)
 	       1U << BDEV_TROUBLE_TRUNCATED;
 }
 
-static void report_cut(struct file_device *file)
+static void report_cut(struct file_device *file, uint64_t cut)
 {
 	bool was_reported = is_reported_cut(file);
-	uint64_t cut = file->watch.known.cut;
 
 	if (cut == BDEV_FILE_UNCUT)
 		bdev_trouble_clear(&file->monitor, BDEV_TROUBLE_TRUNCATED);
@@ -74,6 +73,11 @@ static void look_at_size(struct file_device *file, const struct bdev_io *write)
 
 	if (end < 0)
 		return;
+	/* A device has no size while its storage is away, which cuts nothing for good. */
+	if (file->is_block && size == 0) {
+		report_cut(file, 0);
+		return;
+	}
 	if (size < known->size && size <= cut)
 		cut = size;
 	if (!file->is_block && cut != 0 && cut != BDEV_FILE_UNCUT &&
@@ -81,7 +85,7 @@ static void look_at_size(struct file_device *file, const struct bdev_io *write)
 		cut = 0;
 	if (cut != known->cut)
 		record(file, known->size, cut);
-	report_cut(file);
+	report_cut(file, cut);
 }
 
 /* It asks no server, and for no times: that would make the next write update them. */
@@ -139,7 +143,7 @@ void file_watch_set_size(struct file_device *file, uint64_t size)
 	uint64_t cut = file->watch.known.cut;
 
 	record(file, size, size <= cut ? BDEV_FILE_UNCUT : cut);
-	report_cut(file);
+	report_cut(file, file->watch.known.cut);
 }
 
 /* ---- The path ---- */
