@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import functools
 import itertools
 import json
 import shlex
@@ -10,31 +9,10 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 from ferrule_ctl import disks, doctor, guest, qemu, rpc, text, top
-from ferrule_ctl.rpc import Client, Failure, Json
-
-
-class Run(argparse.Namespace):
-    """The arguments of one run, and its connection."""
-
-    rpc_socket: str | None = None
-    timeout = 120.0
-    json = False
-
-    def connect(self) -> Client:
-        return Client(rpc.candidates(self.rpc_socket), self.timeout)
-
-    @functools.cached_property
-    def client(self) -> Client:
-        return self.connect()
-
-    def show(self, value: Any, render: Callable[[Any], str]) -> None:
-        print(json.dumps(value, indent=2) if self.json else render(value))
-
-    def show_disks(self, names: list[str]) -> None:
-        self.show(disks.fetch(self.client, names), disks.render)
+from ferrule_ctl.command import Commands, Run, complain, number
+from ferrule_ctl.rpc import Failure, Json
 
 
 def list_disks(run: Run) -> None:
@@ -172,22 +150,7 @@ def raw_call(run: Run) -> None:
     print(json.dumps(run.client.call(run.method, **raw_params(run)), indent=2))
 
 
-def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
-    def parse(word: str) -> float:
-        try:
-            if low <= (value := kind(word)) <= high:
-                return value
-        except Failure as error:
-            raise argparse.ArgumentTypeError(text.printable(str(error))) from error
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{word!r} is not a number from {low} to {high}")
-
-    return parse
-
-
-def make_parsers() -> dict[str, argparse.ArgumentParser]:
-    """By command; "" has the top one. Completion goes by the metavars DISK, METHOD and PATH."""
+def make_parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     option: Callable[..., object]  # adds one to the command at hand
     option = common.add_argument_group("options of every command").add_argument
@@ -197,13 +160,8 @@ def make_parsers() -> dict[str, argparse.ArgumentParser]:
     option("--timeout", **seconds, help=f"for each answer ({Run.timeout:g})")
     option("--json", action="store_true", help="print JSON")
 
-    parsers = {"": argparse.ArgumentParser("ferrulectl", description=__doc__, parents=[common])}
-    commands = parsers[""].add_subparsers(metavar="COMMAND", required=True)
-
-    def command(name: str, action: Callable[[Run], None], about: str) -> Callable[..., object]:
-        parsers[name] = commands.add_parser(name, help=about, description=about, parents=[common])
-        parsers[name].set_defaults(action=action)
-        return parsers[name].add_argument
+    parser = argparse.ArgumentParser("ferrulectl", description=__doc__, parents=[common])
+    command = Commands(parser, common)
 
     def rate_options() -> None:
         option("--iops", type=number(int, 0, 1 << 31), metavar="N", help="rounded up to thousands")
@@ -266,13 +224,18 @@ def make_parsers() -> dict[str, argparse.ArgumentParser]:
     option = command("rpc", raw_call, "call any method, and print its result as JSON")
     option("method", metavar="METHOD", help="rpc_describe_methods lists them")
     option("params", nargs="*", metavar="KEY=VALUE", help="or a JSON object, or - to read one")
-    return parsers
+    return parser
+
+
+def subcommands(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:
+    groups = [one for one in parser._actions if isinstance(one, argparse._SubParsersAction)]
+    return groups[0].choices if groups else {}
 
 
 def complete(words: list[str]) -> list[str]:
     """What the last of a command line's words may become. None leaves it to file names."""
-    parsers, run = make_parsers(), Run(timeout=2.0)
-    parser, taken, waiting = parsers[""], 0, None
+    run = Run(timeout=2.0)
+    parser, taken, waiting = make_parser(), 0, None
     for word in words[:-1]:
         flags = parser._option_string_actions
         if waiting:
@@ -281,8 +244,8 @@ def complete(words: list[str]) -> list[str]:
                 waiting = None
         elif word in flags:
             waiting = flags[word] if flags[word].nargs != 0 else None
-        elif parser is parsers[""]:
-            parser = parsers.get(word, parser)
+        elif commands := subcommands(parser):
+            parser = commands.get(word, parser)
         else:
             taken += 1
     if waiting:
@@ -295,7 +258,7 @@ def complete(words: list[str]) -> list[str]:
         if words[-1].startswith("-") or not kind:
             choices = list(parser._option_string_actions)
         elif kind == "COMMAND":
-            choices = list(filter(None, parsers))
+            choices = list(subcommands(parser))
         elif kind == "DISK":
             choices = [one["ctrlr"] for one in run.client.call("vhost_get_controllers")]
         elif kind == "METHOD":
@@ -303,15 +266,11 @@ def complete(words: list[str]) -> list[str]:
     return sorted(one for one in choices if one.startswith(words[-1]) and one.isprintable())
 
 
-def complain(message: str) -> None:
-    print(f"ferrulectl: {text.printable(message)}", file=sys.stderr)
-
-
 def main() -> int:
     if sys.argv[1:2] == ["--complete"] and sys.argv[2:]:
         sys.stdout.writelines(f"{choice}\n" for choice in complete(sys.argv[2:]))
         return 0
-    run = make_parsers()[""].parse_args(namespace=Run())
+    run = make_parser().parse_args(namespace=Run())
     try:
         run.action(run)
         sys.stdout.flush()
