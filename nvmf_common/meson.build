@@ -1,5 +1,16 @@
-nvmf_common_dependencies = [core, dependency('libcrypto'), dependency('libisal')]
+nvmf_common_sources = files('address.c', 'dhchap.c', 'rdma.c', 'secret.c')
+nvmf_common_dependencies = [
+  core,
+  dependency('libcrypto'),
+  dependency('libibverbs'),
+  dependency('libisal'),
+  dependency('librdmacm'),
+]
 nvmf_common = declare_dependency(
-  link_with: static_library('nvmf_common', 'secret.c', dependencies: nvmf_common_dependencies),
+  link_with: static_library(
+    'nvmf_common',
+    nvmf_common_sources,
+    dependencies: nvmf_common_dependencies,
+  ),
   dependencies: nvmf_common_dependencies,
 )

@@ -75,3 +75,21 @@ static inline uint32_t tcp_digest(uint32_t digest, const void *bytes, size_t siz
 {
 	return ~crc32_iscsi((unsigned char *)bytes, (int)size, ~digest);
 }
+
+/* A place in a command's buffers. */
+struct tcp_cursor {
+	const struct iovec *iov;
+	size_t offset;
+};
+
+/* Takes the next contiguous piece, of at most `limit` bytes, which the buffers must still have. */
+static inline struct iovec tcp_cursor_take(struct tcp_cursor *cursor, size_t limit)
+{
+	struct iovec piece = { (char *)cursor->iov->iov_base + cursor->offset,
+			       CORE_MIN(cursor->iov->iov_len - cursor->offset, limit) };
+
+	cursor->offset += piece.iov_len;
+	if (cursor->offset == cursor->iov->iov_len)
+		*cursor = (struct tcp_cursor){ cursor->iov + 1, 0 };
+	return piece;
+}

@@ -1,6 +1,4 @@
-/* Spelling a target's address one way, and finding the routes to it. */
-#include <arpa/inet.h>
-#include <ctype.h>
+/* Checking a target's address, and finding the routes to it. */
 #include <errno.h>
 #include <netdb.h>
 #include <poll.h>
@@ -11,96 +9,28 @@
 
 #include "nvmf_initiator/fabrics.h"
 
-#define DIGITS "0123456789"
-#define IO_PORT 4420
-
-static int family_of(const struct nvme_transport_id *trid)
-{
-	if (strcasecmp(trid->adrfam, "IPv4") == 0)
-		return AF_INET;
-	return strcasecmp(trid->adrfam, "IPv6") == 0 ? AF_INET6 : AF_UNSPEC;
-}
-
-/* An address also settles `family`, which a host name leaves open. */
-static int normalize_host(const char *field, char text[NVME_TEXT_MAX], int *family)
-{
-	char host[NVME_TEXT_MAX], canonical[INET6_ADDRSTRLEN];
-	size_t length = strlen(text);
-	int bracket = length > 2 && text[0] == '[' && text[length - 1] == ']';
-	struct in6_addr binary;
-
-	snprintf(host, sizeof host, "%.*s", (int)length - 2 * bracket, text + bracket);
-
-	int found = strchr(host, ':') ? AF_INET6 : AF_INET;
-	/* An interface's name keeps its letter case. */
-	char *zone = found == AF_INET6 ? strchr(host, '%') : NULL;
-
-	if (zone)
-		*zone++ = 0;
-	if (inet_pton(found, host, &binary) == 1) {
-		if (*family != AF_UNSPEC && *family != found)
-			return core_fail(-EINVAL,
-					 "%s '%s' is not an IPv%d address; correct it or adrfam",
-					 field, text, *family == AF_INET ? 4 : 6);
-		*family = found;
-		inet_ntop(found, &binary, canonical, sizeof canonical);
-		snprintf(text, NVME_TEXT_MAX, "%s%s%.16s", canonical, zone ? "%" : "",
-			 zone ? zone : "");
-		return 0;
-	}
-	for (char *c = host; *c; c++)
-		*c = (char)tolower((unsigned char)*c);
-	/* The resolver would take "010.1" for an address, and not the one that was meant. */
-	if (bracket || !host[strspn(host, DIGITS ".")] ||
-	    host[strspn(host, "abcdefghijklmnopqrstuvwxyz-_." DIGITS)])
-		return core_fail(-EINVAL,
-				 "%s '%s' is neither an IP address nor a host name; give one, "
-				 "without a port",
-				 field, text);
-	memcpy(text, host, length + 1);
-	return 0;
-}
-
-static int normalize_port(const char *field, char *text, size_t size, unsigned lowest)
-{
-	unsigned long port = strtoul(text, NULL, 10);
-
-	if (text[strspn(text, DIGITS)] || port < lowest || port > UINT16_MAX)
-		return core_fail(-EINVAL, "%s '%s' is not a port; give a number from %u to 65535",
-				 field, text, lowest);
-	snprintf(text, size, "%.0u", (unsigned)port); /* port 0 is the same as none */
-	return 0;
-}
-
-/* Linux's target takes any text as a name, so the form is not checked. */
-static int check_nqn(const char *field, const char *nqn)
-{
-	if (!nqn[0] || strlen(nqn) > NVMF_NQN_SIZE)
-		return core_fail(-EINVAL, "%s '%s' is not an NQN; give one of 1 to %d bytes", field,
-				 nqn, NVMF_NQN_SIZE);
-	return 0;
-}
-
 int nvmf_normalize(struct nvme_options *options)
 {
 	struct nvme_transport_id *trid = &options->trid;
 	bool discovery_port = options->admin_only && strcasecmp(trid->trtype, "TCP") == 0;
-	int family = family_of(trid), rc;
+	int family = nvmf_family_of(trid->adrfam), rc;
 
 	if (trid->adrfam[0] && family == AF_UNSPEC)
 		return core_fail(-EINVAL, "adrfam '%s' is unknown; use IPv4 or IPv6", trid->adrfam);
 	if (!trid->trsvcid[0])
 		snprintf(trid->trsvcid, sizeof trid->trsvcid, "%d",
-			 discovery_port ? NVME_DISC_IP_PORT : IO_PORT);
+			 discovery_port ? NVME_DISC_IP_PORT : NVMF_IO_PORT);
 	if (!trid->subnqn[0] && options->admin_only)
 		snprintf(trid->subnqn, sizeof trid->subnqn, NVME_DISC_SUBSYS_NAME);
-	if ((rc = normalize_host("traddr", trid->traddr, &family)) < 0 ||
-	    (trid->hostaddr[0] && (rc = normalize_host("hostaddr", trid->hostaddr, &family)) < 0) ||
-	    (rc = normalize_port("trsvcid", trid->trsvcid, sizeof trid->trsvcid, 1)) < 0 ||
-	    (rc = normalize_port("hostsvcid", trid->hostsvcid, sizeof trid->hostsvcid, 0)) < 0 ||
-	    (rc = check_nqn("subnqn", trid->subnqn)) < 0 ||
+	if ((rc = nvmf_host_normalize("traddr", trid->traddr, &family)) < 0 ||
+	    (trid->hostaddr[0] &&
+	     (rc = nvmf_host_normalize("hostaddr", trid->hostaddr, &family)) < 0) ||
+	    (rc = nvmf_port_normalize("trsvcid", trid->trsvcid, sizeof trid->trsvcid, 1)) < 0 ||
+	    (rc = nvmf_port_normalize("hostsvcid", trid->hostsvcid, sizeof trid->hostsvcid, 0)) <
+		    0 ||
+	    (rc = nvmf_nqn_check("subnqn", trid->subnqn)) < 0 ||
 	    (rc = nvmf_host_identify(trid, "/etc")) < 0 ||
-	    (rc = check_nqn("hostnqn", trid->hostnqn)) < 0)
+	    (rc = nvmf_nqn_check("hostnqn", trid->hostnqn)) < 0)
 		return rc;
 	if (family != AF_UNSPEC)
 		snprintf(trid->adrfam, sizeof trid->adrfam, family == AF_INET ? "IPv4" : "IPv6");
@@ -144,7 +74,7 @@ static void *answer_question(void *arg)
 {
 	CORE_AUTO_FREE struct question *question = arg;
 	const struct nvme_transport_id *trid = &question->trid;
-	struct addrinfo *found = NULL, hints = { .ai_family = family_of(trid),
+	struct addrinfo *found = NULL, hints = { .ai_family = nvmf_family_of(trid->adrfam),
 						 .ai_socktype = SOCK_STREAM,
 						 .ai_flags = AI_NUMERICSERV };
 	struct answer answer = { .error =

@@ -1,15 +1,8 @@
 /* What the fabrics' transports share: addresses, the host's identity, Connect and properties. */
 #pragma once
 
-#include <netinet/in.h>
-
 #include "nvme/transport.h"
-
-union nvmf_address {
-	struct sockaddr any;
-	struct sockaddr_in v4;
-	struct sockaddr_in6 v6;
-};
+#include "nvmf_common/address.h"
 
 struct nvmf_route {
 	union nvmf_address target;

@@ -14,16 +14,7 @@ nvmf_initiator_sources = files(
   'tcp_send.c',
   'tcp_stream.c',
 )
-nvmf_initiator_dependencies = [
-  core,
-  nvme,
-  nvmf_common,
-  dependency('libcrypto'),
-  dependency('libibverbs'),
-  dependency('libisal'),
-  dependency('librdmacm'),
-  dependency('uuid'),
-]
+nvmf_initiator_dependencies = [core, nvme, nvmf_common, dependency('uuid')]
 nvmf_initiator = declare_dependency(
   link_with: static_library(
     'nvmf_initiator',

@@ -15,20 +15,6 @@
 #define REJECT_NO_SERVICE 8
 #define REJECT_BY_TARGET 28
 
-/* The private data of a connection request. An acceptance or a rejection starts like it. */
-struct request {
-	uint16_t format;
-	union {
-		uint16_t queue_id;
-		uint16_t rejection;
-	};
-	uint16_t receive_entries;
-	uint16_t send_entries; /* less one */
-	uint16_t cntlid;
-	uint8_t reserved[22];
-};
-
-_Static_assert(sizeof(struct request) == 32, "a wire format");
 _Static_assert(NVMF_RDMA_MAX_TRANSFER >= NVME_FABRICS_MAX_TRANSFER, "it may join any path");
 
 static int explain_rejection(const char *name, const struct rdma_cm_event *event)
@@ -46,7 +32,7 @@ static int explain_rejection(const char *name, const struct rdma_cm_event *event
 		"invalid controller id",
 	};
 	const struct rdma_conn_param *reply = &event->param.conn;
-	struct request data = { 0 };
+	struct nvmf_rdma_greeting data = { 0 };
 
 	if ((event->status == REJECT_BY_TARGET || event->status < 0) && reply->private_data)
 		memcpy(&data, reply->private_data, CORE_MIN(reply->private_data_len, sizeof data));
@@ -210,7 +196,7 @@ static int choose_device(struct nvmf_rdma_queue *queue)
 static int handshake(struct nvmf_rdma_queue *queue, uint64_t deadline_ns)
 {
 	struct nvmf_rdma_link *link = nvmf_rdma_link(queue->base.link);
-	struct request request = {
+	struct nvmf_rdma_greeting request = {
 		.queue_id = queue->base.id,
 		.receive_entries = queue->base.depth + 1,
 		.send_entries = queue->base.depth,

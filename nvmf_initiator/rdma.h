@@ -9,8 +9,7 @@
  */
 #pragma once
 
-#include <rdma/rdma_cma.h>
-
+#include "nvmf_common/rdma.h"
 #include "nvmf_initiator/fabrics.h"
 
 #define NVMF_RDMA_STAGING_UNIT (16 * CORE_KIB)

@@ -4,9 +4,6 @@
 
 #include "nvmf_initiator/rdma.h"
 
-#define SGL_IN_CAPSULE 0x01
-#define SGL_KEYED 0x40
-#define SGL_KEYED_INVALIDATE 0x4f /* the answer is to close the window */
 #define POLL_BATCH 64
 /*
  * Soft-RoCE passes on the kernel's flag for an invalidation, whose bit the library has given to
@@ -89,7 +86,7 @@ static inline void slot_send(struct nvmf_rdma_queue *queue, struct nvmf_rdma_slo
 static inline void slot_send_in_capsule(struct nvmf_rdma_queue *queue, struct nvmf_rdma_slot *slot,
 					unsigned pieces, uint32_t length)
 {
-	slot->sqe.sgl = (struct nvme_sgl){ .length = length, .type = SGL_IN_CAPSULE };
+	slot->sqe.sgl = (struct nvme_sgl){ .length = length, .type = NVMF_RDMA_SGL_IN_CAPSULE };
 	slot_send(queue, slot, pieces, length);
 }
 
@@ -106,7 +103,7 @@ static inline void slot_send_keyed(struct nvmf_rdma_queue *queue, struct nvmf_rd
 		/* The library reads the window's old key from it, when the batch is posted. */
 		slot->window->rkey = slot->key;
 		key = slot->key = ibv_inc_rkey(slot->key);
-		type = SGL_KEYED_INVALIDATE;
+		type = NVMF_RDMA_SGL_KEYED_INVALIDATE;
 		slot->window_open = true;
 		work->bind_mw.mw = slot->window;
 		work->bind_mw.rkey = slot->key;
@@ -116,7 +113,7 @@ static inline void slot_send_keyed(struct nvmf_rdma_queue *queue, struct nvmf_rd
 							 : IBV_ACCESS_REMOTE_WRITE };
 	} else {
 		key = mr->rkey;
-		type = SGL_KEYED;
+		type = NVMF_RDMA_SGL_KEYED;
 	}
 	slot->sqe.prp[0] = address;
 	slot->sqe.prp[1] = length | key << 24 | type << 56;
@@ -223,7 +220,7 @@ int nvmf_rdma_submit(struct nvme_queue *base, const struct nvme_command *command
 	slot->sqe = command->sqe;
 	slot->sqe.flags = NVME_SQE_SGL;
 	if (CORE_UNLIKELY(command->iov_count == 0)) {
-		slot->sqe.sgl = (struct nvme_sgl){ .type = SGL_KEYED };
+		slot->sqe.sgl = (struct nvme_sgl){ .type = NVMF_RDMA_SGL_KEYED };
 		slot_send(queue, slot, 1, 0);
 		return 0;
 	}

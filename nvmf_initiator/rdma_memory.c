@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 
 #include "nvmf_initiator/rdma.h"
 
@@ -20,19 +19,7 @@ struct nvmf_rdma_mapping {
 
 int nvmf_rdma_fail(const struct nvmf_rdma_link *link, const char *what)
 {
-	int cause = errno ?: EIO;
-	char remedy[160] = "see the kernel's log";
-	struct rlimit limit;
-
-	if ((cause == ENOMEM || cause == EPERM) && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
-	    limit.rlim_cur != RLIM_INFINITY)
-		snprintf(remedy, sizeof remedy,
-			 "raise the memlock limit of %lu KiB, with `ulimit -l unlimited` or "
-			 "systemd's LimitMEMLOCK=infinity",
-			 (unsigned long)(limit.rlim_cur / CORE_KIB));
-	errno = cause;
-	return core_fail(-cause, "%s: the RDMA device cannot %s: %m; %s", link->fabric.base.name,
-			 what, remedy);
+	return nvmf_rdma_explain(link->fabric.base.name, what);
 }
 
 int nvmf_rdma_register(struct nvmf_rdma_link *link, void *address, size_t size, int access,
@@ -146,20 +133,6 @@ static bool has_windows(const struct nvmf_rdma_link *link)
 	return window && ibv_dealloc_mw(window) == 0;
 }
 
-static int numa_node_of(const struct ibv_device *device)
-{
-	char path[IBV_SYSFS_PATH_MAX + 32], text[16];
-
-	snprintf(path, sizeof path, "%s/device/numa_node", device->ibdev_path);
-
-	FILE *file = fopen(path, "re");
-	int node = file && fgets(text, sizeof text, file) ? (int)strtol(text, NULL, 10) : -1;
-
-	if (file)
-		fclose(file);
-	return node;
-}
-
 int nvmf_rdma_use_device(struct nvmf_rdma_link *link, struct ibv_context *device)
 {
 	CORE_LOCK_SCOPE(&link->lock);
@@ -171,7 +144,7 @@ int nvmf_rdma_use_device(struct nvmf_rdma_link *link, struct ibv_context *device
 		    !(link->devices = rdma_get_devices(NULL)) || !(link->pd = ibv_alloc_pd(device)))
 			return nvmf_rdma_fail(link, "make a protection domain");
 		link->windows = has_windows(link);
-		link->fabric.base.numa_node = numa_node_of(device->device);
+		link->fabric.base.numa_node = nvmf_rdma_numa_node(device->device);
 		core_log(CORE_LOG_NOTICE, "%s: using RDMA device %s%s", link->fabric.base.name,
 			 ibv_get_device_name(device->device),
 			 link->windows ? "" : ", which has no memory windows: all data is copied");

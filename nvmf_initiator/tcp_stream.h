@@ -13,12 +13,6 @@
 #define TCP_OUTPUT_SIZE (128 * CORE_KIB)
 #define TCP_VECTORS 512 /* in one system call */
 
-/* A place in a command's buffers. */
-struct tcp_cursor {
-	const struct iovec *iov;
-	size_t offset;
-};
-
 struct tcp_slot {
 	struct nvme_sqe sqe;
 	struct tcp_cursor cursor;
@@ -74,18 +68,6 @@ struct tcp_stream {
 	uint8_t input[TCP_INPUT_SIZE];
 	struct tcp_slot slots[];
 };
-
-/* Takes the next contiguous piece, of at most `limit` bytes, which the buffers must still have. */
-static inline struct iovec tcp_cursor_take(struct tcp_cursor *cursor, size_t limit)
-{
-	struct iovec piece = { (char *)cursor->iov->iov_base + cursor->offset,
-			       CORE_MIN(cursor->iov->iov_len - cursor->offset, limit) };
-
-	cursor->offset += piece.iov_len;
-	if (cursor->offset == cursor->iov->iov_len)
-		*cursor = (struct tcp_cursor){ cursor->iov + 1, 0 };
-	return piece;
-}
 
 static inline unsigned tcp_stream_digest_size(const struct tcp_stream *stream, uint8_t which)
 {
