@@ -99,6 +99,8 @@ uint64_t bdev_repay(struct bdev_channel *channel);
  */
 struct bdev *bdev_find(const char *name);
 struct bdev *bdev_get(struct bdev *bdev);
+/* Returns a reference to the bdev under a layer, or NULL. */
+struct bdev *bdev_get_base(struct bdev *layer);
 /* Accepts NULL. */
 void bdev_put(struct bdev *bdev);
 /* For CORE_CLEANUP. */
@@ -225,6 +227,21 @@ void bdev_expect_late_blocks(struct bdev *bdev, uint64_t since_ns);
  */
 int bdev_map(struct bdev *bdev, struct core_dma_region *region);
 void bdev_unmap(struct bdev *bdev, struct core_dma_region *region);
+
+/* A range whose sectors are all alike. Data, and changed, are always safe answers. */
+struct bdev_extent {
+	uint64_t length;
+	bool hole;    /* it takes no space */
+	bool zero;    /* it reads as zeroes */
+	bool changed; /* it may differ from the snapshot that was asked about */
+};
+
+/*
+ * Describes one sector or more from the start of a range, as of every write completed so far. The
+ * next extent may be of the same kind. With `since`, a snapshot's name, it sets `changed` alone.
+ */
+int bdev_get_extent(struct bdev *bdev, const char *since, uint64_t offset, uint64_t length,
+		    struct bdev_extent *extent);
 
 /* ---- Statistics ---- */
 

@@ -91,7 +91,8 @@ struct bdev {
 	pthread_mutex_t control_lock;
 	LIST_HEAD(, bdev_mapping) mappings;
 	bool destroyed;
-	uint64_t fence_start_ns; /* the latest given to bdev_expect_late_blocks(), or 0 */
+	pthread_rwlock_t device_lock; /* see bdev_borrow_device() */
+	uint64_t fence_start_ns;      /* the latest given to bdev_expect_late_blocks(), or 0 */
 
 	/* Never held for long, so that statistics do not wait for storage. Writers hold both. */
 	pthread_mutex_t channels_lock;
@@ -263,6 +264,10 @@ void bdev_counters_merge(struct bdev_counters *into, const struct bdev_counters 
 
 /* Returns a reference to the bdev under all its layers, which may be itself. */
 struct bdev *bdev_get_bottom(struct bdev *bdev);
+
+/* Keeps the device from being destroyed, without the control lock. -ENODEV once it is deleted. */
+int bdev_borrow_device(struct bdev *bdev);
+void bdev_return_device(struct bdev *bdev);
 
 /* For these the caller holds the control lock. */
 

@@ -1,5 +1,7 @@
 bdev_sources = files(
+  'blocking.c',
   'channel.c',
+  'extent.c',
   'gate.c',
   'handle.c',
   'health.c',
@@ -10,6 +12,7 @@ bdev_sources = files(
   'registry.c',
   'reopen.c',
   'reshape.c',
+  'snapshot.c',
   'stack.c',
   'stats.c',
   'throttle.c',

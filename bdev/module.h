@@ -8,6 +8,7 @@
 
 #include "bdev/bdev.h"
 #include "bdev/reopen.h"
+#include "bdev/snapshot.h"
 
 /* What the device can take in one request. Zero means no limit. */
 struct bdev_limits {
@@ -93,6 +94,13 @@ struct bdev_module {
 	 * of the layer's, beside any call but `destroy` and itself. See bdev_check_health().
 	 */
 	void (*check)(void *device);
+	/*
+	 * Optional, and likewise on any control thread: see bdev_get_extent(). `extent` starts as
+	 * the whole range of changed data, and the layer cuts the answer to whole sectors of that.
+	 */
+	int (*get_extent)(void *device, const char *since, uint64_t offset,
+			  struct bdev_extent *extent);
+	const struct bdev_snapshot_ops *snapshots; /* optional */
 
 	/* On control threads, never two at once for one bdev. All but `destroy` are optional. */
 

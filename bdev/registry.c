@@ -165,6 +165,7 @@ static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
 	bdev->references = 1;
 	pthread_mutex_init(&bdev->control_lock, NULL);
 	pthread_mutex_init(&bdev->channels_lock, NULL);
+	pthread_rwlock_init(&bdev->device_lock, NULL);
 	bdev_range_lock_init(&bdev->range_lock);
 
 	*info = definition->info;
@@ -374,6 +375,20 @@ int bdev_control(const char *name, const struct bdev_module *module,
 	return rc;
 }
 
+int bdev_borrow_device(struct bdev *bdev)
+{
+	pthread_rwlock_rdlock(&bdev->device_lock);
+	if (!bdev->deleted)
+		return 0;
+	bdev_return_device(bdev);
+	return core_fail(-ENODEV, "bdev %s has been deleted", bdev->name);
+}
+
+void bdev_return_device(struct bdev *bdev)
+{
+	pthread_rwlock_unlock(&bdev->device_lock);
+}
+
 /* Deleting a bdev waits for requests, which any layer above or below it might be holding. */
 static void begin_delete(struct bdev *bdev)
 {
@@ -391,6 +406,14 @@ static struct bdev *bottom_locked(struct bdev *bdev)
 	while ((base = bdev->base))
 		bdev = base;
 	return bdev;
+}
+
+struct bdev *bdev_get_base(struct bdev *layer)
+{
+	CORE_LOCK_SCOPE(&lock);
+	struct bdev *base = layer->base;
+
+	return base ? bdev_get(base) : NULL;
 }
 
 struct bdev *bdev_get_bottom(struct bdev *bdev)
@@ -434,6 +457,8 @@ static void delete_bdev(struct bdev *bdev)
 	while (!LIST_EMPTY(&bdev->mappings))
 		bdev_unmap_locked(bdev, LIST_FIRST(&bdev->mappings)->region);
 	bdev_monitor_detach(bdev);
+	pthread_rwlock_wrlock(&bdev->device_lock); /* waits for its borrowers */
+	pthread_rwlock_unlock(&bdev->device_lock);
 	bdev->module->destroy(bdev->device);
 
 	pthread_mutex_lock(&lock);

@@ -196,6 +196,14 @@ void stack_unmap(void *device, struct core_dma_region *region)
 	bdev_handle_unmap(((struct stack_device *)device)->base, region);
 }
 
+int stack_get_extent(void *device, const char *since, uint64_t offset, struct bdev_extent *extent)
+{
+	const struct stack_device *stack = device;
+	CORE_CLEANUP(bdev_put_at) struct bdev *base = bdev_handle_get_bdev(stack->base);
+
+	return bdev_get_extent(base, since, stack->offset + offset, extent->length, extent);
+}
+
 static int check_base(const struct bdev *layer, const struct bdev *base)
 {
 	if (base->info.block_size != layer->info.block_size ||

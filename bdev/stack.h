@@ -64,6 +64,7 @@ struct stack_channel {
 		.destroy = stack_destroy,                        \
 		.relay_danger = stack_relay_danger,              \
 		.hurry = stack_hurry,                            \
+		.get_extent = stack_get_extent,                  \
 	}
 
 /* Publishes a layer. Takes over `device`, from calloc(), which may be NULL. */
@@ -78,6 +79,7 @@ int stack_set_base(struct bdev *layer, struct bdev *base, uint64_t timeout_ns);
 void stack_release(struct stack_device *device);
 int stack_map(void *device, struct core_dma_region *region);
 void stack_unmap(void *device, struct core_dma_region *region);
+int stack_get_extent(void *device, const char *since, uint64_t offset, struct bdev_extent *extent);
 void stack_begin_delete(void *device);
 void stack_destroy(void *device);
 

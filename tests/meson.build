@@ -11,7 +11,11 @@ suites = {
   'bdev': [[bdev], 'bdev', ['bdev_layer', 'bdev_rate', 'bdev_support']],
   'sectors': [[bdev], 'bdev', ['bdev_sectors', 'bdev_support']],
   'backends': [[bdev], 'bdev', ['bdev_stack', 'bdev_support', 'host_pages']],
-  'file': [[bdev], 'bdev', ['bdev_file', 'bdev_file_systems', 'bdev_health', 'bdev_support', 'image']],
+  'file': [
+    [bdev],
+    'bdev',
+    ['bdev_extents', 'bdev_file', 'bdev_file_systems', 'bdev_health', 'bdev_support', 'image'],
+  ],
   'nvme': [
     [bdev],
     'nvme',

@@ -114,6 +114,7 @@ struct file_engine {
 		.submit = file_channel_submit,       \
 		.commit = file_channel_commit,       \
 		.check = file_check,                 \
+		.get_extent = file_get_extent,       \
 		.open_channel = file_channel_open,   \
 		.close_channel = file_channel_close, \
 		.destroy = file_destroy,             \
@@ -124,6 +125,7 @@ extern const struct file_engine file_aio_engine, file_uring_engine;
 int file_create(const struct file_engine *engine, const struct bdev_file_options *options);
 void file_destroy(void *device);
 void file_check(void *device);
+int file_get_extent(void *device, const char *since, uint64_t offset, struct bdev_extent *extent);
 
 /* Tells the monitor of the file system's free space, and whether it is full. */
 void file_check_space(struct file_device *file);
@@ -147,6 +149,8 @@ void file_watch_check(struct file_device *file);
 /* On a worker: performs a request, unless it reaches what was cut off. */
 int file_watch_perform(struct file_device *file, const struct bdev_io *io,
 		       int (*perform)(struct file_device *file, const struct bdev_io *io));
+/* Looks afresh, and returns how much of what is served has never been cut off. */
+uint64_t file_watch_intact_size(struct file_device *file);
 /* Before and after a resize. The first refuses a size that takes in what was cut off. */
 int file_watch_check_size(struct file_device *file, uint64_t size);
 void file_watch_set_size(struct file_device *file, uint64_t size);

@@ -126,6 +126,12 @@ int file_watch_perform(struct file_device *file, const struct bdev_io *io,
 	return is_cut_off(file, io) ? -EIO : status;
 }
 
+uint64_t file_watch_intact_size(struct file_device *file)
+{
+	look_at_size(file, NULL);
+	return CORE_MIN(load(&file->watch.known.size), load(&file->watch.known.cut));
+}
+
 int file_watch_check_size(struct file_device *file, uint64_t size)
 {
 	look_at_size(file, NULL);

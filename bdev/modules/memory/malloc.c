@@ -1,5 +1,6 @@
 /* The RAM disk. Its memory is taken as it is written, and given back when it is discarded. */
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -120,6 +121,31 @@ static void malloc_commit(void *opened)
 	core_now_refresh(); /* so that the requests' latency includes the copies */
 }
 
+/* A page that is neither present nor swapped out was never written, or was discarded. */
+static bool is_hole(uint64_t page_map_entry)
+{
+	return page_map_entry >> 62 == 0;
+}
+
+static int malloc_get_extent(void *device, const char *since, uint64_t offset,
+			     struct bdev_extent *extent)
+{
+	const struct ram_disk *disk = device;
+	uint64_t page = core_page_size(), address = (uintptr_t)disk->memory->addr + offset;
+	uint64_t pages[2048];
+	CORE_AUTO_CLOSE int map = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+	ssize_t got = pread(map, pages, sizeof pages, (off_t)(address / page * sizeof *pages));
+	size_t alike = 1;
+
+	if (got <= 0)
+		return 0;
+	while (alike < got / sizeof *pages && is_hole(pages[alike]) == is_hole(pages[0]))
+		alike++;
+	extent->length = alike * page - offset % page;
+	extent->hole = extent->zero = is_hole(pages[0]);
+	return 0;
+}
+
 static int malloc_open_channel(void *device, struct core_reactor *reactor, void **opened)
 {
 	struct ram_channel *channel = *opened = core_alloc_lines(sizeof *channel);
@@ -149,6 +175,7 @@ static const struct bdev_module malloc_module = {
 	.product = "Malloc disk",
 	.submit = malloc_submit,
 	.commit = malloc_commit,
+	.get_extent = malloc_get_extent,
 	.open_channel = malloc_open_channel,
 	.close_channel = malloc_close_channel,
 	.destroy = malloc_destroy,
