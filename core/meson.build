@@ -5,6 +5,7 @@ core_sources = files(
   'dma_domain.c',
   'error.c',
   'histogram.c',
+  'library.c',
   'loan.c',
   'log.c',
   'message.c',
