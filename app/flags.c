@@ -19,6 +19,7 @@ static const char usage[] =
 	"\n"
 	"      --disk NAME=SOURCE  serve SOURCE on the socket DIR/NAME, and print QEMU's "
 	"arguments\n"
+	"      --export DISK=URL   also serve DISK at URL[,OPTION...]\n"
 	"      --qemu-version X.Y  the QEMU that these are for (default: the installed one)\n"
 	"  -c, --config FILE       run the calls of a JSON config (also --json)\n"
 	"      --state-file PATH   keep changes there, and restore them at start in place of -c\n"
@@ -58,6 +59,19 @@ static int add_disk(const char *text)
 	server_options.disks[server_options.disk_count] = text;
 	return vhost_disk_parse(text, &server_options.disk_names[server_options.disk_count++],
 				&text);
+}
+
+static int add_export(const char *text)
+{
+	size_t name_length = strcspn(text, "=/");
+
+	if (server_options.export_count == CORE_ARRAY_SIZE(server_options.exports))
+		return core_fail(-E2BIG, "--export is given over %zu times; use a config",
+				 server_options.export_count);
+	if (!name_length || text[name_length] != '=')
+		return core_fail(-EINVAL, "--export %s: it names no disk; write DISK=URL", text);
+	server_options.exports[server_options.export_count++] = text;
+	return 0;
 }
 
 static int print_help(const char *value)
@@ -103,6 +117,7 @@ static int block_drive(const char *address)
 
 static const struct flag flags[] = {
 	{ "disk", 0, TAKE(required, add_disk) },
+	{ "export", 0, TAKE(required, add_export) },
 	{ "qemu-version", 0, TAKE(required, qemu_set_version) },
 	{ "config", 'c', TEXT(config) },
 	{ "json", 0, TEXT(config) },

@@ -25,6 +25,8 @@ extern struct server_options {
 	const char *disks[VHOST_MAX_CONTROLLERS]; /* each NAME=SOURCE */
 	char *disk_names[VHOST_MAX_CONTROLLERS];
 	size_t disk_count;
+	const char *exports[VHOST_MAX_CONTROLLERS]; /* each DISK=URL */
+	size_t export_count;
 } server_options;
 
 /* Returns 1 if there is nothing left to do. */

@@ -112,7 +112,7 @@ static int listen_rpc(char **moved_to)
 	return rc;
 }
 
-static int add_disk_flags(void)
+static int add_flags(void)
 {
 	char place[128];
 	int rc = 0;
@@ -123,6 +123,16 @@ static int add_disk_flags(void)
 		snprintf(place, sizeof(place), "--disk %.64s", options->disk_names[i]);
 		control_set_string(params, "disk", options->disks[i]);
 		rc = control_load_call("ferrule_disk_add", params, CONTROL_FROM_FLAG, place);
+	}
+	for (size_t i = 0; i < options->export_count && rc == 0; i++) {
+		CONTROL_AUTO_PUT json_object *params = control_new_object();
+		const char *text = options->exports[i];
+		int length = (int)strcspn(text, "=");
+
+		snprintf(place, sizeof(place), "--export %.*s", CORE_MIN(length, 64), text);
+		control_set(params, "disk", control_new_text("%.*s", length, text));
+		control_set_string(params, "url", text + length + 1);
+		rc = control_load_call("ferrule_export_add", params, CONTROL_FROM_FLAG, place);
 	}
 	return rc < 0 ? core_fail(rc, "%s: %s", place, core_error()) : 0;
 }
@@ -155,7 +165,7 @@ static int load(void)
 	if (exists < 0)
 		return exists;
 	if (exists) {
-		int rc = control_state_load(options->state_file, add_disk_flags);
+		int rc = control_state_load(options->state_file, add_flags);
 
 		if (rc == 0)
 			core_log(CORE_LOG_NOTICE, "restoring the state file %s%s%s",
@@ -166,8 +176,7 @@ static int load(void)
 	}
 	if (options->ignore_errors)
 		control_config_ignore_errors();
-	return options->config ? control_config_load(options->config, add_disk_flags)
-			       : add_disk_flags();
+	return options->config ? control_config_load(options->config, add_flags) : add_flags();
 }
 
 static int make_disks(void)
@@ -177,6 +186,24 @@ static int make_disks(void)
 	if (rc == 0 && options->wait_for_rpc)
 		rc = control_load_start_options() ?: wait_for_init();
 	return rc ?: control_load_start();
+}
+
+/* QEMU gets arguments only for the disks that have sockets. */
+static void drop_disks_without_socket(void)
+{
+	CONTROL_LOCK_SCOPE();
+	size_t count = 0;
+
+	for (size_t i = 0; i < options->disk_count; i++) {
+		char *name = options->disk_names[i];
+
+		options->disk_names[i] = NULL;
+		if (control_object_find(NULL, VHOST_NOUN, name))
+			options->disk_names[count++] = name;
+		else
+			free(name);
+	}
+	options->disk_count = count;
 }
 
 /* Not through `stdout`: exit() would wait for that stream, if nobody reads it. */
@@ -208,6 +235,7 @@ static int start_serving(void)
 	    (options->metrics && (rc = control_metrics_start()) < 0))
 		return rc;
 	control_set_starting(false);
+	drop_disks_without_socket();
 
 	if (moved_to)
 		core_log(CORE_LOG_NOTICE, "%s is taken, so this server's RPC socket is %s",

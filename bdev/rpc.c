@@ -81,6 +81,19 @@ int bdev_rpc_find(const char *name, struct bdev **bdev)
 				 name);
 }
 
+struct bdev *bdev_rpc_find_need(const struct control_step *step)
+{
+	struct bdev *bdev = step->need ? bdev_find(step->need) : NULL;
+	struct bdev_info info = { 0 };
+
+	if (bdev)
+		bdev_get_info(bdev, &info);
+	if (info.serial == step->serial)
+		return bdev;
+	bdev_put(bdev);
+	return NULL;
+}
+
 const struct bdev_kind *bdev_rpc_get_kind(const char *name, json_object **params)
 {
 	CONTROL_LOCK_SCOPE();
@@ -149,6 +162,7 @@ static void stop(void)
 const struct control_module bdev_control_module = {
 	.methods = CONTROL_TABLES(bdev_report_methods, bdev_qos_methods, bdev_stats_methods,
 				  bdev_health_methods),
+	.subsystem = "bdev",
 	.metrics = bdev_metrics,
 	.put_metrics = bdev_put_metrics,
 	.start = start,

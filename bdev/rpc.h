@@ -48,6 +48,8 @@ int bdev_rpc_set(struct control_call *call);
 void bdev_rpc_get_uuid(json_object *params, uuid_t uuid);
 /* As bdev_find(), but it explains a failure. */
 int bdev_rpc_find(const char *name, struct bdev **bdev);
+/* Returns a reference to the bdev that a step needs, or NULL if it has none or that has gone. */
+struct bdev *bdev_rpc_find_need(const struct control_step *step);
 /* Returns the kind of the bdev's object, or NULL. `params`, unless NULL, gets a copy of its own. */
 const struct bdev_kind *bdev_rpc_get_kind(const char *name, json_object **params);
 /* Whether a layer is stacked on this bdev. */

@@ -51,7 +51,7 @@ void control_init_end(bool succeeded);
 
 /* Creates the bdev `name` from "SOURCE[,OPTION...]". */
 int control_source_create(const char *name, const char *text);
-/* Describes the sources and their options, for --help. */
+/* Describes the sources, the URLs of exports and their options, for --help. */
 void control_source_print_help(FILE *out);
 
 /* ---- The state file ---- */

@@ -11,15 +11,15 @@ static const char *const empty_subsystems[] = { "scheduler", "sock", "iobuf", "v
 static int get_subsystems(struct control_call *call)
 {
 	call->result = control_new_array();
-	for (size_t i = 0; control_subsystems[i]; i++) {
+	for (size_t i = 0; control_subsystem_at(i); i++) {
 		json_object *item = control_append_object(call->result);
 
-		control_set_string(item, "subsystem", control_subsystems[i]);
+		control_set_string(item, "subsystem", control_subsystem_at(i));
 
 		json_object *depends_on = control_set_array(item, "depends_on");
 
 		if (i > 0)
-			control_append_string(depends_on, control_subsystems[i - 1]);
+			control_append_string(depends_on, control_subsystem_at(i - 1));
 	}
 	return 0;
 }
@@ -31,17 +31,19 @@ static int get_config(struct control_call *call)
 	if (strcasecmp(name, "vhost") == 0)
 		name = "vhost_blk";
 
-	int index = control_choice_index(control_subsystems, name);
+	const char *subsystem;
 
-	if (index < 0 && control_choice_index(empty_subsystems, name) < 0)
+	for (size_t i = 0; (subsystem = control_subsystem_at(i)); i++)
+		if (strcasecmp(subsystem, name) == 0)
+			break;
+	if (!subsystem && control_choice_index(empty_subsystems, name) < 0)
 		return core_fail(
 			-ENOENT,
 			"there is no subsystem named %.64s; framework_get_subsystems lists them",
 			name);
 
 	CONTROL_LOCK_SCOPE();
-	call->result =
-		control_print_calls(index < 0 ? name : control_subsystems[index], NULL, true);
+	call->result = control_print_calls(subsystem ?: name, NULL, true);
 	return 0;
 }
 
@@ -111,7 +113,7 @@ const struct control_method control_framework_methods[] = {
 		.params_code = CONTROL_INVALID_PARAMS,
 		.failure_code = CONTROL_INVALID_PARAMS,
 		.params = CONTROL_PARAMS(
-			CONTROL_PARAM("name", STRING, REQUIRED, "keyring, bdev or vhost_blk"),
+			CONTROL_PARAM("name", STRING, REQUIRED, "as framework_get_subsystems lists it"),
 			CONTROL_PARAM("with_batches", BOOL, IGNORED, "calls are listed one by one")),
 	}, {
 		.name = "framework_start_init",

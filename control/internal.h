@@ -13,7 +13,7 @@
 
 extern const struct control_module control_runtime_module;
 extern const struct control_method control_framework_methods[], control_keyring_methods[],
-	control_state_methods[];
+	control_state_methods[], control_export_methods[];
 
 /* Each counts through all that there are, and returns NULL past the end. */
 const struct control_module *control_module_at(size_t index);
@@ -121,7 +121,13 @@ json_object *control_print_calls(const char *subsystem, const struct control_cal
 void control_print_state(json_object *root, const struct control_call *call);
 /* Returns the saved calls that are not in effect, each with its error. */
 json_object *control_print_unrestored(void);
-extern const char *const control_subsystems[];
+/* Counts through the subsystems in their order, and returns NULL past the end. It needs no lock. */
+const char *control_subsystem_at(size_t index);
+
+/* ---- source.c ---- */
+
+/* As control_source_parse(), for an export of `bdev`. */
+int control_url_parse(struct control_source *url, const char *bdev, const char *text);
 
 /* ---- state.c ---- */
 

@@ -1,6 +1,7 @@
 control_sources = files(
   'claim.c',
   'config.c',
+  'export.c',
   'framework_methods.c',
   'json.c',
   'json_parse.c',

@@ -16,6 +16,8 @@ struct control_module {
 	/* Each list ends with an empty entry. All fields are optional. */
 	const struct control_method *const *methods; /* tables; creators name the module's kinds */
 	const struct control_scheme *schemes;
+	const struct control_scheme *export_schemes;
+	const char *subsystem; /* one of its own, for its kinds to be printed in */
 	const struct control_metric *metrics;
 	void (*put_metrics)(struct control_page *page);
 	int (*start)(void);
@@ -144,6 +146,7 @@ struct control_kind {
 	const char *need;      /* the parameter that names the bdev that it needs */
 	enum control_role role;
 	bool stop_may_fail; /* so it is stopped before its removal is saved */
+	bool names_disk;    /* an export whose name stands for its bdev, as a vhost socket's does */
 
 	/* Optional, on a thread of their own, one at a time for an object. They may block. */
 	int (*start)(const struct control_step *step);
@@ -159,7 +162,10 @@ struct control_kind {
 	void (*print)(const struct control_object *object, json_object *calls);
 	/* May change the "source", "state" and "cause" of a report on the object. */
 	void (*report)(const struct control_object *object, json_object *report);
-	/* Removes the object of a source, with whatever else that added. */
+	/* For an export at URLs: fills the report's array "urls", and may set "clients" and more.
+	 */
+	void (*report_export)(const struct control_object *object, json_object *report);
+	/* Removes the object of a source or a URL, with whatever else that added. */
 	int (*remove)(struct control_call *call, struct control_object *object);
 };
 
@@ -265,6 +271,8 @@ struct control_object *control_user_find(const char *bdev, unsigned roles,
 int control_need_replace(struct control_call *call, struct control_object *user, const char *bdev);
 /* Sets the "state", "cause" and "source" of the storage that an export needs. */
 void control_need_report(const struct control_object *user, json_object *report);
+/* Likewise for the bdev that has the object's name. */
+void control_storage_report(const struct control_object *provider, json_object *report);
 /* What tells the bdev from a substitute, or NULL if only its object does. */
 const char *control_identity_get(const struct control_object *provider, const char *bdev);
 
@@ -285,12 +293,12 @@ int control_identity_admit(const char *bdev, const char *identity, const char *a
 /* Gives the path of a key's file. A key that was removed still serves what is being restored. */
 int control_key_find(const char *name, bool withdrawn_too, char path[CONTROL_NAME_MAX + 1]);
 
-/* ---- Sources: SOURCE[,OPTION...], as --disk takes it ---- */
+/* ---- Sources: SOURCE[,OPTION...], as --disk takes it; and likewise an export's URL ---- */
 
 struct control_scheme {
-	const char *prefix; /* "" for what has no other's */
-	const char *form;   /* for --help */
-	const struct control_param *options;
+	const char *prefix;		     /* "" for what has no other's */
+	const char *form;		     /* for --help */
+	const struct control_param *options; /* BOOL, STRING, CHOICE, or STRINGS to repeat one */
 	int (*plan)(struct control_call *call, const struct control_source *source);
 	const char *variant; /* for schemes that share `plan` */
 };
@@ -312,6 +320,20 @@ int control_source_parse(struct control_source *source, const char *name, const 
 void control_source_release(struct control_source *source);
 /* Reads a number of bytes, such as 4096, 4k, 1G, 1.5GB or 2TiB. Every unit is a power of 1024. */
 int control_parse_size(const char *text, uint64_t *bytes);
+
+/* ---- Exports at URLs: under the lock ---- */
+
+/*
+ * The plan of an export scheme finds the bdev's name in `params` as "name", and has no options but
+ * its own. Among the objects that it adds, one is the export: its kind has a `need`, the role
+ * CONTROL_EXPORTS and `report_export`.
+ */
+
+/* The fact of a bdev's object that makes it a disk although it has no socket: "ro" or "rw". */
+#define CONTROL_FACT_DISK "disk"
+
+/* Removes the bdev's exports at URLs, and returns how many. -EBUSY if one has a client. */
+int control_exports_remove(struct control_call *call, const char *bdev);
 
 /* ---- Metrics ---- */
 

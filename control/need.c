@@ -311,10 +311,38 @@ static void report_waiting(json_object *report, const char *format, const char *
 	control_set_string(report, "cause", cause);
 }
 
-/* The state and cause are those of the lowest object that is in trouble. */
+static void report_stack(const struct control_object *user, json_object *report, unsigned depth);
+
+/* The state and cause are those of the lowest object in trouble. Returns whether that is lower. */
+static bool report_provider(const struct control_object *provider, const char *bdev,
+			    json_object *report, unsigned depth)
+{
+	char source[CONTROL_CAUSE_MAX];
+
+	if (provider->kind->need)
+		report_stack(provider, report, depth + 1);
+
+	const char *lower = control_get_string(report, "source");
+
+	snprintf(source, sizeof(source), "%s%s%s", provider->kind->type, lower ? " on " : "",
+		 lower ?: "");
+	control_set_string(report, "source", source);
+	if (control_get_string(report, "cause"))
+		return true;
+	control_set_string(report, "state", control_state_name(provider->state));
+	control_set_string(report, "cause",
+			   provider->state != CONTROL_UP && provider->error ? provider->cause
+									    : NULL);
+	if (provider->state == CONTROL_UP && !control_find_bdev(bdev, source))
+		report_waiting(report, "bdev %s is not there", bdev);
+	if (provider->kind->report)
+		provider->kind->report(provider, report);
+	return false;
+}
+
 static void report_stack(const struct control_object *user, json_object *report, unsigned depth)
 {
-	char bdev[CONTROL_NAME_MAX + 1], source[CONTROL_CAUSE_MAX];
+	char bdev[CONTROL_NAME_MAX + 1];
 	const struct control_object *provider = control_need_find(user, bdev);
 
 	if (!provider || depth == CONTROL_LAYERS_MAX) {
@@ -328,25 +356,7 @@ static void report_stack(const struct control_object *user, json_object *report,
 			       control_get_string(user->spec.params, user->kind->need));
 		return;
 	}
-	if (provider->kind->need)
-		report_stack(provider, report, depth + 1);
-
-	const char *lower = control_get_string(report, "source");
-
-	snprintf(source, sizeof(source), "%s%s%s", provider->kind->type, lower ? " on " : "",
-		 lower ?: "");
-	control_set_string(report, "source", source);
-	if (control_get_string(report, "cause"))
-		return;
-	control_set_string(report, "state", control_state_name(provider->state));
-	control_set_string(report, "cause",
-			   provider->state != CONTROL_UP && provider->error ? provider->cause
-									    : NULL);
-	if (provider->state == CONTROL_UP && !control_find_bdev(bdev, source))
-		report_waiting(report, "bdev %s is not there", bdev);
-	if (provider->kind->report)
-		provider->kind->report(provider, report);
-	if (is_substitute(user, provider, bdev))
+	if (!report_provider(provider, bdev, report, depth) && is_substitute(user, provider, bdev))
 		report_waiting(report, SUBSTITUTE_FORMAT, bdev);
 }
 
@@ -355,4 +365,11 @@ void control_need_report(const struct control_object *user, json_object *report)
 	control_set_string(report, "source", NULL);
 	control_set_string(report, "cause", NULL);
 	report_stack(user, report, 0);
+}
+
+void control_storage_report(const struct control_object *provider, json_object *report)
+{
+	control_set_string(report, "source", NULL);
+	control_set_string(report, "cause", NULL);
+	report_provider(provider, provider->name, report, 0);
 }

@@ -6,8 +6,17 @@
 
 #include "control/internal.h"
 
-/* Each depends on the one before. */
-const char *const control_subsystems[] = { "keyring", "bdev", "vhost_blk", NULL };
+const char *control_subsystem_at(size_t index)
+{
+	const struct control_module *module;
+
+	if (index-- == 0)
+		return "keyring";
+	for (size_t i = 0; (module = control_module_at(i)); i++)
+		if (module->subsystem && index-- == 0)
+			return module->subsystem;
+	return NULL;
+}
 
 /* Returns NULL if the object is not saved. Another call's changes may yet be taken back. */
 static const struct control_spec *saved_spec(const struct control_object *object,
@@ -108,13 +117,13 @@ void control_print_state(json_object *root, const struct control_call *call)
 	json_object *identities = control_set_object(root, "namespaces");
 	json_object *nouns = control_set_object(root, "objects");
 	const struct control_object *object;
+	const char *subsystem;
 
-	for (size_t i = 0; control_subsystems[i]; i++) {
+	for (size_t i = 0; (subsystem = control_subsystem_at(i)); i++) {
 		json_object *item = control_append_object(subsystems);
 
-		control_set_string(item, "subsystem", control_subsystems[i]);
-		control_set(item, "config",
-			    control_print_calls(control_subsystems[i], call, false));
+		control_set_string(item, "subsystem", subsystem);
+		control_set(item, "config", control_print_calls(subsystem, call, false));
 	}
 	TAILQ_FOREACH(object, &control_objects, link) {
 		const struct control_spec *spec = saved_spec(object, call);

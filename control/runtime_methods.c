@@ -310,7 +310,8 @@ static const struct control_method methods[] = {
 };
 
 const struct control_module control_runtime_module = {
-	.methods = CONTROL_TABLES(methods, control_framework_methods, control_keyring_methods, control_state_methods),
+	.methods = CONTROL_TABLES(methods, control_framework_methods, control_keyring_methods, control_state_methods,
+				  control_export_methods),
 	.metrics = (const struct control_metric[]){
 		[INFO] = { "ferrule_build_info", "gauge", "Always 1, with the version as a label." },
 		[REACTOR_TICKS] = { "ferrule_reactor_ticks_total", "counter", "Nanoseconds spent busy, polling in vain or asleep." },

@@ -1,4 +1,5 @@
-/* Takes "SOURCE[,OPTION...]" apart, for the module whose scheme it has. */
+/* Takes "SOURCE[,OPTION...]" or an export's "URL[,OPTION...]" apart, for the module whose scheme it
+ * has. */
 #include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -8,13 +9,16 @@
 
 #define DIGITS "0123456789"
 #define SECTOR_SIZE 512
-#define OPTIONS_MAX 32
+#define OPTIONS_MAX 48
+
+enum sort { SOURCES, EXPORTS };
 
 /* clang-format off */
 /* These concern whoever serves the bdev, so every source has them. */
 static const struct control_param *const common_options = CONTROL_PARAMS(
 	CONTROL_PARAM("ro", BOOL, OPTIONAL, "read-only"),
 	CONTROL_PARAM("serial", STRING, OPTIONAL, "the serial number that the guest sees (default: NAME)"),
+	CONTROL_PARAM("no-socket", BOOL, OPTIONAL, "have no vhost socket: the disk is only to be exported"),
 	CONTROL_PARAM("socket-owner", STRING, OPTIONAL, "as the flag, for this disk"),
 	CONTROL_PARAM("socket-group", STRING, OPTIONAL, "likewise"),
 	CONTROL_PARAM("socket-mode", STRING, OPTIONAL, "likewise"),
@@ -56,12 +60,13 @@ int control_parse_size(const char *text, uint64_t *bytes)
 }
 
 /* Counts through the schemes of all modules, and returns NULL past the end. */
-static const struct control_scheme *scheme_at(size_t index)
+static const struct control_scheme *scheme_at(enum sort sort, size_t index)
 {
 	const struct control_module *module;
 
 	for (size_t i = 0; (module = control_module_at(i)); i++)
-		for (const struct control_scheme *scheme = module->schemes;
+		for (const struct control_scheme *scheme = sort == EXPORTS ? module->export_schemes
+									   : module->schemes;
 		     scheme && scheme->prefix; scheme++)
 			if (index-- == 0)
 				return scheme;
@@ -69,18 +74,18 @@ static const struct control_scheme *scheme_at(size_t index)
 }
 
 /* The longest prefix wins. What looks like a URI is never taken for a path. */
-static int find_scheme(const char *text, const struct control_scheme **found)
+static int find_scheme(enum sort sort, const char *text, const struct control_scheme **found)
 {
 	const struct control_scheme *scheme;
 	char forms[CONTROL_CAUSE_MAX / 2] = "";
 	const char *slashes = strstr(text, "://");
 
 	*found = NULL;
-	for (size_t i = 0; (scheme = scheme_at(i)); i++) {
+	for (size_t i = 0; (scheme = scheme_at(sort, i)); i++) {
 		snprintf(forms + strlen(forms), sizeof(forms) - strlen(forms), "%s%s",
-			 !i		    ? ""
-			 : scheme_at(i + 1) ? ", "
-					    : " or ",
+			 !i			  ? ""
+			 : scheme_at(sort, i + 1) ? ", "
+						  : " or ",
 			 scheme->form);
 		if (strncasecmp(text, scheme->prefix, strlen(scheme->prefix)) == 0 &&
 		    (!*found || strlen(scheme->prefix) > strlen((*found)->prefix)))
@@ -88,7 +93,8 @@ static int find_scheme(const char *text, const struct control_scheme **found)
 	}
 	if (*found && ((*found)->prefix[0] || (text[0] && !slashes)))
 		return 0;
-	return core_fail(-EINVAL, "\"%s\" is not a source; give %s", text, forms);
+	return core_fail(-EINVAL, "\"%s\" is not %s; give %s", text,
+			 sort == EXPORTS ? "an export's URL" : "a source", forms);
 }
 
 /* Like strsep() on commas, but two in a row stand for one, as in QEMU. */
@@ -121,7 +127,10 @@ static int parse_option(const struct control_source *source, const struct contro
 		key += strlen("allow-");
 	if ((rc = control_param_find(options, "option", key, &option)) < 0)
 		return core_fail(rc, "%s (a comma in a path is written twice)", core_error());
-	if (json_object_object_get(source->options, key))
+
+	json_object *earlier = json_object_object_get(source->options, key);
+
+	if (earlier && option->type != CONTROL_STRINGS)
 		return core_fail(-EINVAL, "the option %s is given twice; remove one", key);
 	if (option->type == CONTROL_BOOL) {
 		int index = control_choice_index(switches, value ? value : "on");
@@ -130,10 +139,12 @@ static int parse_option(const struct control_source *source, const struct contro
 			return core_fail(-EINVAL, "the option %s is on or off, not \"%s\"", key,
 					 value);
 		control_set_bool(source->options, key, index % 2);
-	} else if (value && value[0]) {
-		control_set_string(source->options, key, value);
-	} else {
+	} else if (!value || !value[0]) {
 		return core_fail(-EINVAL, "the option %s needs a value; write %s=VALUE", key, key);
+	} else if (option->type == CONTROL_STRINGS) {
+		control_append_string(earlier ?: control_set_array(source->options, key), value);
+	} else {
+		control_set_string(source->options, key, value);
 	}
 	return 0;
 }
@@ -163,7 +174,7 @@ void control_source_release(struct control_source *source)
 	free(source->text);
 }
 
-int control_source_parse(struct control_source *source, const char *name, const char *text)
+static int parse(enum sort sort, struct control_source *source, const char *name, const char *text)
 {
 	*source = (struct control_source){ .options = control_new_object(),
 					   .params = control_new_object(),
@@ -171,12 +182,14 @@ int control_source_parse(struct control_source *source, const char *name, const 
 
 	struct control_param options[OPTIONS_MAX] = { 0 }, *next = options;
 	char *rest = source->text;
-	int rc = rest ? find_scheme(next_field(&rest), &source->scheme) : control_fail_memory();
+	int rc = rest ? find_scheme(sort, next_field(&rest), &source->scheme)
+		      : control_fail_memory();
 
 	if (rc < 0)
 		return rc;
 	source->address = source->text + strlen(source->scheme->prefix);
-	for (const struct control_param *option = common_options; option->name; option++)
+	for (const struct control_param *option = common_options; sort == SOURCES && option->name;
+	     option++)
 		*next++ = *option;
 	for (const struct control_param *option = source->scheme->options; option->name; option++)
 		*next++ = *option;
@@ -186,6 +199,16 @@ int control_source_parse(struct control_source *source, const char *name, const 
 	control_set_string(source->params, "name", name);
 	rc = control_json_check_memory() ?: control_params_check(options, source->options);
 	return rc ?: read_block_size(source);
+}
+
+int control_source_parse(struct control_source *source, const char *name, const char *text)
+{
+	return parse(SOURCES, source, name, text);
+}
+
+int control_url_parse(struct control_source *url, const char *bdev, const char *text)
+{
+	return parse(EXPORTS, url, bdev, text);
 }
 
 static int plan_source(struct control_call *call)
@@ -218,17 +241,27 @@ static void print_options(FILE *out, const struct control_param *options)
 	}
 }
 
-void control_source_print_help(FILE *out)
+static void print_schemes(FILE *out, enum sort sort)
 {
 	const struct control_scheme *scheme;
 
+	for (size_t i = 0; (scheme = scheme_at(sort, i)); i++) {
+		const struct control_scheme *next = scheme_at(sort, i + 1);
+
+		fprintf(out, "  %s\n", scheme->form);
+		if (!next || next->options != scheme->options)
+			print_options(out, scheme->options);
+	}
+}
+
+void control_source_print_help(FILE *out)
+{
 	fputs("The kinds of SOURCE, and their options. Write a comma in a value twice.\n"
 	      "A HOST may have a :PORT.\n  any\n",
 	      out);
 	print_options(out, common_options);
-	for (size_t i = 0; (scheme = scheme_at(i)); i++) {
-		fprintf(out, "  %s\n", scheme->form);
-		if (!scheme_at(i + 1) || scheme_at(i + 1)->options != scheme->options)
-			print_options(out, scheme->options);
-	}
+	print_schemes(out, SOURCES);
+	if (scheme_at(EXPORTS, 0))
+		fputs("\nThe kinds of URL, and their options.\n", out);
+	print_schemes(out, EXPORTS);
 }

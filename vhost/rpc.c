@@ -69,25 +69,11 @@ static struct bdev_image_id recall_image(json_object *facts)
 	return (struct bdev_image_id){ path, *rest == ':' ? strtoull(rest + 1, NULL, 16) : 0 };
 }
 
-/* Returns NULL if the bdev has gone since the step began. */
-static struct bdev *find_need(const struct control_step *step)
-{
-	struct bdev *bdev = step->need ? bdev_find(step->need) : NULL;
-	struct bdev_info info = { 0 };
-
-	if (bdev)
-		bdev_get_info(bdev, &info);
-	if (info.serial == step->serial)
-		return bdev;
-	bdev_put(bdev);
-	return NULL;
-}
-
 static int start_controller(const struct control_step *step)
 {
 	const char *name = step->name;
 	json_object *params = step->params;
-	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = find_need(step);
+	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_rpc_find_need(step);
 	const char *cpumask = control_get_string(params, "cpumask");
 	CORE_AUTO_FREE char *path = vhost_socket_path(name, "");
 	struct vhost_access access;
@@ -127,7 +113,7 @@ static int start_controller(const struct control_step *step)
 
 static int bind_controller(const struct control_step *step)
 {
-	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = find_need(step);
+	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_rpc_find_need(step);
 
 	return bdev ? vhost_controller_set_bdev(step->name, bdev) : 0;
 }
@@ -145,6 +131,7 @@ static const struct control_kind controller_kind = {
 	.need = "dev_name",
 	.role = CONTROL_EXPORTS,
 	.stop_may_fail = true,
+	.names_disk = true,
 	.start = start_controller,
 	.update = bind_controller,
 	.stop = stop_controller,
@@ -343,6 +330,7 @@ static const struct control_method methods[] = {
 
 const struct control_module vhost_control_module = {
 	.methods = CONTROL_TABLES(methods, vhost_disk_methods),
+	.subsystem = "vhost_blk",
 	.metrics = (const struct control_metric[]){
 		{ "ferrule_controller_connected", "gauge", "1 while a guest is connected." },
 		{ "ferrule_controller_guest_waits", "gauge", "1 while a guest is kept from an image that has changed." },

@@ -60,8 +60,9 @@ static int check_sole_writer(const char *bdev, const char *disk,
 	const struct control_object *own = control_object_find(NULL, VHOST_NOUN, disk);
 	char other_bdev[BDEV_NAME_MAX + 1];
 
-	if (!identity || !own || control_get_bool(own->spec.params, "readonly") ||
-	    control_get_bool(source->options, "shared"))
+	if (!identity || control_get_bool(source->options, "shared") ||
+	    (own ? control_get_bool(own->spec.params, "readonly")
+		 : control_get_bool(source->options, "ro")))
 		return 0;
 	CONTROL_FOREACH_OBJECT(user) {
 		const struct control_object *other = control_need_find(user, other_bdev);
@@ -87,6 +88,26 @@ static int read_disk(json_object *params, char **name, struct control_source *so
 		       ?: control_source_parse(source, *name, text);
 }
 
+/* Only a fact tells such a disk from any other bdev. */
+static int plan_without_socket(struct control_call *call, const char *name,
+			       const struct control_source *source)
+{
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(socket_options); i++)
+		if (json_object_object_get(source->options, socket_options[i][0]))
+			return core_fail(
+				-EINVAL,
+				"disk %s: the option %s is a socket's; leave out that or no-socket",
+				name, socket_options[i][0]);
+
+	int rc = control_name_check(call, VHOST_NOUN, name) ?: source->scheme->plan(call, source);
+	struct control_object *storage = rc == 0 ? find_storage(call, name) : NULL;
+
+	if (storage && (rc = control_object_hold(call, storage)) == 0)
+		control_set_string(storage->spec.facts, CONTROL_FACT_DISK,
+				   control_get_bool(source->options, "ro") ? "ro" : "rw");
+	return rc;
+}
+
 static int plan_add(struct control_call *call)
 {
 	CONTROL_AUTO_PUT json_object *params = control_new_object();
@@ -98,6 +119,10 @@ static int plan_add(struct control_call *call)
 		return rc;
 	if (call->origin == CONTROL_FROM_FLAG)
 		call->flag = control_get_string(call->params, "disk");
+	if ((rc = control_name_check(call, "bdev", name)) < 0)
+		return rc;
+	if (control_get_bool(source.options, "no-socket"))
+		return plan_without_socket(call, name, &source);
 	control_set_string(params, "ctrlr", name);
 	control_set_string(params, "dev_name", name);
 	control_set_bool(params, "readonly", control_get_bool(source.options, "ro"));
@@ -108,7 +133,7 @@ static int plan_add(struct control_call *call)
 		if (value)
 			control_set(params, socket_options[i][1], json_object_get(value));
 	}
-	return control_name_check(call, "bdev", name) ?: source.scheme->plan(call, &source)
+	return source.scheme->plan(call, &source)
 		       ?: control_plan(call, "vhost_create_blk_controller", params);
 }
 
@@ -126,7 +151,8 @@ static int finish_add(struct control_call *call)
 	call->result = control_new_object();
 	control_set_string(call->result, "name", name);
 	control_set_string(call->result, "bdev", name);
-	control_set_string(call->result, "socket", path);
+	control_set_string(call->result, "socket",
+			   control_get_bool(source.options, "no-socket") ? NULL : path);
 	return path ? 0 : control_fail_memory();
 }
 
@@ -148,6 +174,11 @@ static int plan_remove(struct control_call *call)
 	if (!controller && !storage)
 		return no_such_disk(name);
 
+	int rc = storage ? control_exports_remove(call, name) : 0;
+
+	if (rc < 0)
+		return rc;
+
 	const struct control_object *user =
 		storage ? control_user_find(name, ANY_USER, controller) : NULL;
 
@@ -158,9 +189,7 @@ static int plan_remove(struct control_call *call)
 	if (user)
 		return core_fail(-EBUSY,
 				 "disk %s: another bdev is stacked on it; delete that first", name);
-
-	int rc = controller ? control_object_remove(call, controller) : 0;
-
+	rc = controller ? control_object_remove(call, controller) : 0;
 	return rc == 0 && storage ? remove_storage(call, storage) : rc;
 }
 
@@ -206,6 +235,8 @@ static int read_replacement(struct control_call *call, const struct control_obje
 	for (size_t i = 0; rc == 0 && i < CORE_ARRAY_SIZE(socket_options); i++)
 		if (json_object_object_get(source->options, socket_options[i][0]))
 			kept = socket_options[i][0];
+	if (rc == 0 && control_get_bool(source->options, "no-socket"))
+		kept = "no-socket";
 	control_set_bool(source->options, "ro", read_only);
 	return kept ? core_fail(-EINVAL,
 				"disk %s: the option %s is its socket's, which stays as it is; "
@@ -350,6 +381,18 @@ static void report_waiting_guest(json_object *item, const char *name,
 	}
 }
 
+static void report_without_socket(json_object *item, const struct control_object *storage)
+{
+	control_set_string(item, "name", storage->name);
+	control_set_string(item, "socket", NULL);
+	control_set_string(item, "bdev", storage->name);
+	control_set_bool(item, "guest", false);
+	control_set_bool(item, "readonly",
+			 strcmp(control_get_string(storage->spec.facts, CONTROL_FACT_DISK), "ro") ==
+				 0);
+	control_storage_report(storage, item);
+}
+
 static int get_disks(struct control_call *call)
 {
 	CORE_AUTO_FREE struct vhost_controller_info *list = NULL;
@@ -361,6 +404,10 @@ static int get_disks(struct control_call *call)
 	CONTROL_LOCK_SCOPE();
 
 	call->result = control_new_array();
+	CONTROL_FOREACH_OBJECT(storage)
+		if (control_get_string(storage->spec.facts, CONTROL_FACT_DISK) &&
+		    !control_object_find(NULL, VHOST_NOUN, storage->name))
+			report_without_socket(control_append_object(call->result), storage);
 	CONTROL_FOREACH_OBJECT(controller) {
 		if (strcmp(controller->kind->noun, VHOST_NOUN) != 0)
 			continue;
@@ -394,7 +441,7 @@ const struct control_method vhost_disk_methods[] = {
 			CONTROL_PARAM("disk", STRING, REQUIRED, "NAME=SOURCE[,OPTION...]")),
 	}, {
 		.name = "ferrule_disk_remove",
-		.help = "Deletes the controller and the bdev of one name, unless either is in use.",
+		.help = "Deletes the controller and the bdev of one name, and its exports, unless any is in use.",
 		.run = disk_remove,
 		.phase = CONTROL_PHASE_CONTROLLERS,
 		.params_code = CONTROL_INVALID_PARAMS,
@@ -430,7 +477,7 @@ const struct control_method vhost_disk_methods[] = {
 			CONTROL_PARAM("name", STRING, REQUIRED, "the disk's name")),
 	}, {
 		.name = "ferrule_get_disks",
-		.help = "Lists each controller's `name`, `socket` and `bdev`, and the `state`, `cause` and `source` of its storage. `guest` stays true over a restart, until that guest has returned and left.",
+		.help = "Lists each disk's `name`, `socket` (or null) and `bdev`, and the `state`, `cause` and `source` of its storage. `guest` stays true over a restart, until that guest has returned and left.",
 		.run = get_disks,
 		.phase = CONTROL_PHASE_CONTROLLERS,
 		.params_code = CONTROL_INVALID_PARAMS,

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from ferrule_ctl import disks, doctor, guest, qemu, rpc, text, top
+from ferrule_ctl import disks, doctor, exports, guest, qemu, rpc, text, top
 from ferrule_ctl.command import Commands, Run, complain, number
 from ferrule_ctl.rpc import Failure, Json
 
@@ -64,7 +64,7 @@ def limit_group(run: Run) -> None:
 
 
 def qemu_arguments(run: Run) -> None:
-    chosen = disks.fetch(run.client, run.disks)
+    chosen = disks.fetch_for_guest(run.client, run.disks)
     if not (version := run.qemu_version or qemu.installed_version()):
         complain(qemu.UNKNOWN)
     run.show(guest.qemu_arguments(chosen, run.memory, run.queues, version), shlex.join)
@@ -81,7 +81,7 @@ def warn_of_balloons(chosen: list[Json]) -> None:
 
 
 def xml(run: Run) -> None:
-    chosen = disks.fetch(run.client, run.disks)
+    chosen = disks.fetch_for_guest(run.client, run.disks)
     target = run.target or ("vda" if run.domain else "vdb")
     elements = guest.disk_elements(chosen, target, run.queues)
     if run.domain:
@@ -205,6 +205,8 @@ def make_parser() -> argparse.ArgumentParser:
     rate_options()
     option("--delete", action="store_true", help="delete a group that has no disks")
 
+    exports.declare(command)
+
     option = command("top", show_top, "watch disks, NVMe paths and reactors")
     option("--interval", **seconds, default=1.0, help="between reports (1)")
     option("--once", action="store_true", help="print one report")
@@ -260,7 +262,7 @@ def complete(words: list[str]) -> list[str]:
         elif kind == "COMMAND":
             choices = list(subcommands(parser))
         elif kind == "DISK":
-            choices = [one["ctrlr"] for one in run.client.call("vhost_get_controllers")]
+            choices = [disk["name"] for disk in disks.fetch(run.client)]
         elif kind == "METHOD":
             choices = run.client.call("rpc_get_methods")
     return sorted(one for one in choices if one.startswith(words[-1]) and one.isprintable())

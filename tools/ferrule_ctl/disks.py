@@ -1,4 +1,4 @@
-"""A disk is a controller with the bdev that it serves. These are the calls behind one."""
+"""A disk is a bdev with its controller and its exports. These are the calls behind one."""
 
 import os
 import re
@@ -120,23 +120,38 @@ def health(client: Client, check: bool = False) -> dict[str, Json]:
     return {one["name"]: one for one in _list_if_known(client, "ferrule_get_health", check=check)}
 
 
-def _without_socket(storage: Json) -> Json:
-    block = {"bdev": None, "serial": None, "readonly": False, "copy": False}
-    controller = {"ctrlr": storage["name"], "socket": storage["socket"], "sessions": []}
-    return describe(controller | {"backend_specific": {"block": block}}, {}) | {
-        "state": "no-socket"
-    }
+def _without_socket(storage: Json, bdevs: dict[str, Json]) -> Json:
+    """A disk that was added with none, or whose socket has failed."""
+    socket = storage.get("socket")
+    bdev = storage["bdev"] if storage["bdev"] in bdevs and not socket else None
+    block = {"bdev": bdev, "serial": None, "readonly": bool(storage.get("readonly"))}
+    controller = {"ctrlr": storage["name"], "socket": socket, "sessions": []}
+    disk = describe(
+        controller | {"backend_specific": {"block": block | {"copy": not socket}}}, bdevs
+    )
+    return disk | {"state": "no-socket"} if socket or bdev else disk
 
 
 def fetch(client: Client, names: list[str] | None = None) -> list[Json]:
     """These disks, or all."""
     bdevs = {bdev["name"]: bdev for bdev in client.call("bdev_get_bdevs")}
     controllers = client.call("vhost_get_controllers")
-    disks = {one["ctrlr"]: describe(one, bdevs) for one in controllers}
-    for storage in _list_if_known(client, "ferrule_get_disks"):
-        disk = disks.setdefault(storage["name"], _without_socket(storage))
+    disks: dict[str, Json] = {
+        one["ctrlr"]: describe(one, bdevs) | {"exports": []} for one in controllers
+    }
+    storages = _list_if_known(client, "ferrule_get_disks")
+    exports = _list_if_known(client, "ferrule_get_exports")
+    for export in exports:
+        if all(export["bdev"] != one["bdev"] for one in storages):
+            name = export["bdev"] + " (bdev)" * (export["bdev"] in disks)
+            storages.append(export | {"name": name, "readonly": False})
+    for storage in storages:
+        disk = disks.setdefault(storage["name"], _without_socket(storage, bdevs))
         disk["storage_state"], disk["cause"] = storage["state"], storage["cause"]
         disk["source"] = disk["source"] or storage["source"]
+        disk["exports"] = [export for export in exports if export["bdev"] == storage["bdev"]]
+        if disk["exports"] and disk["bdev"] and not disk["socket"]:
+            disk["state"] = "exported"
     reports = health(client)
     for disk in disks.values():
         if report := reports.get(disk["bdev"]):
@@ -147,6 +162,14 @@ def fetch(client: Client, names: list[str] | None = None) -> list[Json]:
         if name not in disks:
             raise Failure(f"there is no disk named {name}; `ferrulectl list` shows them")
     return [disks[name] for name in dict.fromkeys(names or sorted(disks))]
+
+
+def fetch_for_guest(client: Client, names: list[str]) -> list[Json]:
+    chosen = fetch(client, names)
+    for disk in chosen:
+        if not disk["socket"]:
+            raise Failure(f"disk {disk['name']} has no vhost socket; add it without ,no-socket")
+    return chosen
 
 
 def bdev_of(client: Client, name: str) -> str:
@@ -170,6 +193,22 @@ def _trouble(disk: Json) -> str | None:
     if disk["health"] not in ("ok", None):
         return f"{disk['name']}: {disk['health']}: {disk['cause']}; {disk['remedy']}"
     return None
+
+
+def _exports_table(disks: list[Json]) -> list[str]:
+    rows = [
+        [disk["name"], "ro" if one["readonly"] else "rw", one["state"], one["clients"], url]
+        for disk in disks
+        for one in disk["exports"]
+        for url in one["urls"] or [None]
+    ]
+    return ["", text.table(["EXPORT OF", "MODE", "STATE", ">CLIENTS", "URL"], rows)] if rows else []
+
+
+def _export_troubles(disk: Json) -> Iterator[str]:
+    for export in disk["exports"]:
+        if export["cause"] not in (None, disk["cause"]):
+            yield f"{disk['name']}: {' '.join(export['urls'])}: {export['cause']}"
 
 
 def render(disks: list[Json], with_free_space: bool = False) -> str:
@@ -198,7 +237,9 @@ def render(disks: list[Json], with_free_space: bool = False) -> str:
         *[">FREE"] * with_free_space,
     ]
     troubles = [text.printable(line) for disk in disks if (line := _trouble(disk))]
-    return "\n".join([text.table(heads, map(row, disks)), *[""] * bool(troubles), *troubles])
+    troubles += [text.printable(line) for disk in disks for line in _export_troubles(disk)]
+    tables = [text.table(heads, map(row, disks)), *_exports_table(disks)]
+    return "\n".join([*tables, *[""] * bool(troubles), *troubles])
 
 
 def paths(client: Client) -> list[Json]:

@@ -265,7 +265,8 @@ def check_sockets(host: Host) -> Iterator[Finding]:
     if host.rpc_socket:
         found = list(_check_socket(Path(host.rpc_socket).absolute(), is_rpc=True))
         for disk in host.disks:
-            found += _check_socket(Path(disk["socket"]), is_rpc=False)
+            if disk["socket"]:
+                found += _check_socket(Path(disk["socket"]), is_rpc=False)
         yield from found or [Finding("sockets", "ok", "closed to other users")]
 
 
