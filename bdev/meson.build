@@ -26,6 +26,7 @@ bdev_rpc_sources = files(
   'rpc_metrics.c',
   'rpc_qos.c',
   'rpc_report.c',
+  'rpc_snapshot.c',
   'rpc_stats.c',
 )
 bdev_rpc_dependencies = [control, dependency('libcrypto')]

@@ -6,7 +6,7 @@
 
 extern const struct control_module bdev_control_module;
 extern const struct control_method bdev_report_methods[], bdev_qos_methods[], bdev_stats_methods[],
-	bdev_health_methods[];
+	bdev_health_methods[], bdev_snapshot_methods[];
 extern const struct control_metric bdev_metrics[];
 
 /* A kind of object that offers bdevs. Its `type` is the name of their module. */

@@ -53,6 +53,12 @@ char *vhost_socket_path(const char *name, const char *suffix)
 static void note_guest(const char *name, bool connected)
 {
 	control_fact_save(VHOST_NOUN, name, "guest", json_object_new_boolean(connected));
+
+	CONTROL_LOCK_SCOPE();
+	struct control_object *controller = control_object_find(NULL, VHOST_NOUN, name);
+
+	if (controller)
+		controller->is_connected = connected;
 }
 
 static void note_image(const char *name, struct bdev_image_id id)
