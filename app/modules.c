@@ -12,6 +12,7 @@ void app_modules_add(void)
 {
 	ADD(bdev_control_module); /* the layer itself */
 	ADD(bdev_file_module);
+	ADD(bdev_qcow2_module);
 	ADD(bdev_memory_module);
 	ADD(bdev_nvme_module);
 	ADD(bdev_split_module);

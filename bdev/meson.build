@@ -1,4 +1,5 @@
 bdev_sources = files(
+  'blank.c',
   'blocking.c',
   'channel.c',
   'extent.c',
@@ -18,7 +19,7 @@ bdev_sources = files(
   'throttle.c',
   'witness.c',
 )
-bdev_dependencies = [core, dependency('uuid')]
+bdev_dependencies = [core, dependency('blkid'), dependency('uuid')]
 # What knows the control plane is a library apart, which the data path's tests do without.
 bdev_rpc_sources = files(
   'rpc.c',
@@ -32,7 +33,7 @@ bdev_rpc_sources = files(
 bdev_rpc_dependencies = [control, dependency('libcrypto')]
 
 # Each adds to those four lists.
-foreach module : ['fault', 'file', 'memory', 'nvme', 'passthru', 'split']
+foreach module : ['fault', 'file', 'memory', 'nvme', 'passthru', 'qcow2', 'split']
   subdir('modules' / module)
 endforeach
 

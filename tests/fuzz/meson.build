@@ -7,6 +7,7 @@ fuzzers = {
   'vhost_messages': [[vhost], 2000],
   'nvme_logs': [[nvmf_initiator], 100000],
   'nvmf_tcp': [[nvmf_initiator], 100000],
+  'qcow2': [[bdev], 10000],
 }
 foreach name, parts : fuzzers
   fuzzer = executable(name, name + '.c', dependencies: parts[0], link_args: '-fsanitize=fuzzer')

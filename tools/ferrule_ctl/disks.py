@@ -16,6 +16,8 @@ LIMITS = {
 }
 FIELD = re.compile(r"(?:[^,]|,,)+")  # two commas in a row stand for one
 NOT_A_PATH = re.compile(r"ram:|null:|[a-z+]+://", re.IGNORECASE)
+IMAGE = re.compile(r"(qcow2:)(.+)", re.IGNORECASE | re.DOTALL)
+BASE_OPTION = re.compile(r"( *base=)(?!bdev:)(.+)", re.IGNORECASE | re.DOTALL)
 KEY_OPTION = re.compile(r"( *dhchap[-_](?:ctrlr[-_])?key=)(?!DHHC-)(.+)", re.IGNORECASE | re.DOTALL)
 
 
@@ -26,9 +28,16 @@ def resolve_source(source: str) -> str:
         # Neither links nor ".." are resolved: /dev/disk/by-id/ names must stay as they are.
         return os.path.join(os.getcwd().replace(",", ",,"), path.removeprefix("./"))
 
+    def resolve_address(address: str) -> str:
+        if image := IMAGE.fullmatch(address):
+            return image[1] + absolute(image[2])
+        return address if NOT_A_PATH.match(address) else absolute(address)
+
     def resolve_field(field: re.Match[str]) -> str:
         if field.start() == 0:
-            return field[0] if NOT_A_PATH.match(field[0]) else absolute(field[0])
+            return resolve_address(field[0])
+        if base := BASE_OPTION.fullmatch(field[0]):
+            return base[1] + resolve_address(base[2])
         key = KEY_OPTION.fullmatch(field[0])
         return key[1] + absolute(key[2]) if key else field[0]
 
@@ -93,6 +102,7 @@ def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
         *layers, (module, bottom) = _stack(bdevs, bdev["name"])
         trids = [path["trid"] for path in bottom.get("nvme", ())]
         source = bottom.get("filename") or " ".join(map(uri, trids))
+        source = f"qcow2:{source}" if module == "qcow2" else source or bottom.get("source")
         source = source or {"malloc": "ram"}.get(module, module)
         disk["source"] = " on ".join([*(layer for layer, _ in layers), source])
         disk["size"] = bdev["num_blocks"] * bdev["block_size"]
