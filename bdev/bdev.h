@@ -101,6 +101,8 @@ struct bdev *bdev_find(const char *name);
 struct bdev *bdev_get(struct bdev *bdev);
 /* Returns a reference to the bdev under a layer, or NULL. */
 struct bdev *bdev_get_base(struct bdev *layer);
+/* Returns a reference to what a copy of the disk is made from: the bdev under any encryption. */
+struct bdev *bdev_get_stored(struct bdev *bdev);
 /* Accepts NULL. */
 void bdev_put(struct bdev *bdev);
 /* For CORE_CLEANUP. */

@@ -71,6 +71,7 @@ void bdev_space_set(struct bdev_monitor *monitor, const struct bdev_space *space
 struct bdev_module {
 	const char *name;
 	const char *product;
+	bool is_envelope; /* a layer that bdev_get_stored() looks under */
 
 	/* On the channel's reactor. `channel` is what open_channel() gave. */
 
@@ -128,7 +129,7 @@ struct bdev_definition {
 	struct bdev_monitor *monitor; /* optional */
 	/*
 	 * A layer names the bdev under it. It is then deleted before that one, and resized with it
-	 * if their sizes were equal.
+	 * if it reached to that one's end.
 	 */
 	struct bdev *base;
 	bool keeps_size; /* a layer that is never resized with its base */

@@ -320,6 +320,20 @@ static int find_of_module(const char *name, const char *module, struct bdev **fo
 	return 0;
 }
 
+/* The size of a layer that reaches to the end of its base. */
+static uint64_t size_on(const struct bdev *layer, uint64_t base_size)
+{
+	uint64_t size = base_size - CORE_MIN(layer->info.base_offset, base_size);
+
+	return size - size % layer->info.block_size;
+}
+
+static bool must_follow(const struct bdev *layer, uint64_t old_size)
+{
+	return !layer->keeps_size && layer->size == size_on(layer, old_size) &&
+	       layer->size != size_on(layer, layer->base->size);
+}
+
 /* Returns a reference to the newest layer on `base`; with `size`, one that follows from this size.
  */
 static struct bdev *find_layer(const struct bdev *base, uint64_t size)
@@ -328,7 +342,7 @@ static struct bdev *find_layer(const struct bdev *base, uint64_t size)
 	struct bdev *bdev;
 
 	TAILQ_FOREACH_REVERSE(bdev, &bdevs, bdev_tailq, link)
-		if (bdev->base == base && (!size || (bdev->size == size && !bdev->keeps_size)))
+		if (bdev->base == base && (!size || must_follow(bdev, size)))
 			return bdev_get(bdev);
 	return NULL;
 }
@@ -349,9 +363,9 @@ static void resize_layers(const struct bdev *base, uint64_t old_size)
 
 	while (base->size != old_size && (layer = find_layer(base, old_size))) {
 		pthread_mutex_lock(&layer->control_lock);
-		bdev_resize(layer, base->size);
+		bdev_resize(layer, size_on(layer, base->size));
 		pthread_mutex_unlock(&layer->control_lock);
-		resize_layers(layer, old_size);
+		resize_layers(layer, size_on(layer, old_size));
 		bdev_put(layer);
 	}
 }
@@ -414,6 +428,15 @@ struct bdev *bdev_get_base(struct bdev *layer)
 	struct bdev *base = layer->base;
 
 	return base ? bdev_get(base) : NULL;
+}
+
+struct bdev *bdev_get_stored(struct bdev *bdev)
+{
+	CORE_LOCK_SCOPE(&lock);
+
+	while (bdev->module->is_envelope)
+		bdev = bdev->base;
+	return bdev_get(bdev);
 }
 
 struct bdev *bdev_get_bottom(struct bdev *bdev)

@@ -206,7 +206,8 @@ int stack_get_extent(void *device, const char *since, uint64_t offset, struct bd
 
 static int check_base(const struct bdev *layer, const struct bdev *base)
 {
-	if (base->info.block_size != layer->info.block_size ||
+	if ((base->info.block_size != layer->info.block_size &&
+	     base->info.block_size != layer->base->info.block_size) ||
 	    base->size < layer->info.base_offset + layer->size ||
 	    (base->info.read_only && !layer->info.read_only))
 		return core_fail(-EINVAL,
@@ -282,12 +283,14 @@ int stack_create(const struct stack_layer *layer, struct stack_device *device, c
 		definition.info.name = name;
 		uuid_copy(definition.info.uuid, uuid);
 		definition.info.base_offset = device->offset;
-		definition.info.size = device->size ?: definition.info.size;
+		definition.info.size = device->size ?: definition.info.size - device->offset;
 		definition.keeps_size = device->size != 0;
 		/* A part has blocks of its own, and locks them at no cost to the other parts. */
 		definition.limits.takes_sectors = device->size == 0;
 		if (device->offset % definition.info.physical_block_size)
 			definition.info.physical_block_size = 0;
+		if (layer->define)
+			layer->define(device, &definition);
 		device->block_size = definition.info.block_size;
 		rc = bdev_register(&definition);
 	}

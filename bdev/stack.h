@@ -15,6 +15,8 @@ struct stack_layer {
 	void (*forwarded)(struct stack_channel *channel, struct bdev_io *io, int status);
 	/* Optional. On the reactor: let go of the requests that are held on purpose. */
 	void (*release)(void *channel);
+	/* Optional. Amends the definition, which starts as that of the base. */
+	void (*define)(const void *device, struct bdev_definition *definition);
 };
 
 /* The start of a layer's device. */
@@ -22,7 +24,7 @@ struct stack_device {
 	const struct stack_layer *layer;
 	struct bdev_handle *base;
 	uint64_t offset; /* where the layer's first byte lies on the base */
-	uint64_t size;	 /* 0: that of the base, which it then follows */
+	uint64_t size;	 /* 0: up to the end of the base, which it then follows */
 	uint32_t block_size;
 	bool deleting; /* atomic: hold nothing more */
 	LIST_HEAD(, stack_channel) channels;

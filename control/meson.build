@@ -19,6 +19,7 @@ control_sources = files(
   'rpc_socket.c',
   'runtime_methods.c',
   'source.c',
+  'source_plan.c',
   'state.c',
   'state_load.c',
   'supervisor.c',

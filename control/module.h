@@ -17,7 +17,8 @@ struct control_module {
 	const struct control_method *const *methods; /* tables; creators name the module's kinds */
 	const struct control_scheme *schemes;
 	const struct control_scheme *export_schemes;
-	const char *subsystem; /* one of its own, for its kinds to be printed in */
+	const struct control_layer *layer; /* one, which an option puts on any source */
+	const char *subsystem;		   /* one of its own, for its kinds to be printed in */
 	const struct control_metric *metrics;
 	void (*put_metrics)(struct control_page *page);
 	int (*start)(void);
@@ -146,6 +147,7 @@ struct control_kind {
 	const char *need;      /* the parameter that names the bdev that it needs */
 	enum control_role role;
 	bool stop_may_fail; /* so it is stopped before its removal is saved */
+	bool is_envelope;   /* a layer from under which its disk is copied, as encryption is */
 	bool names_disk;    /* an export whose name stands for its bdev, as a vhost socket's does */
 
 	/* Optional, on a thread of their own, one at a time for an object. They may block. */
@@ -268,6 +270,9 @@ struct control_object *control_need_find(const struct control_object *user,
 /* Returns an object of one of these roles (a mask of bits) that needs the bdev, or NULL. */
 struct control_object *control_user_find(const char *bdev, unsigned roles,
 					 const struct control_object *except);
+/* Goes down from the provider of `bdev` through any envelopes. NULL if one has lost its base. */
+struct control_object *control_envelope_open(struct control_object *object,
+					     char bdev[CONTROL_NAME_MAX + 1]);
 /* Points an export that the call holds at another bdev. */
 int control_need_replace(struct control_call *call, struct control_object *user, const char *bdev);
 /* Sets the "state", "cause" and "source" of the storage that an export needs. */
@@ -304,9 +309,18 @@ struct control_scheme {
 	const char *variant; /* for schemes that share `plan` */
 };
 
+/* The layer takes the source's name, and the scheme's bdev under it is called NAME~base. */
+struct control_layer {
+	const struct control_param *options; /* the first asks for the layer */
+	int (*plan)(struct control_call *call, const struct control_source *source);
+};
+
 struct control_source {
 	const struct control_scheme *scheme;
-	const char *address;  /* what follows the prefix */
+	const struct control_layer *layer; /* or NULL */
+	const char *name;		   /* the caller's string */
+	char *storage;			   /* the name of the scheme's bdev */
+	const char *address;		   /* what follows the prefix */
 	json_object *options; /* checked against the scheme's, and those of every source */
 	json_object *params;  /* for the call; "name" and any "block_size" are set */
 	char *text;
@@ -319,6 +333,12 @@ struct control_source {
 
 int control_source_parse(struct control_source *source, const char *name, const char *text);
 void control_source_release(struct control_source *source);
+/* In a plan: adds its objects. */
+int control_source_plan(struct control_call *call, const struct control_source *source);
+/* Likewise: removes the object that has a source's name, and what was added with it. */
+int control_source_remove(struct control_call *call, struct control_object *object);
+/* Under the lock: whether that would leave no base behind. */
+bool control_source_is_whole(const struct control_object *object);
 /* Reads a number of bytes, such as 4096, 4k, 1G, 1.5GB or 2TiB. Every unit is a power of 1024. */
 int control_parse_size(const char *text, uint64_t *bytes);
 

@@ -172,6 +172,45 @@ void control_source_release(struct control_source *source)
 	json_object_put(source->options);
 	json_object_put(source->params);
 	free(source->text);
+	free(source->storage);
+}
+
+static struct control_param *append_options(struct control_param *next,
+					    const struct control_param *options)
+{
+	while (options->name)
+		*next++ = *options++;
+	return next;
+}
+
+/* Counts through the layers of all modules, and returns NULL past the end. */
+static const struct control_layer *layer_at(size_t index)
+{
+	const struct control_module *module;
+
+	for (size_t i = 0; (module = control_module_at(i)); i++)
+		if (module->layer && index-- == 0)
+			return module->layer;
+	return NULL;
+}
+
+static int find_layer(struct control_source *source)
+{
+	const struct control_layer *layer;
+
+	for (size_t i = 0; (layer = layer_at(i)); i++) {
+		const char *first = layer->options->name;
+
+		if (json_object_object_get(source->options, first)) {
+			source->layer = layer;
+			continue;
+		}
+		for (const struct control_param *option = layer->options; option->name; option++)
+			if (json_object_object_get(source->options, option->name))
+				return core_fail(-EINVAL, "the option %s goes with %s; give both",
+						 option->name, first);
+	}
+	return 0;
 }
 
 static int parse(enum sort sort, struct control_source *source, const char *name, const char *text)
@@ -188,15 +227,22 @@ static int parse(enum sort sort, struct control_source *source, const char *name
 	if (rc < 0)
 		return rc;
 	source->address = source->text + strlen(source->scheme->prefix);
-	for (const struct control_param *option = common_options; sort == SOURCES && option->name;
-	     option++)
-		*next++ = *option;
-	for (const struct control_param *option = source->scheme->options; option->name; option++)
-		*next++ = *option;
+	if (sort == SOURCES)
+		next = append_options(next, common_options);
+	for (size_t i = 0; sort == SOURCES && layer_at(i); i++)
+		next = append_options(next, layer_at(i)->options);
+	append_options(next, source->scheme->options);
 	while (rest && rest[0])
 		if ((rc = parse_option(source, options, next_field(&rest))) < 0)
 			return rc;
-	control_set_string(source->params, "name", name);
+	if ((rc = find_layer(source)) < 0)
+		return rc;
+	source->name = name;
+	if (asprintf(&source->storage, "%s%s", name, source->layer ? "~base" : "") < 0) {
+		source->storage = NULL;
+		return control_fail_memory();
+	}
+	control_set_string(source->params, "name", source->storage);
 	rc = control_json_check_memory() ?: control_params_check(options, source->options);
 	return rc ?: read_block_size(source);
 }
@@ -209,26 +255,6 @@ int control_source_parse(struct control_source *source, const char *name, const 
 int control_url_parse(struct control_source *url, const char *bdev, const char *text)
 {
 	return parse(EXPORTS, url, bdev, text);
-}
-
-static int plan_source(struct control_call *call)
-{
-	CONTROL_AUTO_SOURCE struct control_source source = { 0 };
-
-	return control_source_parse(&source, control_get_string(call->params, "name"),
-				    control_get_string(call->params, "source"))
-		       ?: source.scheme->plan(call, &source);
-}
-
-int control_source_create(const char *name, const char *text)
-{
-	CONTROL_AUTO_PUT json_object *params = control_new_object();
-
-	control_set_string(params, "name", name);
-	control_set_string(params, "source", text);
-	return control_json_check_memory()
-		       ?: control_transact(&(struct control_call){ .params = params }, plan_source,
-					   NULL);
 }
 
 static void print_options(FILE *out, const struct control_param *options)
@@ -260,6 +286,8 @@ void control_source_print_help(FILE *out)
 	      "A HOST may have a :PORT.\n  any\n",
 	      out);
 	print_options(out, common_options);
+	for (size_t i = 0; layer_at(i); i++)
+		print_options(out, layer_at(i)->options);
 	print_schemes(out, SOURCES);
 	if (scheme_at(EXPORTS, 0))
 		fputs("\nThe kinds of URL, and their options.\n", out);

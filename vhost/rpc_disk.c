@@ -45,16 +45,11 @@ static int no_such_disk(const char *name)
 			 name);
 }
 
-static int remove_storage(struct control_call *call, struct control_object *storage)
-{
-	return (storage->kind->remove ?: control_object_remove)(call, storage);
-}
-
 /* Refuses a second writer of one namespace. A file has its locks for this. */
-static int check_sole_writer(const char *bdev, const char *disk,
-			     const struct control_source *source)
+static int check_sole_writer(const char *disk, const struct control_source *source)
 {
 	CONTROL_LOCK_SCOPE();
+	const char *bdev = source->storage;
 	const struct control_object *storage = find_storage(NULL, bdev);
 	const char *identity = storage ? control_identity_get(storage, bdev) : NULL;
 	const struct control_object *own = control_object_find(NULL, VHOST_NOUN, disk);
@@ -99,7 +94,7 @@ static int plan_without_socket(struct control_call *call, const char *name,
 				"disk %s: the option %s is a socket's; leave out that or no-socket",
 				name, socket_options[i][0]);
 
-	int rc = control_name_check(call, VHOST_NOUN, name) ?: source->scheme->plan(call, source);
+	int rc = control_name_check(call, VHOST_NOUN, name) ?: control_source_plan(call, source);
 	struct control_object *storage = rc == 0 ? find_storage(call, name) : NULL;
 
 	if (storage && (rc = control_object_hold(call, storage)) == 0)
@@ -133,7 +128,7 @@ static int plan_add(struct control_call *call)
 		if (value)
 			control_set(params, socket_options[i][1], json_object_get(value));
 	}
-	return source.scheme->plan(call, &source)
+	return control_source_plan(call, &source)
 		       ?: control_plan(call, "vhost_create_blk_controller", params);
 }
 
@@ -141,7 +136,7 @@ static int finish_add(struct control_call *call)
 {
 	CONTROL_AUTO_SOURCE struct control_source source = { 0 };
 	CORE_AUTO_FREE char *name = NULL;
-	int rc = read_disk(call->params, &name, &source) ?: check_sole_writer(name, name, &source);
+	int rc = read_disk(call->params, &name, &source) ?: check_sole_writer(name, &source);
 
 	if (rc < 0)
 		return rc;
@@ -190,7 +185,7 @@ static int plan_remove(struct control_call *call)
 		return core_fail(-EBUSY,
 				 "disk %s: another bdev is stacked on it; delete that first", name);
 	rc = controller ? control_object_remove(call, controller) : 0;
-	return rc == 0 && storage ? remove_storage(call, storage) : rc;
+	return rc == 0 && storage ? control_source_remove(call, storage) : rc;
 }
 
 static int disk_remove(struct control_call *call)
@@ -260,7 +255,7 @@ static int plan_trial(struct control_call *call)
 	name_trial(call->params, bdev);
 	rc = find_replaceable(call, &controller)
 		     ?: read_replacement(call, controller, bdev, &source);
-	return rc ?: source.scheme->plan(call, &source);
+	return rc ?: control_source_plan(call, &source);
 }
 
 /* A trial that has gone well is taken back too, with -ESHUTDOWN. */
@@ -271,7 +266,7 @@ static int finish_trial(struct control_call *call)
 
 	name_trial(call->params, bdev);
 	return control_source_parse(&source, bdev, control_get_string(call->params, "source"))
-		       ?: check_sole_writer(bdev, control_get_string(call->params, "name"), &source)
+		       ?: check_sole_writer(control_get_string(call->params, "name"), &source)
 		       ?: core_fail(-ESHUTDOWN, "the trial has ended");
 }
 
@@ -289,8 +284,8 @@ static int plan_replace(struct control_call *call)
 	struct control_object *old = control_need_find(controller, old_bdev);
 	CONTROL_AUTO_PUT json_object *limits =
 		old ? control_copy(control_setting_get(old, "bdev_set_qos_limit", old_bdev)) : NULL;
-	bool old_goes = old && old == find_storage(call, old_bdev) && !old->kind->need &&
-			old->origin != CONTROL_FROM_FLAG &&
+	bool old_goes = old && old == find_storage(call, old_bdev) &&
+			control_source_is_whole(old) && old->origin != CONTROL_FROM_FLAG &&
 			!control_user_find(old_bdev, ANY_USER, controller);
 	json_object *params = controller->spec.params;
 
@@ -305,9 +300,9 @@ static int plan_replace(struct control_call *call)
 		control_set_string(limits, "name", bdev);
 	call->starts_late = true;
 	return read_replacement(call, controller, bdev, &source)
-		       ?: (old_goes ? remove_storage(call, old) : 0)
+		       ?: (old_goes ? control_source_remove(call, old) : 0)
 		       ?: control_name_check(call, "bdev", bdev)
-		       ?: source.scheme->plan(call, &source)
+		       ?: control_source_plan(call, &source)
 		       ?: control_need_replace(call, controller, bdev)
 		       ?: limits ? control_plan(call, "bdev_set_qos_limit", limits) : 0;
 }

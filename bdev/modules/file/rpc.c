@@ -155,7 +155,8 @@ static int plan_source(struct control_call *call, const struct control_source *s
 		control_object_find(call, "bdev", control_get_string(params, "name"));
 
 	file->is_new_disk = call->origin == CONTROL_FROM_CALL;
-	control_set_bool(file->spec.facts, "raw", control_get_bool(options, "raw"));
+	control_set_bool(file->spec.facts, "raw",
+			 source->layer || control_get_bool(options, "raw"));
 	return 0;
 }
 
