@@ -70,7 +70,7 @@ int nvme_policy_check(const struct nvme_policy *policy);
 void nvme_set_hotplug(bool enabled);
 bool nvme_get_hotplug(void);
 
-/* A DH-HMAC-CHAP secret stays in its file, and is read when it is needed. */
+/* A secret stays in its file, and is read when it is needed. */
 struct nvme_key {
 	char name[NVME_TEXT_MAX]; /* in the keyring, for messages and saved configs */
 	char path[NVME_TEXT_MAX]; /* empty: no key */
@@ -100,6 +100,7 @@ struct nvme_options {
 	unsigned quirks;
 	bool header_digest;
 	bool data_digest;
+	struct nvme_key psk; /* for TLS */
 	struct nvme_key dhchap_key;
 	struct nvme_key dhchap_ctrlr_key;
 };

@@ -1,5 +1,5 @@
 /*
- * Reads "DHHC-1:<hash>:<base64 of the secret and its CRC-32>:". No message quotes the file, for
+ * Reads "<prefix>:<hash>:<base64 of the secret and its CRC-32>:". No message quotes the file, for
  * even a damaged one gives most of a secret away.
  */
 #include <errno.h>
@@ -15,9 +15,33 @@
 
 #define BLANKS " \t\r\n"
 #define BASE64 "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
-#define PREFIX "DHHC-1:0"
 #define TRANSFORM_LABEL "NVMe-over-Fabrics"
 #define CRC_SIZE 4
+
+struct format {
+	const char *prefix; /* up to the hash's last digit */
+	unsigned last_hash;
+	size_t largest;
+	const char *wrong_start, *wrong_size, *maker;
+};
+
+static const struct format dhchap_format = {
+	.prefix = "DHHC-1:0",
+	.last_hash = NVMF_HASH_LAST,
+	.largest = 64,
+	.wrong_start = "does not start with DHHC-1 and a hash of 00 to 03",
+	.wrong_size = "does not hold the base64 of a 32, 48 or 64-byte secret",
+	.maker = "gen-dhchap-key",
+};
+
+static const struct format tls_format = {
+	.prefix = "NVMeTLSkey-1:0",
+	.last_hash = 2,
+	.largest = 48,
+	.wrong_start = "does not start with NVMeTLSkey-1 and a hash of 00 to 02",
+	.wrong_size = "does not hold the base64 of a 32 or 48-byte secret",
+	.maker = "gen-tls-key",
+};
 
 /* Every copy of the secret on its way, so that one call wipes them. */
 struct reading {
@@ -46,7 +70,7 @@ static const char *skip_filler(const char *text)
 }
 
 /* Returns NULL, or what is wrong with the file. */
-static const char *parse(struct reading *reading, size_t length)
+static const char *parse(const struct format *format, struct reading *reading, size_t length)
 {
 	const char *text = reading->text;
 
@@ -57,22 +81,22 @@ static const char *parse(struct reading *reading, size_t length)
 	text = skip_filler(strncmp(text, "\xef\xbb\xbf", 3) ? text : text + 3);
 	if (!*text)
 		return "holds no key";
-	if (strncasecmp(text, PREFIX, strlen(PREFIX)) != 0)
-		return "does not start with DHHC-1 and a hash of 00 to 03";
-	text += strlen(PREFIX);
+	if (strncasecmp(text, format->prefix, strlen(format->prefix)) != 0)
+		return format->wrong_start;
+	text += strlen(format->prefix);
 	reading->hash = *text - '0';
-	if (reading->hash > NVMF_HASH_LAST || text[1] != ':')
-		return "does not start with DHHC-1 and a hash of 00 to 03";
+	if (reading->hash > format->last_hash || text[1] != ':')
+		return format->wrong_start;
 	text += 2;
 
 	size_t digits = strspn(text, BASE64), size = digits * 3 / 4;
 	size_t padded = digits + strspn(text + digits, "=");
 
 	reading->size = size - CRC_SIZE;
-	if ((reading->size != 32 && reading->size != 48 && reading->size != 64) ||
+	if (reading->size < 32 || reading->size > format->largest || reading->size % 16 ||
 	    padded != (size + 2) / 3 * 4 ||
 	    EVP_DecodeBlock(reading->decoded, (const uint8_t *)text, (int)padded) < 0)
-		return "does not hold the base64 of a 32, 48 or 64-byte secret";
+		return format->wrong_size;
 	if (*skip_filler(text + padded + (text[padded] == ':')))
 		return "holds more than one key, or other text after the key";
 
@@ -83,7 +107,7 @@ static const char *parse(struct reading *reading, size_t length)
 	return NULL;
 }
 
-static int load(const struct nvme_key *key, struct reading *reading)
+static int load(const struct format *format, const struct nvme_key *key, struct reading *reading)
 {
 	CORE_AUTO_CLOSE int fd = open(key->path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
 	const char *fault = "is not a regular file";
@@ -95,18 +119,17 @@ static int load(const struct nvme_key *key, struct reading *reading)
 	     (length = read(fd, reading->text, sizeof reading->text - 1)) < 0))
 		return core_fail(-errno, "key %s: cannot read %s: %m; check its path and owner",
 				 key->name, key->path);
-	if (S_ISREG(status.st_mode) && !(fault = parse(reading, length)))
+	if (S_ISREG(status.st_mode) && !(fault = parse(format, reading, length)))
 		return 0;
-	return core_fail(-EINVAL,
-			 "key %s: %s %s; it must hold one line as `nvme gen-dhchap-key` prints it",
-			 key->name, key->path, fault);
+	return core_fail(-EINVAL, "key %s: %s %s; it must hold one line as `nvme %s` prints it",
+			 key->name, key->path, fault, format->maker);
 }
 
 int nvmf_secret_read(const struct nvme_key *key, const char *nqn, struct nvmf_secret *secret)
 {
 	CORE_CLEANUP(reading_wipe) struct reading reading = { 0 };
 	char label[NVME_NQN_LENGTH + sizeof TRANSFORM_LABEL];
-	int rc = load(key, &reading);
+	int rc = load(&dhchap_format, key, &reading);
 
 	if (rc < 0)
 		return rc;
@@ -121,5 +144,18 @@ int nvmf_secret_read(const struct nvme_key *key, const char *nqn, struct nvmf_se
 		  strlen(label), secret->bytes, NULL))
 		return core_fail(-EIO, "key %s: OpenSSL cannot hash it; check its configuration",
 				 key->name);
+	return 0;
+}
+
+int nvmf_secret_read_psk(const struct nvme_key *key, struct nvmf_secret *secret, unsigned *hash)
+{
+	CORE_CLEANUP(reading_wipe) struct reading reading = { 0 };
+	int rc = load(&tls_format, key, &reading);
+
+	if (rc < 0)
+		return rc;
+	*hash = reading.hash;
+	secret->size = reading.size;
+	memcpy(secret->bytes, reading.decoded, reading.size);
 	return 0;
 }

@@ -50,8 +50,7 @@ static const char *parse_record(const struct nvmf_disc_log_entry *record,
 	    !take_text(trid->trsvcid, sizeof(trid->trsvcid), record->trsvcid,
 		       sizeof(record->trsvcid)))
 		return "its address is malformed";
-	if ((record->treq & TREQ_SECURE_MASK) == NVMF_TREQ_REQUIRED)
-		return "it requires TLS, which Ferrule does not have";
+	entry->needs_tls = (record->treq & TREQ_SECURE_MASK) == NVMF_TREQ_REQUIRED;
 	return NULL;
 }
 

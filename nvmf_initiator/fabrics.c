@@ -103,8 +103,8 @@ int nvmf_queue_open(struct nvme_queue *queue, nvmf_dial_fn *dial)
 		link->cntlid = (uint16_t)result;
 	if (result & CONNECT_NEEDS_SECURE_CHANNEL)
 		return core_fail(-EOPNOTSUPP,
-				 "%s: the target demands TLS, which Ferrule lacks; use a port "
-				 "without it",
+				 "%s: the target demands a TLS key that comes from authentication, "
+				 "which Ferrule lacks; use a port with a pre-shared key",
 				 link->name);
 	if (result & CONNECT_NEEDS_AUTHENTICATION)
 		return nvmf_authenticate(queue);

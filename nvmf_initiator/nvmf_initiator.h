@@ -17,6 +17,7 @@ struct nvmf_discovery {
 	struct nvmf_discovery_entry {
 		struct nvme_transport_id trid; /* the host's fields are empty */
 		enum nvme_subsys_type subtype;
+		bool needs_tls;
 		const char *refusal; /* NULL, or why it is of no use; `trid` may then lack fields */
 	} entries[];
 };

@@ -265,6 +265,8 @@ static int normalize(struct nvme_options *options)
 	if (options->header_digest || options->data_digest)
 		return core_fail(-EINVAL,
 				 "digests belong to TCP; leave hdgst and ddgst out for RDMA");
+	if (options->psk.path[0])
+		return core_fail(-EINVAL, "TLS belongs to TCP; leave psk out for RDMA");
 	return nvmf_normalize(options);
 }
 

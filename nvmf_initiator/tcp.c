@@ -4,16 +4,23 @@
 #include <poll.h>
 #include <string.h>
 
+#include "nvmf_common/tls.h"
 #include "nvmf_initiator/fabrics.h"
 #include "nvmf_initiator/tcp_stream.h"
 
 /* One command holds up the others on its connection for as long as its data takes. */
 #define MAX_TRANSFER CORE_MIB
 
+struct tcp_link {
+	struct nvmf_link fabric;
+	enum nvmf_psk_form psk_form; /* the last that the target took */
+};
+
 struct tcp_queue {
 	struct nvme_queue base;
 	struct tcp_stream *stream;
-	bool backlog; /* the last send left something, so `poll` does the sending */
+	struct nvmf_tls *tls; /* or NULL */
+	bool backlog;	      /* the last send left something, so `poll` does the sending */
 };
 
 static struct tcp_queue *tcp_queue_of(struct nvme_queue *queue)
@@ -24,19 +31,22 @@ static struct tcp_queue *tcp_queue_of(struct nvme_queue *queue)
 /* ---- Moving bytes ---- */
 
 /* The kernel takes a lone buffer faster without a message header. */
-static ssize_t send_vectors(int fd, struct iovec *vectors, unsigned count)
+static ssize_t send_vectors(struct tcp_queue *queue, struct iovec *vectors, unsigned count)
 {
+	int fd = queue->base.fd;
+
+	if (queue->tls)
+		return nvmf_tls_send(queue->tls, vectors, count);
 	if (count == 1)
 		return send(fd, vectors->iov_base, vectors->iov_len, MSG_NOSIGNAL);
 	return sendmsg(fd, &(struct msghdr){ .msg_iov = vectors, .msg_iovlen = count },
 		       MSG_NOSIGNAL);
 }
 
-static ssize_t receive_vectors(struct tcp_queue *queue, unsigned limit)
+static ssize_t receive_vectors(struct tcp_queue *queue, struct iovec *vectors, unsigned count)
 {
-	struct iovec vectors[TCP_VECTORS];
-	unsigned count = tcp_stream_input(queue->stream, vectors, limit);
-
+	if (queue->tls)
+		return nvmf_tls_receive(queue->tls, vectors, count);
 	if (count == 1)
 		return recv(queue->base.fd, vectors->iov_base, vectors->iov_len, 0);
 	return recvmsg(queue->base.fd, &(struct msghdr){ .msg_iov = vectors, .msg_iovlen = count },
@@ -79,7 +89,7 @@ static int transmit(struct tcp_queue *queue)
 {
 	struct iovec *vectors;
 	unsigned count = tcp_stream_output(queue->stream, &vectors);
-	ssize_t size = send_vectors(queue->base.fd, vectors, count);
+	ssize_t size = send_vectors(queue, vectors, count);
 
 	if (size < 0 && errno == EFAULT)
 		size = send_copy(queue->base.fd, vectors, count);
@@ -91,10 +101,12 @@ static int transmit(struct tcp_queue *queue)
 
 static int receive(struct tcp_queue *queue)
 {
-	ssize_t size = receive_vectors(queue, TCP_VECTORS);
+	struct iovec vectors[TCP_VECTORS];
+	ssize_t size = receive_vectors(queue, vectors,
+				       tcp_stream_input(queue->stream, vectors, TCP_VECTORS));
 
 	if (size < 0 && errno == EFAULT) /* as for send_copy() */
-		size = receive_vectors(queue, 1);
+		size = receive_vectors(queue, vectors, tcp_stream_input(queue->stream, vectors, 1));
 	if (size < 0)
 		return check_errno(queue);
 	if (size == 0)
@@ -201,28 +213,97 @@ static int connect_socket(struct nvme_queue *queue, const struct nvmf_route *rou
 	return 0;
 }
 
+static void hang_up(struct nvme_queue *base)
+{
+	struct tcp_queue *queue = tcp_queue_of(base);
+
+	nvmf_tls_destroy(queue->tls);
+	queue->tls = NULL;
+	core_close(&base->fd);
+}
+
+/* Opens the connection, and TLS on it if there is a `psk`. */
+static int open_channel(struct nvme_queue *queue, const struct nvmf_route *route,
+			const struct nvmf_psk *psk, uint64_t deadline_ns)
+{
+	struct nvmf_tls **tls = &tcp_queue_of(queue)->tls;
+	int rc;
+
+	if ((rc = open_socket(queue, route)) < 0 ||
+	    (rc = connect_socket(queue, route, deadline_ns)) < 0 || !psk)
+		return rc;
+	if ((rc = nvmf_tls_connect(queue->fd, psk, tls)) == 0) {
+		while ((rc = nvmf_tls_handshake(*tls)) > 0) {
+			if ((rc = await(queue, (short)rc, deadline_ns,
+					"no answer to TLS; check that the port is an NVMe/TCP "
+					"target's, with TLS")) < 0)
+				return rc;
+		}
+	}
+	if (rc == 0)
+		return 0;
+	return core_fail(rc,
+			 "%s: %s; check that the port has TLS, and that the target has key %s for "
+			 "host %s",
+			 queue->link->name, core_error(), queue->link->options->psk.name,
+			 queue->link->options->trid.hostnqn);
+}
+
+/* A target cannot say which form of the key it knows, so each gets a connection until one fits. */
+static int open_secure_channel(struct nvme_queue *queue, const struct nvmf_route *route,
+			       uint64_t deadline_ns)
+{
+	struct tcp_link *link = CORE_CONTAINER_OF(queue->link, struct tcp_link, fabric.base);
+	const struct nvme_options *options = queue->link->options;
+	CORE_CLEANUP(nvmf_psk_wipe) struct nvmf_psk psk = { 0 };
+	int rc = -EKEYREJECTED;
+
+	for (unsigned i = 0; i < NVMF_PSK_FORMS && rc == -EKEYREJECTED; i++) {
+		enum nvmf_psk_form form = (link->psk_form + i) % NVMF_PSK_FORMS;
+		int derived = nvmf_psk_derive(&options->psk, options->trid.hostnqn,
+					      options->trid.subnqn, form, &psk);
+
+		if (derived == -ENAMETOOLONG)
+			continue;
+		if (derived < 0)
+			return core_fail(derived, "%s: %s", queue->link->name, core_error());
+		hang_up(queue);
+		if ((rc = open_channel(queue, route, &psk, deadline_ns)) == 0) {
+			link->psk_form = form;
+			core_log(CORE_LOG_INFO, "%s: queue %u has TLS as %s", queue->link->name,
+				 queue->id, psk.identity);
+		}
+	}
+	return rc;
+}
+
 static int greet(struct nvme_queue *queue, uint64_t deadline_ns)
 {
 	struct tcp_stream *stream = tcp_queue_of(queue)->stream;
 	struct tcp_greeting pdu = tcp_stream_greeting(stream);
 	/* An empty socket has room for all of it. */
-	ssize_t size = send(queue->fd, &pdu, sizeof pdu, MSG_NOSIGNAL);
+	ssize_t size = send_vectors(tcp_queue_of(queue), &(struct iovec){ &pdu, sizeof pdu }, 1);
 
 	for (size_t have = 0; size > 0 && have < sizeof pdu; have += size) {
-		int rc = await(queue, POLLIN, deadline_ns,
-			       "the port is open but silent; check that it is a running NVMe/TCP "
-			       "target's");
+		struct iovec rest = { (char *)&pdu + have, sizeof pdu - have };
 
-		if (rc < 0)
-			return rc;
-		size = recv(queue->fd, (char *)&pdu + have, sizeof pdu - have, 0);
+		while ((size = receive_vectors(tcp_queue_of(queue), &rest, 1)) < 0 &&
+		       errno == EAGAIN) {
+			int rc = await(
+				queue, POLLIN, deadline_ns,
+				"the port is open but silent; check that it is a running NVMe/TCP "
+				"target's");
+
+			if (rc < 0)
+				return rc;
+		}
 		if (size > 0 && pdu.common.type != TCP_PDU_IC_RESPONSE)
 			break; /* the rest may never come */
 	}
 	if (size <= 0)
 		return core_fail(-ECONNRESET,
 				 "%s: the connection was closed before any answer; check that the "
-				 "port is an NVMe/TCP target's, without TLS",
+				 "port is an NVMe/TCP target's, and give psk if it has TLS",
 				 queue->link->name);
 	if (tcp_stream_agree(stream, &pdu) < 0)
 		return core_fail(-EPROTO, "%s: %s", queue->link->name, stream->error);
@@ -231,12 +312,11 @@ static int greet(struct nvme_queue *queue, uint64_t deadline_ns)
 
 static int dial(struct nvme_queue *queue, const struct nvmf_route *route, uint64_t deadline_ns)
 {
-	int rc;
+	int rc = queue->link->options->psk.path[0] ? open_secure_channel(queue, route, deadline_ns)
+						   : open_channel(queue, route, NULL, deadline_ns);
 
-	if ((rc = open_socket(queue, route)) < 0 ||
-	    (rc = connect_socket(queue, route, deadline_ns)) < 0 ||
-	    (rc = greet(queue, deadline_ns)) < 0)
-		core_close(&queue->fd);
+	if (rc < 0 || (rc = greet(queue, deadline_ns)) < 0)
+		hang_up(queue);
 	return rc;
 }
 
@@ -262,7 +342,7 @@ static void tcp_close_queue(struct nvme_queue *base)
 {
 	struct tcp_queue *queue = tcp_queue_of(base);
 
-	core_close(&base->fd);
+	hang_up(base);
 	tcp_stream_destroy(queue->stream);
 	queue->stream = NULL;
 	queue->backlog = false;
@@ -287,7 +367,7 @@ static int tcp_configure(struct nvme_link *link)
 const struct nvme_transport nvmf_tcp_transport = {
 	.name = "TCP",
 	.fabrics = true,
-	.link_size = sizeof(struct nvmf_link),
+	.link_size = sizeof(struct tcp_link),
 	.queue_size = sizeof(struct tcp_queue),
 	.submit = tcp_submit,
 	.commit = tcp_commit,

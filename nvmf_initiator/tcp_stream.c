@@ -62,8 +62,8 @@ int tcp_stream_agree(struct tcp_stream *stream, const struct tcp_greeting *reply
 
 	if (reply->common.type != TCP_PDU_IC_RESPONSE ||
 	    reply->common.header_length != sizeof *reply || reply->common.length != sizeof *reply)
-		return tcp_stream_fail(stream,
-				       "what answers there is no NVMe/TCP target; check the port");
+		return tcp_stream_fail(stream, "what answers there is no NVMe/TCP target; check "
+					       "the port, and give psk if it has TLS");
 	if (reply->version || reply->alignment > ALIGNMENT_MAX || reply->limit < H2C_DATA_MIN ||
 	    reply->limit % 4)
 		return tcp_stream_fail(

@@ -32,7 +32,7 @@ suites = {
   ],
   'multipath': [[bdev, nvmf_initiator], 'nvme', ['nvme_choice', 'nvme_logs']],
   'tcp': [[nvmf_initiator], 'nvmf_initiator', ['nvmf_tcp', 'nvmf_identity']],
-  'secret': [[nvmf_common], 'nvmf_common', ['nvmf_secret']],
+  'secret': [[nvmf_common], 'nvmf_common', ['nvmf_secret', 'nvmf_tls']],
 }
 foreach suite, parts : suites
   sources = []

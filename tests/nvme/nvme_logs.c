@@ -106,8 +106,8 @@ UNIT_TEST(discovery_records_lose_their_padding)
 
 UNIT_TEST(bad_discovery_record_is_refused_alone)
 {
-	static const char *const causes[] = { "transport", "IPv4",    "kind",	 "TLS",
-					      "NQN",	   "address", "address", "address" };
+	static const char *const causes[] = { "transport", "IPv4",    "kind",	"NQN",
+					      "address",   "address", "address" };
 	const size_t bad = CORE_ARRAY_SIZE(causes);
 	CORE_AUTO_FREE struct nvmf_discovery_log *log = good_log(bad + 1);
 	CORE_AUTO_FREE struct nvmf_discovery *parsed = NULL;
@@ -115,16 +115,17 @@ UNIT_TEST(bad_discovery_record_is_refused_alone)
 	log->entries[0].trtype = NVMF_TRTYPE_UNSPECIFIED;
 	log->entries[1].adrfam = NVMF_ADDR_FAMILY_FC;
 	log->entries[2].subtype = 4;
-	log->entries[3].treq = NVMF_TREQ_REQUIRED | NVMF_TREQ_DISABLE_SQFLOW;
-	memset(log->entries[4].subnqn, 'n', NVMF_NQN_SIZE + 1);
-	memset(log->entries[5].traddr, '1', NVMF_TRADDR_SIZE);
-	log->entries[6].traddr[3] = '\n';
-	memset(log->entries[7].trsvcid, ' ', NVMF_TRSVCID_SIZE);
+	log->entries[bad].treq = NVMF_TREQ_REQUIRED | NVMF_TREQ_DISABLE_SQFLOW;
+	memset(log->entries[3].subnqn, 'n', NVMF_NQN_SIZE + 1);
+	memset(log->entries[4].traddr, '1', NVMF_TRADDR_SIZE);
+	log->entries[5].traddr[3] = '\n';
+	memset(log->entries[6].trsvcid, ' ', NVMF_TRSVCID_SIZE);
 	CU_ASSERT_EQUAL_FATAL(nvmf_discovery_parse(log, size_of_log(bad + 1), &parsed), 0);
 	for (size_t i = 0; i < bad; i++)
 		CU_ASSERT(parsed->entries[i].refusal &&
 			  strstr(parsed->entries[i].refusal, causes[i]));
 	CU_ASSERT_PTR_NULL(parsed->entries[bad].refusal);
+	CU_ASSERT(parsed->entries[bad].needs_tls);
 }
 
 UNIT_TEST(discovery_header_is_checked_against_the_size_and_the_limit)

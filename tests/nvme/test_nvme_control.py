@@ -168,7 +168,7 @@ def test_options_that_cannot_be_met_are_refused(serve, down):
     ):
         assert failure(server, "bdev_nvme_set_options", **params)[0] == -errno.EINVAL, params
     for params, message in (
-        ({"psk": "key0"}, "TLS"),
+        ({"psk": "key0"}, "keyring_file_add_key"),
         ({"trtype": "FC"}, "PCIe, TCP, RDMA"),
         ({"num_io_queues": 0}, "from 1 to"),
         ({"subnqn": "n" * 300}, "subnqn"),

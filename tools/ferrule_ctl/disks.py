@@ -18,7 +18,9 @@ FIELD = re.compile(r"(?:[^,]|,,)+")  # two commas in a row stand for one
 NOT_A_PATH = re.compile(r"ram:|null:|[a-z+]+://", re.IGNORECASE)
 IMAGE = re.compile(r"(qcow2:)(.+)", re.IGNORECASE | re.DOTALL)
 BASE_OPTION = re.compile(r"( *base=)(?!bdev:)(.+)", re.IGNORECASE | re.DOTALL)
-KEY_OPTION = re.compile(r"( *dhchap[-_](?:ctrlr[-_])?key=)(?!DHHC-)(.+)", re.IGNORECASE | re.DOTALL)
+KEY_OPTION = re.compile(
+    r"( *(?:dhchap[-_](?:ctrlr[-_])?key|psk)=)(?!DHHC-|NVMeTLSkey-)(.+)", re.IGNORECASE | re.DOTALL
+)
 
 
 def resolve_source(source: str) -> str:

@@ -206,6 +206,8 @@ static void follow_log(struct source *source, struct nvmf_discovery *log)
 			continue;
 		if (!why && entry->subtype == NVME_NQN_DISC)
 			why = "it is a referral; to follow it, give follow_referrals";
+		if (!why && entry->needs_tls && !service->template.path.psk.path[0])
+			why = "it requires TLS; give the service a psk";
 		if (!why && add_path(source, &entry->trid) < 0)
 			why = core_error();
 		if (why && !was_listed(source, &entry->trid))

@@ -227,6 +227,7 @@ const struct control_method nvme_multipath_methods[] = {
 			NVME_RPC_MULTIPATH_PARAM,
 			CONTROL_PARAM("hdgst", BOOL, OPTIONAL, "TCP header digests"),
 			CONTROL_PARAM("ddgst", BOOL, OPTIONAL, "TCP data digests"),
+			CONTROL_PARAM("psk", KEY, OPTIONAL, "the name of a key for TLS, to the service and all that it lists"),
 			CONTROL_PARAM("dhchap_key", KEY, OPTIONAL, "the name of our key"),
 			CONTROL_PARAM("dhchap_ctrlr_key", KEY, OPTIONAL, "the name of the target's key"),
 			NVME_RPC_RECONNECT_PARAMS),

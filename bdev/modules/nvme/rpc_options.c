@@ -175,6 +175,7 @@ int nvme_rpc_read_options(json_object *params, bool from_startup, struct nvme_op
 	if ((rc = nvme_rpc_read_trid(params, &options->trid)) < 0 ||
 	    (rc = check_drive(&options->trid)) < 0 ||
 	    (rc = read_reconnection(params, &options->policy)) < 0 ||
+	    (rc = read_key(params, "psk", from_startup, &options->psk)) < 0 ||
 	    (rc = read_key(params, "dhchap_key", from_startup, &options->dhchap_key)) < 0 ||
 	    (rc = read_key(params, "dhchap_ctrlr_key", from_startup, &options->dhchap_ctrlr_key)) <
 		    0)

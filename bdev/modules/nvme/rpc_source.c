@@ -88,7 +88,8 @@ static int read_params(const struct control_source *source)
 /* ---- Keys: each takes its name from the disk, as in vm0.dhchap_key ---- */
 
 static const char *const keys[][2] = { { "dhchap-key", "dhchap_key" },
-				       { "dhchap-ctrlr-key", "dhchap_ctrlr_key" } };
+				       { "dhchap-ctrlr-key", "dhchap_ctrlr_key" },
+				       { "psk", "psk" } };
 
 int nvme_rpc_remove_source_keys(struct control_call *call, const char *disk)
 {
@@ -114,7 +115,8 @@ static int add_key(struct control_call *call, const struct control_source *sourc
 	CONTROL_AUTO_PUT json_object *params = control_new_object();
 	CORE_AUTO_FREE char *directory = realpath(".", NULL);
 
-	if (strncasecmp(given, "DHHC-", strlen("DHHC-")) == 0)
+	if (strncasecmp(given, "DHHC-", strlen("DHHC-")) == 0 ||
+	    strncasecmp(given, "NVMeTLSkey-", strlen("NVMeTLSkey-")) == 0)
 		return core_fail(-EINVAL,
 				 "the option %s takes a file, since every user can read a command "
 				 "line; put a new key in one",
@@ -186,6 +188,7 @@ const struct control_scheme nvme_rpc_schemes[] = {
 	{ "pcie://", "pcie://ADDRESS", CONTROL_PARAMS(NVME_OPTIONS), plan_source, "PCIe" },
 	{ "nvme+tcp://", "nvme+tcp://HOST/NQN", CONTROL_PARAMS(
 		FABRICS_OPTIONS,
+		CONTROL_PARAM("psk", STRING, OPTIONAL, "the file of a key for TLS"),
 		CONTROL_PARAM("hdgst", BOOL, OPTIONAL, "header digests"),
 		CONTROL_PARAM("ddgst", BOOL, OPTIONAL, "data digests")), plan_source, "TCP" },
 	{ "nvme+rdma://", "nvme+rdma://HOST/NQN", CONTROL_PARAMS(FABRICS_OPTIONS), plan_source, "RDMA" },
