@@ -1,5 +1,6 @@
 /* What either end asks of an RDMA device. */
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -34,4 +35,36 @@ int nvmf_rdma_numa_node(const struct ibv_device *device)
 	if (file)
 		fclose(file);
 	return node;
+}
+
+int nvmf_rdma_cq_create(struct nvmf_rdma_cq *cq, struct ibv_context *device, unsigned entries,
+			unsigned turn)
+{
+	if (!(cq->channel = ibv_create_comp_channel(device)) ||
+	    fcntl(cq->channel->fd, F_SETFL, O_NONBLOCK) < 0)
+		return -1;
+	cq->cq = ibv_create_cq(device, (int)entries, NULL, cq->channel,
+			       (int)(turn % device->num_comp_vectors));
+	return cq->cq ? 0 : -1;
+}
+
+void nvmf_rdma_cq_destroy(struct nvmf_rdma_cq *cq)
+{
+	if (cq->cq) {
+		ibv_ack_cq_events(cq->cq, cq->events_taken);
+		ibv_destroy_cq(cq->cq);
+	}
+	if (cq->channel)
+		ibv_destroy_comp_channel(cq->channel);
+}
+
+/* Old events are read here rather than on waking, where a request would wait for it. */
+bool nvmf_rdma_cq_arm(struct nvmf_rdma_cq *cq)
+{
+	struct ibv_cq *fired;
+	void *context;
+
+	while (ibv_get_cq_event(cq->channel, &fired, &context) == 0)
+		cq->events_taken++;
+	return ibv_req_notify_cq(cq->cq, 0) == 0;
 }

@@ -30,3 +30,17 @@ _Static_assert(sizeof(struct nvmf_rdma_greeting) == 32, "a wire format");
 int nvmf_rdma_explain(const char *name, const char *what);
 /* -1 if it has none. */
 int nvmf_rdma_numa_node(const struct ibv_device *device);
+
+/* A completion queue, and the channel whose descriptor fires for it once it is armed. */
+struct nvmf_rdma_cq {
+	struct ibv_cq *cq;
+	struct ibv_comp_channel *channel;
+	unsigned events_taken;
+};
+
+/* Fails with errno. `turn` spreads the interrupts of many. Destroy it even after a failure. */
+int nvmf_rdma_cq_create(struct nvmf_rdma_cq *cq, struct ibv_context *device, unsigned entries,
+			unsigned turn);
+void nvmf_rdma_cq_destroy(struct nvmf_rdma_cq *cq);
+/* Returns whether the device will report the next completion. */
+bool nvmf_rdma_cq_arm(struct nvmf_rdma_cq *cq);

@@ -86,7 +86,7 @@ struct nvmf_rdma_receive {
 struct nvmf_rdma_queue {
 	struct nvme_queue base;
 	struct ibv_qp *qp;
-	struct ibv_cq *cq;
+	struct nvmf_rdma_cq completions;
 	struct nvmf_rdma_slot *slots;
 	struct nvmf_rdma_receive *receives;
 	struct ibv_send_wr *batch; /* chained in order; two for each slot */
@@ -106,9 +106,7 @@ struct nvmf_rdma_queue {
 
 	/* Cold. */
 	unsigned receive_count;
-	unsigned events_taken;
 	struct rdma_cm_id *id;
-	struct ibv_comp_channel *channel;
 	struct ibv_mr *control_mr;
 	struct core_dma_region *memory; /* staging, slots, receives, batch */
 };

@@ -341,7 +341,7 @@ bool nvmf_rdma_poll(struct nvme_queue *base)
 {
 	struct nvmf_rdma_queue *queue = nvmf_rdma_queue(base);
 	struct ibv_wc completions[POLL_BATCH];
-	int count = ibv_poll_cq(queue->cq, POLL_BATCH, completions);
+	int count = ibv_poll_cq(queue->completions.cq, POLL_BATCH, completions);
 
 	if (count == 0)
 		return false;
@@ -366,15 +366,8 @@ bool nvmf_rdma_poll(struct nvme_queue *base)
 	return true;
 }
 
-/* Old events are read here rather than on waking, where a request would wait for it. */
 void nvmf_rdma_arm(struct nvme_queue *base)
 {
-	struct nvmf_rdma_queue *queue = nvmf_rdma_queue(base);
-	struct ibv_cq *cq;
-	void *context;
-
-	while (ibv_get_cq_event(queue->channel, &cq, &context) == 0)
-		queue->events_taken++;
-	if (ibv_req_notify_cq(queue->cq, 0))
+	if (!nvmf_rdma_cq_arm(&nvmf_rdma_queue(base)->completions))
 		nvme_queue_fail(base, "the RDMA device refuses to report completions");
 }

@@ -1,6 +1,5 @@
 /* What a queue holds on the device: its queue pair, completion queue, buffers and windows. */
 #include <errno.h>
-#include <fcntl.h>
 #include <string.h>
 
 #include "nvmf_initiator/rdma.h"
@@ -13,11 +12,8 @@ static int create_queue_pair(struct nvmf_rdma_queue *queue)
 	unsigned sends = queue->base.depth * NVMF_RDMA_COMMAND_WORK + NVMF_RDMA_SEND_LAG;
 
 	queue->max_pieces = CORE_MIN(link->device.max_sge, 1 + NVMF_RDMA_CAPSULE_SEGMENTS);
-	if (!(queue->channel = ibv_create_comp_channel(queue->id->verbs)) ||
-	    fcntl(queue->channel->fd, F_SETFL, O_NONBLOCK) < 0 ||
-	    !(queue->cq = ibv_create_cq(queue->id->verbs, (int)(sends + queue->receive_count), NULL,
-					queue->channel,
-					queue->base.id % queue->id->verbs->num_comp_vectors)))
+	if (nvmf_rdma_cq_create(&queue->completions, queue->id->verbs, sends + queue->receive_count,
+				queue->base.id) < 0)
 		return nvmf_rdma_fail(link, "make a completion queue");
 
 	/* No device says how much it can send inline, but for refusing. */
@@ -26,8 +22,8 @@ static int create_queue_pair(struct nvmf_rdma_queue *queue)
 
 	for (size_t i = 0; i < CORE_ARRAY_SIZE(inline_sizes); i++) {
 		struct ibv_qp_init_attr attributes = {
-			.send_cq = queue->cq,
-			.recv_cq = queue->cq,
+			.send_cq = queue->completions.cq,
+			.recv_cq = queue->completions.cq,
 			.cap = { .max_send_wr = sends,
 				 .max_recv_wr = queue->receive_count,
 				 .max_send_sge = queue->max_pieces,
@@ -127,7 +123,7 @@ int nvmf_rdma_queue_equip(struct nvmf_rdma_queue *queue)
 		return rc;
 	if (queue->base.id && queue->max_pieces > 1 && link->id.sgls & SGLS_OFFSET)
 		queue->capsule_data = nvmf_capsule_data_size(link);
-	queue->base.fd = queue->channel->fd;
+	queue->base.fd = queue->completions.channel->fd;
 	return 0;
 }
 
@@ -146,12 +142,7 @@ void nvmf_rdma_queue_release(struct nvme_queue *base)
 		ibv_dealloc_mw(queue->slots[i].window);
 	if (queue->qp)
 		rdma_destroy_qp(queue->id);
-	if (queue->cq) {
-		ibv_ack_cq_events(queue->cq, queue->events_taken);
-		ibv_destroy_cq(queue->cq);
-	}
-	if (queue->channel)
-		ibv_destroy_comp_channel(queue->channel);
+	nvmf_rdma_cq_destroy(&queue->completions);
 	if (queue->staging_mr)
 		ibv_dereg_mr(queue->staging_mr);
 	if (queue->control_mr)
