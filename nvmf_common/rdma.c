@@ -23,6 +23,19 @@ int nvmf_rdma_explain(const char *name, const char *what)
 	return core_fail(-cause, "%s: the RDMA device cannot %s: %m; %s", name, what, remedy);
 }
 
+int nvmf_rdma_open_events(const char *name, struct rdma_event_channel **events)
+{
+	if (!(*events = rdma_create_event_channel()))
+		return core_fail(
+			-ENODEV,
+			"%s: no RDMA device can be opened: %m; check that `rdma link` lists "
+			"one, that the module rdma_ucm is loaded, and that this user may "
+			"open /dev/infiniband",
+			name);
+	fcntl((*events)->fd, F_SETFL, O_NONBLOCK);
+	return 0;
+}
+
 int nvmf_rdma_numa_node(const struct ibv_device *device)
 {
 	char path[IBV_SYSFS_PATH_MAX + 32], text[16];

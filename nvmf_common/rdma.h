@@ -9,6 +9,18 @@
 #define NVMF_RDMA_SGL_KEYED 0x40
 #define NVMF_RDMA_SGL_KEYED_INVALIDATE 0x4f /* the answer is to invalidate the key */
 
+enum nvmf_rdma_rejection {
+	NVMF_RDMA_INVALID_LENGTH = 1,
+	NVMF_RDMA_INVALID_FORMAT,
+	NVMF_RDMA_INVALID_QUEUE_ID,
+	NVMF_RDMA_INVALID_SEND_SIZE,
+	NVMF_RDMA_INVALID_RECEIVE_SIZE,
+	NVMF_RDMA_NO_RESOURCES,
+	NVMF_RDMA_INVALID_INCOMING_READS,
+	NVMF_RDMA_INVALID_OUTGOING_READS,
+	NVMF_RDMA_INVALID_CNTLID,
+};
+
 /* The private data of a connection request. An acceptance or a rejection starts like it. */
 struct nvmf_rdma_greeting {
 	uint16_t format;
@@ -28,6 +40,8 @@ _Static_assert(sizeof(struct nvmf_rdma_greeting) == 32, "a wire format");
 /* Fails with the errno of a verb that could not `what`, naming the memlock limit if it may be why.
  */
 int nvmf_rdma_explain(const char *name, const char *what);
+/* Opens a channel for the connection manager's events, from which reads do not block. */
+int nvmf_rdma_open_events(const char *name, struct rdma_event_channel **events);
 /* -1 if it has none. */
 int nvmf_rdma_numa_node(const struct ibv_device *device);
 

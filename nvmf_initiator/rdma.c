@@ -1,6 +1,5 @@
 /* The RDMA transport: connecting through the connection manager, and hearing of its end. */
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <string.h>
 
@@ -129,22 +128,6 @@ static int await_event(struct nvmf_rdma_queue *queue, enum rdma_cm_event_type aw
 	return rc;
 }
 
-/* Not in `create`: a device that is missing at first is like a target that is down. */
-static int open_events(struct nvmf_rdma_link *link)
-{
-	if (link->events)
-		return 0;
-	if (!(link->events = rdma_create_event_channel()))
-		return core_fail(
-			-ENODEV,
-			"%s: no RDMA device can be opened: %m; check that `rdma link` lists "
-			"one, that the module rdma_ucm is loaded, and that this user may "
-			"open /dev/infiniband",
-			link->fabric.base.name);
-	fcntl(link->events->fd, F_SETFL, O_NONBLOCK);
-	return 0;
-}
-
 static int find_route(struct nvmf_rdma_queue *queue, struct nvmf_route route, uint64_t deadline_ns)
 {
 	struct nvmf_rdma_link *link = nvmf_rdma_link(queue->base.link);
@@ -156,7 +139,8 @@ static int find_route(struct nvmf_rdma_queue *queue, struct nvmf_route route, ui
 
 	if (queue->base.id)
 		route.source.v4.sin_port = 0; /* IPv6's too: a port serves one connection */
-	if ((rc = open_events(link)) < 0)
+	/* Not in `create`: a device that is missing at first is like a target that is down. */
+	if (!link->events && (rc = nvmf_rdma_open_events(base->name, &link->events)) < 0)
 		return rc;
 	if (rdma_create_id(link->events, &queue->id, NULL, RDMA_PS_TCP) < 0)
 		return nvmf_rdma_fail(link, "make a connection");
