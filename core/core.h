@@ -13,6 +13,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/queue.h>
+#include <sys/types.h>
 #include <unistd.h>
 
 #define CORE_CACHE_LINE 64
@@ -165,6 +166,24 @@ const char *core_cpuset_format(const cpu_set_t *set, char text[CORE_CPUSET_TEXT_
  * kind of file, a path that is too long and a directory that cannot take it.
  */
 int core_socket_claim(const char *path);
+
+#define CORE_UNSET (~0U)
+
+/*
+ * Who may connect to a socket. An unset owner or group is the process's. An unset mode is 0660 with
+ * a group, 0600 with an owner alone, and otherwise follows the umask.
+ */
+struct core_access {
+	uid_t owner;
+	gid_t group;
+	mode_t mode;
+};
+
+/* Sets those of the three that are not NULL, from names, numbers and octal digits. */
+int core_access_parse(const char *owner, const char *group, const char *mode,
+		      struct core_access *access);
+/* Claims `path`, and returns a listener there that does not block. `access` may be NULL. */
+int core_socket_listen(const char *path, const struct core_access *access);
 
 /* ---- Threads and reactors ---- */
 

@@ -1,4 +1,5 @@
 core_sources = files(
+  'access.c',
   'clock.c',
   'cpuset.c',
   'dma.c',
@@ -6,6 +7,7 @@ core_sources = files(
   'error.c',
   'histogram.c',
   'library.c',
+  'listener.c',
   'loan.c',
   'log.c',
   'message.c',

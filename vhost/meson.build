@@ -7,7 +7,6 @@ vhost_sources = files(
   'dirty_log.c',
   'drops.c',
   'inflight.c',
-  'listener.c',
   'memory.c',
   'messages.c',
   'notify.c',
@@ -25,7 +24,7 @@ vhost = declare_dependency(
 vhost_control = declare_dependency(
   link_with: static_library(
     'vhost-control',
-    files('rpc.c', 'rpc_access.c', 'rpc_disk.c'),
+    files('rpc.c', 'rpc_disk.c'),
     dependencies: [vhost, bdev_control],
   ),
   dependencies: [vhost, bdev_control],

@@ -12,6 +12,12 @@
 #define TRANSPORT "vhost_user_blk"
 
 static const char *socket_dir = ".";
+static struct core_access usual_access = { CORE_UNSET, CORE_UNSET, CORE_UNSET };
+
+int vhost_access_set_default(const char *owner, const char *group, const char *mode)
+{
+	return core_access_parse(owner, group, mode, &usual_access);
+}
 
 int vhost_socket_dir_set(const char *directory)
 {
@@ -82,7 +88,7 @@ static int start_controller(const struct control_step *step)
 	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_rpc_find_need(step);
 	const char *cpumask = control_get_string(params, "cpumask");
 	CORE_AUTO_FREE char *path = vhost_socket_path(name, "");
-	struct vhost_access access;
+	struct core_access access = usual_access;
 	char usual_serial[VHOST_SERIAL_MAX + 1];
 	cpu_set_t cores;
 	int rc;
@@ -97,9 +103,9 @@ static int start_controller(const struct control_step *step)
 				 "one with no slash, and the directory with -S",
 				 name);
 	if ((cpumask && (rc = core_cpuset_parse(cpumask, &cores)) < 0) ||
-	    (rc = vhost_access_parse(control_get_string(params, "socket_owner"),
-				     control_get_string(params, "socket_group"),
-				     control_get_string(params, "socket_mode"), &access)) < 0)
+	    (rc = core_access_parse(control_get_string(params, "socket_owner"),
+				    control_get_string(params, "socket_group"),
+				    control_get_string(params, "socket_mode"), &access)) < 0)
 		return core_fail(rc, "controller %s: %s", name, core_error());
 	return vhost_controller_create(&(struct vhost_controller_options){
 		.name = name,

@@ -14,9 +14,7 @@ int vhost_socket_dir_set(const char *directory);
 /* Returns the path of the socket with this name and suffix, to free(), or NULL. */
 char *vhost_socket_path(const char *name, const char *suffix);
 
-/* Each text may be NULL, which stands for the server's default. */
-int vhost_access_parse(const char *owner, const char *group, const char *mode,
-		       struct vhost_access *access);
+/* Who may connect to the sockets that do not say. Each text may be NULL. */
 int vhost_access_set_default(const char *owner, const char *group, const char *mode);
 
 /* Splits NAME=SOURCE. `name` is to be freed, and `source` points into the text. */

@@ -24,7 +24,6 @@
 
 #include "core/core.h"
 #include "vhost/drops.h"
-#include "vhost/listener.h"
 #include "vhost/reader.h"
 
 #define MAX_CONNECTIONS 1024	/* the library's bound on a vid */
@@ -452,9 +451,9 @@ static int start_listener(struct listener *listener)
 	return 0;
 }
 
-int vhost_transport_listen(const char *path, const struct vhost_access *access)
+int vhost_transport_listen(const char *path, const struct core_access *access)
 {
-	int rc = vhost_listener_open(path, access);
+	int rc = core_socket_listen(path, access);
 
 	if (rc < 0)
 		return rc;

@@ -21,6 +21,6 @@ struct vhost_transport_ops {
 
 int vhost_transport_start(const struct vhost_transport_ops *ops);
 /* The socket appears once, ready, and with `access` (or NULL). Several threads may call these. */
-int vhost_transport_listen(const char *path, const struct vhost_access *access);
+int vhost_transport_listen(const char *path, const struct core_access *access);
 /* The socket has no connection that was accepted and has not been `disconnected`. */
 void vhost_transport_unlisten(const char *path);

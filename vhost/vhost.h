@@ -29,22 +29,10 @@ void vhost_announce_stop(void);
 /* Stops taking requests, waits for those in flight, ends every session and removes the sockets. */
 void vhost_stop(void);
 
-#define VHOST_UNSET (~0U)
-
-/*
- * Who may connect to a socket. An unset owner or group is the process's. An unset mode is 0660 with
- * a group, 0600 with an owner alone, and otherwise follows the umask.
- */
-struct vhost_access {
-	uid_t owner;
-	gid_t group;
-	mode_t mode;
-};
-
 struct vhost_controller_options {
 	const char *name;
 	const char *socket_path; /* a stale socket there is replaced; a live one is an error */
-	const struct vhost_access *access; /* NULL: all unset */
+	const struct core_access *access; /* NULL: all unset */
 	struct bdev *bdev;  /* NULL: listen now, and serve from vhost_controller_set_bdev() on */
 	const char *serial; /* NULL: the bdev's name, cut to VHOST_SERIAL_MAX */
 	const cpu_set_t *cpumask; /* the reactors that its queues may use; NULL: all */

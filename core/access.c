@@ -1,15 +1,14 @@
-/* Who may connect to a vhost socket, as users write it: names, numbers and an octal mode. */
+/* Who may connect to a Unix socket, as users write it: names, numbers and an octal mode. */
 #include <errno.h>
 #include <grp.h>
 #include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "vhost/rpc.h"
+#include "core/core.h"
 
 /* The lookups return static storage. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct vhost_access usual = { VHOST_UNSET, VHOST_UNSET, VHOST_UNSET };
 
 static bool parse_number(const char *text, int base, unsigned long max, unsigned *number)
 {
@@ -20,24 +19,23 @@ static bool parse_number(const char *text, int base, unsigned long max, unsigned
 	return text[0] >= '0' && text[0] <= '9' && !*end && value <= max;
 }
 
-int vhost_access_parse(const char *owner, const char *group, const char *mode,
-		       struct vhost_access *access)
+int core_access_parse(const char *owner, const char *group, const char *mode,
+		      struct core_access *access)
 {
 	CORE_LOCK_SCOPE(&lock);
 	const struct passwd *user = owner ? getpwnam(owner) : NULL;
 	const struct group *members = group ? getgrnam(group) : NULL;
 
-	*access = usual;
 	if (user)
 		access->owner = user->pw_uid;
-	else if (owner && !parse_number(owner, 10, VHOST_UNSET - 1, &access->owner))
+	else if (owner && !parse_number(owner, 10, CORE_UNSET - 1, &access->owner))
 		return core_fail(-EINVAL,
 				 "socket owner \"%.64s\": there is no such user; give a name from "
 				 "/etc/passwd, or a number",
 				 owner);
 	if (members)
 		access->group = members->gr_gid;
-	else if (group && !parse_number(group, 10, VHOST_UNSET - 1, &access->group))
+	else if (group && !parse_number(group, 10, CORE_UNSET - 1, &access->group))
 		return core_fail(-EINVAL,
 				 "socket group \"%.64s\": there is no such group; give a name from "
 				 "/etc/group, or a number",
@@ -48,9 +46,4 @@ int vhost_access_parse(const char *owner, const char *group, const char *mode,
 			"socket mode \"%.64s\" is not a mode; give octal digits such as 0660",
 			mode);
 	return 0;
-}
-
-int vhost_access_set_default(const char *owner, const char *group, const char *mode)
-{
-	return vhost_access_parse(owner, group, mode, &usual);
 }

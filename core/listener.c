@@ -1,5 +1,4 @@
-#include "vhost/listener.h"
-
+/* Making a Unix socket, so that it appears once, with its owner and mode, and listening. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -8,6 +7,8 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
+
+#include "core/core.h"
 
 static int fail(const char *path)
 {
@@ -35,20 +36,20 @@ static int name_draft(const char *path, struct sockaddr_un *draft, int *director
 }
 
 /* It follows no link that was put in the socket's place. */
-static int restrict_access(const char *path, const struct vhost_access *access)
+static int restrict_access(const char *path, const struct core_access *access)
 {
-	bool given_away = access->owner != VHOST_UNSET || access->group != VHOST_UNSET;
+	bool given_away = access->owner != CORE_UNSET || access->group != CORE_UNSET;
 	mode_t mode = access->mode;
 
-	if (mode == VHOST_UNSET && given_away)
-		mode = access->group != VHOST_UNSET ? 0660 : 0600;
-	if (mode != VHOST_UNSET && fchmodat(AT_FDCWD, path, mode, AT_SYMLINK_NOFOLLOW) < 0)
+	if (mode == CORE_UNSET && given_away)
+		mode = access->group != CORE_UNSET ? 0660 : 0600;
+	if (mode != CORE_UNSET && fchmodat(AT_FDCWD, path, mode, AT_SYMLINK_NOFOLLOW) < 0)
 		return -1;
 	return given_away ? lchown(path, access->owner, access->group) : 0;
 }
 
 /* Nobody can connect before listen(), so `access` holds for every connection. */
-static int publish(int fd, const char *draft, const char *path, const struct vhost_access *access)
+static int publish(int fd, const char *draft, const char *path, const struct core_access *access)
 {
 	/* The draft keeps other servers out, but one may have finished since the first claim. */
 	int rc = core_socket_claim(path);
@@ -65,7 +66,7 @@ static int publish(int fd, const char *draft, const char *path, const struct vho
 	return listen(fd, SOMAXCONN) < 0 || rename(draft, path) < 0 ? fail(path) : 0;
 }
 
-int vhost_listener_open(const char *path, const struct vhost_access *access)
+int core_socket_listen(const char *path, const struct core_access *access)
 {
 	struct sockaddr_un draft = { .sun_family = AF_UNIX };
 	CORE_AUTO_CLOSE int directory = -1;
