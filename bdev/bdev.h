@@ -107,6 +107,11 @@ struct bdev *bdev_get_stored(struct bdev *bdev);
 void bdev_put(struct bdev *bdev);
 /* For CORE_CLEANUP. */
 void bdev_put_at(struct bdev **bdev);
+/* Gives it one more name to be found by, in place of the last. Other bdevs' own names come first.
+ */
+void bdev_set_alias(struct bdev *bdev, const char *alias);
+/* It is empty if there is none. */
+void bdev_get_alias(struct bdev *bdev, char alias[BDEV_NAME_MAX + 1]);
 /* References to all bdevs, oldest first, ending with NULL. Returns NULL when out of memory. */
 struct bdev **bdev_list(void);
 void bdev_list_free(struct bdev **list);

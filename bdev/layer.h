@@ -84,8 +84,9 @@ struct bdev {
 	/* Written under the registry's lock: the deletions, of it or its layers, that are draining.
 	 */
 	unsigned deletions;
-	_Atomic uint64_t delete_ns; /* since when there have been any, or 0 */
-	TAILQ_ENTRY(bdev) link;	    /* under the registry's lock */
+	_Atomic uint64_t delete_ns;    /* since when there have been any, or 0 */
+	char alias[BDEV_NAME_MAX + 1]; /* under the registry's lock */
+	TAILQ_ENTRY(bdev) link;	       /* under the registry's lock */
 
 	/* Held across calls to the module, which may block for long. */
 	pthread_mutex_t control_lock;

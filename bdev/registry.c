@@ -1,5 +1,6 @@
 /* The bdevs of the process, from registration to deletion. */
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -89,7 +90,23 @@ struct bdev *bdev_find(const char *name)
 	CORE_LOCK_SCOPE(&lock);
 	struct bdev *bdev = find_locked(name, uuid);
 
+	if (!bdev && name[0])
+		TAILQ_FOREACH(bdev, &bdevs, link)
+			if (strcmp(bdev->alias, name) == 0)
+				break;
 	return bdev ? bdev_get(bdev) : NULL;
+}
+
+void bdev_set_alias(struct bdev *bdev, const char *alias)
+{
+	CORE_LOCK_SCOPE(&lock);
+	snprintf(bdev->alias, sizeof(bdev->alias), "%s", alias);
+}
+
+void bdev_get_alias(struct bdev *bdev, char alias[BDEV_NAME_MAX + 1])
+{
+	CORE_LOCK_SCOPE(&lock);
+	memcpy(alias, bdev->alias, sizeof(bdev->alias));
 }
 
 struct bdev **bdev_list(void)

@@ -1,5 +1,6 @@
 /* The method that lists bdevs, in the shape that SPDK's scripts read. */
 #include <errno.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "bdev/rpc.h"
@@ -41,11 +42,16 @@ static void describe(json_object *item, struct bdev *bdev, const struct bdev_inf
 					     "preferred_write_granularity", "optimal_write_size",
 					     "preferred_unmap_alignment",
 					     "preferred_unmap_granularity" };
-	char uuid[UUID_STR_LEN];
+	char uuid[UUID_STR_LEN], alias[BDEV_NAME_MAX + 1];
 	json_object *member;
 
 	uuid_unparse_lower(info->uuid, uuid);
-	control_append_string(control_set_array(item, "aliases"), uuid);
+	bdev_get_alias(bdev, alias);
+	member = control_set_array(item, "aliases");
+	if (alias[0] && strcmp(alias, info->name) != 0)
+		control_append_string(member, alias);
+	if (!alias[0] || strcmp(uuid, info->name) != 0)
+		control_append_string(member, uuid);
 	control_set_string(item, "product_name", info->product);
 	control_set_int(item, "block_size", info->block_size);
 	control_set_int(item, "num_blocks", (int64_t)(info->size / info->block_size));
@@ -104,8 +110,10 @@ static int get_bdevs(struct control_call *call)
 {
 	const char *name = control_get_string(call->params, "name");
 	uint64_t deadline = core_clock() + control_get_int(call->params, "timeout", 0) * CORE_MSEC;
-	int rc;
+	int rc = control_seek(name, NULL);
 
+	if (rc < 0)
+		return rc;
 	call->result = control_new_array();
 	while ((rc = report_bdevs(call->result, name)) == -ENODEV && core_clock() < deadline &&
 	       !control_waits_ended())

@@ -70,6 +70,8 @@ uint64_t control_provided_serial(const struct control_object *provider, const ch
 uint64_t control_need_ready(const struct control_object *user, char found[CONTROL_NAME_MAX + 1]);
 /* From now on, `user` takes no bdev but the one that it has found. */
 void control_need_bind(struct control_object *user);
+/* Records what control_was_exported() tells, for the bdev that `user` needs. */
+void control_note_exported(const struct control_object *user, unsigned depth);
 /* Fails with -ENODEV if `user` is an export of a bdev that is neither there nor on its way. */
 int control_need_check(struct control_call *call, const struct control_object *user);
 /* Holds the objects that need a bdev of `provider`, and theirs. If it `goes`, they lose it. */

@@ -55,6 +55,8 @@ enum control_action control_object_action(const struct control_object *object)
 	uint64_t serial = control_need_ready(object, bdev);
 	bool may_retry = !object->error || core_clock() >= object->since_ns + RETRY_NS;
 
+	if (object->kind->can_run && !object->kind->can_run(object))
+		return object->state == CONTROL_UP ? CONTROL_STOP : CONTROL_REST;
 	if (object->state == CONTROL_FAILED && !may_retry)
 		return CONTROL_REST;
 	if (object->state != CONTROL_UP)
@@ -101,6 +103,7 @@ static void begin(struct work *work)
 	step->is_new_disk = object->is_new_disk;
 	step->is_retry = object->state == CONTROL_FAILED;
 	step->may_refuse = object->holder != NULL;
+	step->is_taken_back = object->is_taken_back;
 	step->params = control_copy(object->spec.params);
 	step->facts = control_copy(object->spec.facts);
 	if (work->action == CONTROL_APPLY) {
@@ -115,6 +118,8 @@ static void begin(struct work *work)
 		object->outdated = false;
 		step->need = step->serial ? work->need : NULL;
 		control_need_bind(object);
+		if (step->need && object->kind->role == CONTROL_EXPORTS)
+			control_note_exported(object, 0);
 		if (work->action == CONTROL_START)
 			move(object, CONTROL_STARTING);
 	}

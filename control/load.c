@@ -172,11 +172,42 @@ static int run_late(json_object *late)
 		       : 0;
 }
 
+/* Returns [{name, place}] of the bdevs that a config's objects need. */
+static json_object *list_needs(void)
+{
+	CONTROL_LOCK_SCOPE();
+	json_object *needs = control_new_array();
+
+	CONTROL_FOREACH_OBJECT(user) {
+		if (user->origin != CONTROL_FROM_CONFIG || !user->kind->need)
+			continue;
+
+		json_object *need = control_append_object(needs);
+
+		control_set_string(need, "name",
+				   control_get_string(user->spec.params, user->kind->need));
+		control_set_string(need, "place", user->place ?: "the config");
+	}
+	return needs;
+}
+
+static int seek_needs(void)
+{
+	CONTROL_AUTO_PUT json_object *needs = list_needs();
+	int rc = control_json_check_memory();
+
+	CONTROL_FOREACH_ITEM(need, needs)
+		rc = rc
+			     ?: control_seek(control_get_string(need, "name"),
+					     control_get_string(need, "place"));
+	return rc;
+}
+
 int control_load_start(void)
 {
 	CONTROL_AUTO_PUT json_object *calls = late_calls;
 	char bdev[CONTROL_NAME_MAX + 1];
-	int rc = control_load_start_options() ?: start_up_to(CONTROL_PHASE_LAST);
+	int rc = seek_needs() ?: control_load_start_options() ?: start_up_to(CONTROL_PHASE_LAST);
 
 	late_calls = NULL;
 	CONTROL_FOREACH_ITEM(late, calls)

@@ -21,6 +21,8 @@ struct control_module {
 	const char *subsystem;		   /* one of its own, for its kinds to be printed in */
 	const struct control_metric *metrics;
 	void (*put_metrics)(struct control_page *page);
+	/* See control_seek(). With a `place` it may only load calls, whose objects then look. */
+	int (*seek)(const char *name, const char *place);
 	int (*start)(void);
 	void (*end_waits)(void); /* see control_end_waits(); it may run twice */
 	void (*stop)(void);	 /* releases all that its objects started */
@@ -137,7 +139,8 @@ struct control_step {
 	bool from_startup; /* the object came with the server's start */
 	bool is_new_disk;
 	bool is_retry;
-	bool may_refuse; /* for a stop: the removal can still be taken back */
+	bool may_refuse;    /* for a stop: the removal can still be taken back */
+	bool is_taken_back; /* for a stop: the call that added it has failed */
 };
 
 struct control_kind {
@@ -156,6 +159,8 @@ struct control_kind {
 	int (*stop)(const struct control_step *step);
 
 	/* Optional, under the lock. */
+	/* Whether what it stands on, besides its `need`, is there. If not it stops, and waits. */
+	bool (*can_run)(const struct control_object *object);
 	/* Whether a bdev of this name would be the object's. */
 	bool (*offers)(const struct control_object *object, const char *name);
 	/* For bdevs that come and go by themselves: whether this one may be on its way. */
@@ -197,10 +202,11 @@ struct control_object {
 	const struct control_method *creator;
 	char *place; /* what to blame while its failure would end the start */
 	bool from_startup;
-	bool is_overdue;	 /* the start went on without it, and would have failed with it */
-	bool must_restart;	 /* see control_provider_restart() */
-	bool outdated;		 /* its parameters have changed since it started */
-	json_object *identities; /* of its bdevs that can be substituted, by name */
+	bool is_overdue;   /* the start went on without it, and would have failed with it */
+	bool must_restart; /* see control_provider_restart() */
+	bool is_taken_back;
+	bool outdated;		     /* its parameters have changed since it started */
+	json_object *identities;     /* of its bdevs that can be substituted, by name */
 	struct control_call *holder; /* the transaction that is changing it */
 	struct control_spec before;  /* while held: as it is saved; empty if it is new */
 	unsigned references;	     /* of calls and steps, which keep it listed */
@@ -279,11 +285,15 @@ int control_need_replace(struct control_call *call, struct control_object *user,
 void control_need_report(const struct control_object *user, json_object *report);
 /* Likewise for the bdev that has the object's name. */
 void control_storage_report(const struct control_object *provider, json_object *report);
+/* Whether an export is known to have had this bdev of the provider's, now or before. */
+bool control_was_exported(const struct control_object *provider, const char *bdev);
 /* What tells the bdev from a substitute, or NULL if only its object does. */
 const char *control_identity_get(const struct control_object *provider, const char *bdev);
 
 /* ---- News from modules: these take the lock ---- */
 
+/* If nothing makes this bdev, lets modules look for it in storage. NULL is passed over. */
+int control_seek(const char *name, const char *place);
 /* Has the objects look at their needs again. It takes no lock, and is safe under any. */
 void control_objects_wake(void);
 /* Saves a fact about an object. It takes `value`, and with NULL drops the fact. */

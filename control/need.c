@@ -24,10 +24,10 @@ bool control_name_is_uuid(const char *name)
 	return uuid_parse(name, uuid) == 0;
 }
 
-/* A bdev also goes by its UUID. */
+/* A bdev also goes by its UUID, and a volume by POOL/VOLUME. */
 static void spell_out(const char *name, char found[CONTROL_NAME_MAX + 1])
 {
-	if (control_name_is_uuid(name) && control_find_bdev(name, found))
+	if ((strchr(name, '/') || control_name_is_uuid(name)) && control_find_bdev(name, found))
 		return;
 
 	const struct control_object *object =
@@ -108,11 +108,15 @@ struct control_object *control_user_find(const char *bdev, unsigned roles,
 
 /* ---- What is there, and what may come ---- */
 
-/* A UUID says nothing of whose bdev it will be, so anything that expects bdevs may bring it. */
+/*
+ * A UUID says nothing of whose bdev it will be, so anything that expects bdevs may bring it. An
+ * object that offers none is looking for one.
+ */
 static struct control_object *find_expecting(const char *name)
 {
 	CONTROL_FOREACH_OBJECT(object)
-		if (control_name_is_uuid(name) && object->kind->expects &&
+		if (object->kind->expects &&
+		    (!object->kind->offers || control_name_is_uuid(name)) &&
 		    object->kind->expects(object, name))
 			return object;
 	return NULL;
@@ -167,6 +171,25 @@ int control_need_check(struct control_call *call, const struct control_object *u
 	return core_fail(-ENODEV, "%s %s: %s", user->kind->noun, user->name, core_error());
 }
 
+static bool is_provided(const char *name)
+{
+	CONTROL_LOCK_SCOPE();
+	char bdev[CONTROL_NAME_MAX + 1];
+
+	return control_provider_find(NULL, name, bdev);
+}
+
+int control_seek(const char *name, const char *place)
+{
+	const struct control_module *module;
+	int rc = 0;
+
+	for (size_t i = 0; name && rc == 0 && (module = control_module_at(i)); i++)
+		if (module->seek && !is_provided(name))
+			rc = module->seek(name, place);
+	return rc;
+}
+
 /* ---- Identities ---- */
 
 const char *control_identity_get(const struct control_object *provider, const char *bdev)
@@ -209,6 +232,26 @@ uint64_t control_need_ready(const struct control_object *user, char found[CONTRO
 			       !is_substitute(user, provider, found)
 		       ? control_provided_serial(provider, found)
 		       : 0;
+}
+
+bool control_was_exported(const struct control_object *provider, const char *bdev)
+{
+	return control_get_bool(json_object_object_get(provider->spec.facts, "exported"), bdev);
+}
+
+/* The guest can write what is under the layers that pass its bytes on, too. */
+void control_note_exported(const struct control_object *user, unsigned depth)
+{
+	char bdev[CONTROL_NAME_MAX + 1];
+	const struct control_object *provider = control_need_find(user, bdev);
+
+	if (!provider || depth == CONTROL_LAYERS_MAX)
+		return;
+	control_set_bool(json_object_object_get(provider->spec.facts, "exported")
+				 ?: control_set_object(provider->spec.facts, "exported"),
+			 bdev, true);
+	if (provider->kind->role == CONTROL_PASSES_ON)
+		control_note_exported(provider, depth + 1);
 }
 
 void control_need_bind(struct control_object *user)

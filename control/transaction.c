@@ -95,7 +95,7 @@ static void take_back(struct control_call *call)
 {
 	FOREACH_HELD(object, call) {
 		if (is_new(object)) {
-			object->spec.removed = true;
+			object->spec.removed = object->is_taken_back = true;
 		} else {
 			object->outdated =
 				!json_object_equal(object->spec.params, object->before.params);
@@ -284,7 +284,13 @@ int control_transact(struct control_call *call, int (*plan)(struct control_call 
 int control_call_run(struct control_call *call)
 {
 	const struct control_method *method = call->method;
+	const char *named =
+		method->kind && method->kind->need ? method->kind->need : method->target;
+	int rc = named && !call->place ? control_seek(control_get_string(call->params, named), NULL)
+				       : 0;
 
+	if (rc < 0)
+		return rc;
 	if (method->run)
 		return method->run(call);
 	return method->plan ? control_transact(call, method->plan, method->finish) : 0;

@@ -289,6 +289,7 @@ static const struct control_method methods[] = {
 		.name = "vhost_create_blk_controller",
 		.help = "Serves a bdev on a vhost-user-blk socket.",
 		.plan = create_controller,
+		.kind = &controller_kind,
 		.phase = CONTROL_PHASE_CONTROLLERS,
 		.params_code = CONTROL_INVALID_PARAMS,
 		.failure_code = CONTROL_INVALID_PARAMS,
