@@ -187,6 +187,10 @@ int core_socket_listen(const char *path, const struct core_access *access);
 
 /* ---- Threads and reactors ---- */
 
+/* A killed process keeps its number and its descriptors while any of its threads is in the kernel.
+ */
+bool core_process_is_dying(int pid);
+
 /* Starts a named, joinable control thread with a small stack and asynchronous signals blocked. */
 int core_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);
 
@@ -199,6 +203,8 @@ int core_start_unpinned(unsigned count);
 /* Stops the reactors. Every poller and timer has been removed by then. */
 void core_stop(void);
 
+/* The process's cores that have no reactor, or all of them if each has one. */
+void core_spare_cores(cpu_set_t *cores);
 unsigned core_reactor_count(void);
 struct core_reactor *core_reactor_at(unsigned index);
 /* The calling reactor, or NULL on a control thread. */

@@ -12,6 +12,7 @@ core_sources = files(
   'log.c',
   'message.c',
   'patience.c',
+  'process.c',
   'reactor.c',
   'reactor_set.c',
   'scope.c',

@@ -130,6 +130,15 @@ void core_stop(void)
 	reactors = NULL;
 }
 
+void core_spare_cores(cpu_set_t *cores)
+{
+	sched_getaffinity(getpid(), sizeof *cores, cores);
+	for (unsigned i = 0; i < reactor_count; i++)
+		CPU_CLR(reactors[i].cpu, cores);
+	if (CPU_COUNT(cores) == 0)
+		sched_getaffinity(getpid(), sizeof *cores, cores);
+}
+
 unsigned core_reactor_count(void)
 {
 	return reactor_count;

@@ -7,7 +7,6 @@
  */
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -57,30 +56,6 @@ static int find_lock(int fd, off_t start, off_t end, struct flock *lock)
 	return fcntl(fd, F_OFD_GETLK, lock) < 0 ? -1 : lock->l_type != F_UNLCK;
 }
 
-/* A killed process keeps all its descriptors while libaio or a worker is still in the kernel. */
-static bool is_dying(int pid)
-{
-	enum { FLAGS_FIELD = 9, SIGNALS_FIELD = 31, PF_EXITING = 4 }; /* see proc(5) */
-	char path[32], text[1024] = "";
-
-	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
-	CORE_AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
-
-	if (fd < 0 || read(fd, text, sizeof(text) - 1) < 0)
-		return false;
-
-	const char *at = strrchr(text, ')');
-
-	for (int field = 3; at && (at = strchr(at + 1, ' ')); field++) {
-		unsigned long long value = strtoull(at, NULL, 10);
-
-		if ((field == FLAGS_FIELD && (value & PF_EXITING)) ||
-		    (field == SIGNALS_FIELD && (value & (1U << (SIGKILL - 1)))))
-			return true;
-	}
-	return false;
-}
-
 /* Finds the other servers whose I/O may be in flight. Returns -1 and sets errno on failure. */
 static int find_writers(int fd, struct writers *writers)
 {
@@ -107,7 +82,8 @@ static int find_writers(int fd, struct writers *writers)
 
 		if ((found = find_lock(fd, ALIVE_BASE + slot, ALIVE_BASE + slot + 1, &lock)) < 0)
 			return -1;
-		*(found && !is_dying(pid) ? &writers->live_pid : &writers->dead_pid) = pid;
+		*(found && !core_process_is_dying(pid) ? &writers->live_pid : &writers->dead_pid) =
+			pid;
 		from = lowest + 1;
 	}
 }
@@ -190,7 +166,8 @@ static int find_dead_reader(int fd, off_t start, off_t end)
 	int pid = (int)(slot >> SLOT_PID_SHIFT);
 	off_t first = READS_BASE + ((off_t)pid << SLOT_PID_SHIFT);
 
-	if (find_lock(fd, ALIVE_BASE + slot, ALIVE_BASE + slot + 1, &lock) == 0 || is_dying(pid))
+	if (find_lock(fd, ALIVE_BASE + slot, ALIVE_BASE + slot + 1, &lock) == 0 ||
+	    core_process_is_dying(pid))
 		return pid;
 	/* That slot speaks for all of its process's, which may be hundreds. */
 	return find_dead_reader(fd, start, first)
