@@ -15,8 +15,14 @@ static bool running;
 static sem_t stopped;
 static int exit_status;
 
+static bool next_server_waits_or_fences(const char *module)
+{
+	return strcmp(module, "aio") == 0 || strcmp(module, "uring") == 0 ||
+	       strcmp(module, "rbd") == 0;
+}
+
 /* Returns whether there was any. */
-static bool log_busy_files(void)
+static bool log_busy_bdevs(void)
 {
 	struct bdev **list = bdev_list();
 	bool found = false;
@@ -26,7 +32,7 @@ static bool log_busy_files(void)
 		struct bdev_info info;
 
 		bdev_get_info(*bdev, &info);
-		if (strcmp(info.module, "aio") != 0 && strcmp(info.module, "uring") != 0)
+		if (!next_server_waits_or_fences(info.module))
 			continue;
 		bdev_get_stats(*bdev, &stats);
 		if (stats.in_flight)
@@ -48,7 +54,7 @@ static void *watch(void *unused)
 
 		if (sem_clockwait(&stopped, CLOCK_MONOTONIC, &next) == 0)
 			return NULL;
-		if (vhost_queues_can_resume() && log_busy_files()) {
+		if (vhost_queues_can_resume() && log_busy_bdevs()) {
 			core_log_flush();
 			_exit(exit_status);
 		}

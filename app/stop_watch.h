@@ -1,6 +1,7 @@
 /*
  * An orderly stop waits for every request, and no other server can start meanwhile. So one that a
- * file holds up for 0.5 s ends as a kill would, provided that no guest loses a request by it.
+ * file or Ceph holds up for 0.5 s ends as a kill would, provided that no guest loses a request by
+ * it.
  */
 #pragma once
 

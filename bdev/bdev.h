@@ -155,6 +155,7 @@ void bdev_listener_remove(struct bdev_listener *listener);
 
 /* The gravest first. */
 enum bdev_trouble {
+	BDEV_TROUBLE_FENCED, /* its storage has shut this server out, until it is opened again */
 	BDEV_TROUBLE_TRUNCATED,
 	BDEV_TROUBLE_REPLACED, /* its path now names other storage */
 	BDEV_TROUBLE_DELETED,

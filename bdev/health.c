@@ -28,6 +28,7 @@ static pthread_t ticker;
 const char *bdev_trouble_name(enum bdev_trouble trouble)
 {
 	static const char *const names[BDEV_TROUBLE_COUNT] = {
+		[BDEV_TROUBLE_FENCED] = "fenced",
 		[BDEV_TROUBLE_TRUNCATED] = "truncated",
 		[BDEV_TROUBLE_REPLACED] = "replaced",
 		[BDEV_TROUBLE_DELETED] = "deleted",

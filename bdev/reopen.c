@@ -24,7 +24,8 @@ enum bdev_image_state bdev_image_look(struct bdev *image, uint64_t since_ns)
 	if (!bdev_check_one(image, since_ns, since_ns + LOOK_NS))
 		return BDEV_IMAGE_SILENT;
 	bdev_get_health(image, &health);
-	if (health.troubles & 1U << BDEV_TROUBLE_REPLACED)
+	/* While this server was shut out, another may have changed anything. */
+	if (health.troubles & (1U << BDEV_TROUBLE_REPLACED | 1U << BDEV_TROUBLE_FENCED))
 		return BDEV_IMAGE_REPLACED;
 	if (health.troubles & 1U << BDEV_TROUBLE_DELETED)
 		return BDEV_IMAGE_GONE;

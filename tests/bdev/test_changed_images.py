@@ -16,7 +16,7 @@ from harness.ctl import Ctl
 from harness.memory import MIB
 from harness.protocol import Protocol
 from harness.server import wait_for
-from harness.state import STATE, cause, disks, image, saved_state, settle
+from harness.state import STATE, cause, disks, health, image, leave, saved_state, settle
 
 OLD, NEW = b"o" * 4096, b"n" * 4096
 FLAG = "--disk=vm=vm.img"
@@ -38,11 +38,6 @@ def substitute(path, size=4 * MIB):
     image(path.with_name("snapshot.img"), size, NEW).rename(path)
 
 
-def health(server, bdev="vm"):
-    reports = server.rpc("ferrule_get_health", check=True)
-    return next(report for report in reports if report["name"] == bdev)
-
-
 def status(disk, op, offset, data):
     return disk.wait(disk.submit(op, offset, data)).status
 
@@ -54,11 +49,6 @@ def waiting_read(server, disk, why, name="vm"):
     assert disks(server)[name]["state"] == "waiting"
     assert disk.reap() == []
     return request
-
-
-def leave(server, disk, name="vm"):
-    disk.disconnect()
-    wait_for(lambda: not server.rpc("vhost_get_controllers", name=name)[0]["sessions"])
 
 
 def crash(server):

@@ -24,6 +24,12 @@ def proc_status(directory):
     return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
+def threads(server):
+    for task in Path(f"/proc/{server.pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            yield proc_status(task)
+
+
 class Export:
     """A bdev and its controller. With faults=True or a delay, a layer lies between the two.
 
@@ -162,9 +168,7 @@ class Rig:
         assert self.rpc("bdev_get_bdevs")
 
     def threads(self):
-        for task in (self.proc / "task").iterdir():
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                yield proc_status(task)
+        return threads(self.server)
 
     def reactors(self):
         """The /proc status of each reactor's thread, by its CPU."""

@@ -65,3 +65,15 @@ def settle(server):
 
     wait_for(is_settled, "the objects to start")
     return server
+
+
+def health(server, bdev="vm"):
+    """As it is found now."""
+    reports = server.rpc("ferrule_get_health", check=True)
+    return next(report for report in reports if report["name"] == bdev)
+
+
+def leave(server, disk, name="vm"):
+    """Disconnects a front end, and waits until the server has let go of it."""
+    disk.disconnect()
+    wait_for(lambda: not server.rpc("vhost_get_controllers", name=name)[0]["sessions"])

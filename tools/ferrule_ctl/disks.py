@@ -16,6 +16,7 @@ LIMITS = {
 }
 FIELD = re.compile(r"(?:[^,]|,,)+")  # two commas in a row stand for one
 NOT_A_PATH = re.compile(r"ram:|null:|[a-z+]+://", re.IGNORECASE)
+CEPH_OPTION = re.compile(r"( *(?:conf|keyring)=)(.+)", re.IGNORECASE | re.DOTALL)
 IMAGE = re.compile(r"(qcow2:)(.+)", re.IGNORECASE | re.DOTALL)
 BASE_OPTION = re.compile(r"( *base=)(?!bdev:)(.+)", re.IGNORECASE | re.DOTALL)
 KEY_OPTION = re.compile(
@@ -40,7 +41,7 @@ def resolve_source(source: str) -> str:
             return resolve_address(field[0])
         if base := BASE_OPTION.fullmatch(field[0]):
             return base[1] + resolve_address(base[2])
-        key = KEY_OPTION.fullmatch(field[0])
+        key = KEY_OPTION.fullmatch(field[0]) or CEPH_OPTION.fullmatch(field[0])
         return key[1] + absolute(key[2]) if key else field[0]
 
     return FIELD.sub(resolve_field, source)
