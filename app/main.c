@@ -18,6 +18,7 @@
 #include "app/qemu.h"
 #include "app/stop_watch.h"
 #include "control/control.h"
+#include "nbd/rpc.h"
 #include "vhost/rpc.h"
 
 #define EXIT_USAGE 2
@@ -300,6 +301,7 @@ int main(int argc, char **argv)
 {
 	app_modules_add();
 	control_module_add(&vhost_control_module);
+	control_module_add(&nbd_control_module);
 
 	int rc = report(server_flags_parse(argc, argv));
 

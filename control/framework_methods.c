@@ -5,8 +5,8 @@
 #include "control/internal.h"
 
 /* Scripts may ask for these by name. */
-static const char *const empty_subsystems[] = { "scheduler", "sock", "iobuf", "vmd",	    "fsdev",
-						"accel",     "scsi", "nbd",   "vhost_scsi", NULL };
+static const char *const empty_subsystems[] = { "scheduler", "sock", "iobuf",	   "vmd", "fsdev",
+						"accel",     "scsi", "vhost_scsi", NULL };
 
 static int get_subsystems(struct control_call *call)
 {
