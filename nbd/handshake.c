@@ -258,7 +258,7 @@ static int answer_contexts(struct handshake *self)
 
 	int count = attach(self) ?: nbd_contexts_list(connection->served, &contexts);
 
-	if (count < 0)
+	if (!contexts)
 		return refuse_failed(self, count);
 	for (int i = 0; i < count; i++)
 		if (is_asked_for(self, queries_position, contexts[i].name))

@@ -79,6 +79,16 @@ static void cancel_wake(void *arg)
 
 /* ---- On the connection's thread ---- */
 
+static void release(struct nbd_pipeline *pipeline)
+{
+	bdev_handle_channel_close(&pipeline->channel);
+	if (pipeline->is_mapped)
+		bdev_handle_unmap(pipeline->handle, pipeline->buffers);
+	core_dma_put(pipeline->buffers);
+	core_reactor_unclaim(pipeline->reactor);
+	free(pipeline);
+}
+
 int nbd_pipeline_open(struct bdev_handle *handle, int wake_fd, struct nbd_pipeline **opened)
 {
 	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_handle_get_bdev(handle);
@@ -97,7 +107,7 @@ int nbd_pipeline_open(struct bdev_handle *handle, int wake_fd, struct nbd_pipeli
 	pipeline->channel.is_idle = channel_is_idle;
 	if ((rc = core_dma_reserve(NBD_SLOTS * NBD_SLOT_SIZE, &pipeline->buffers)) < 0 ||
 	    (rc = bdev_handle_channel_open(handle, pipeline->reactor, &pipeline->channel)) < 0) {
-		nbd_pipeline_close(pipeline, NULL);
+		release(pipeline);
 		return rc;
 	}
 	pipeline->is_mapped = bdev_handle_map(handle, pipeline->buffers) == 0;
@@ -137,10 +147,5 @@ void nbd_pipeline_close(struct nbd_pipeline *pipeline, const _Atomic bool *must_
 	}
 	/* This also comes after every message that was sent. */
 	core_reactor_call(pipeline->reactor, cancel_wake, pipeline);
-	bdev_handle_channel_close(&pipeline->channel);
-	if (pipeline->is_mapped)
-		bdev_handle_unmap(pipeline->handle, pipeline->buffers);
-	core_dma_put(pipeline->buffers);
-	core_reactor_unclaim(pipeline->reactor);
-	free(pipeline);
+	release(pipeline);
 }

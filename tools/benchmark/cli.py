@@ -11,7 +11,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmark import curve, limits, report, scaling
+from benchmark import curve, limits, nbd, report, scaling
 from benchmark.fabrics import TCP_WORKLOADS, TcpBench
 from benchmark.measure import Bench
 from benchmark.process import BenchError
@@ -27,7 +27,7 @@ from benchmark.workloads import (
 )
 
 ROOT = Path(__file__).resolve().parents[2]
-OTHERS = (BDEV_ALONE, SCALING, IDLE_DISKS, *CURVES, FOOTPRINT, RATE_LIMITS)
+OTHERS = (BDEV_ALONE, SCALING, IDLE_DISKS, *CURVES, FOOTPRINT, RATE_LIMITS, nbd.NBD)
 CHOICES = {**WORKLOADS, **{it.name: it for it in OTHERS}, **TCP_WORKLOADS}
 
 
@@ -143,6 +143,7 @@ def _run(args: argparse.Namespace) -> None:
     footprints = {it.name: bench.footprint(it) for it in servers if FOOTPRINT.name in names}
     initiators = [tcp.compare(TCP_WORKLOADS[it]) for it in names if tcp and it in TCP_WORKLOADS]
     accuracies = [limits.accuracy(bench, it) for it in limits.CASES if RATE_LIMITS.name in names]
+    copies = nbd.measure(bench) if nbd.NBD.name in names else {}
     _progress("")
     if comparisons:
         print(f"\n{report.speed_table(comparisons, list(versions))}")
@@ -156,6 +157,8 @@ def _run(args: argparse.Namespace) -> None:
         print(f"\n{report.initiator_table(initiators)}")
     if accuracies:
         print(f"\n{report.accuracy_table(accuracies)}")
+    if copies:
+        print(f"\n{report.nbd_table(copies)}")
     if args.json:
         results = {
             "hardware": machine,
@@ -166,6 +169,7 @@ def _run(args: argparse.Namespace) -> None:
             "curves": curves,
             "footprint": footprints,
             "rate_limits": accuracies,
+            "nbd": copies,
             "initiators": {result.workload.name: result for result in initiators},
         }
         args.json.write_text(json.dumps(results, indent=1, default=dataclasses.asdict) + "\n")

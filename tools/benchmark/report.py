@@ -89,6 +89,16 @@ def figure_table(title: str, figure: Figure) -> str:
     return _table(rows)
 
 
+def nbd_table(figures: dict[str, Figure]) -> str:
+    rows = [
+        ["A whole disk over NBD, MiB/s", *next(iter(figures.values())).medians, "ratio (quartiles)"]
+    ]
+    for title, figure in figures.items():
+        rates = [f"{it.median / 2**20:.0f}" for it in figure.medians.values()]
+        rows.append([title, *rates, *map(_ratio, figure.ratios.values())])
+    return _table(rows)
+
+
 def curve_table(title: str, curves: Curves) -> str:
     rows = [[title, "Server", "Served", "Median, µs", "99%, µs", "CPU"]]
     for points in zip(*curves.values(), strict=True):
