@@ -16,6 +16,7 @@ void app_modules_add(void)
 	ADD(bdev_memory_module);
 	ADD(bdev_nvme_module);
 	ADD(bdev_rbd_module);
+	ADD(bdev_crypt_module);
 	ADD(bdev_split_module);
 	ADD(bdev_fault_module);
 	ADD(bdev_passthru_module);

@@ -15,6 +15,8 @@ void control_json_put_at(json_object **object);
 int control_json_parse(char *text, size_t length, json_object **root);
 /* json-c lets the last of two equal keys win silently: this refuses them, and says where. */
 int control_json_check_keys(const char *text, size_t length, size_t *offset);
+/* A parser keeps the last strings that it read, and one may be a key. */
+void control_json_wipe_parser(json_tokener *tokener);
 /* Explains a failure of json-c's parser. */
 int control_json_fail(enum json_tokener_error error);
 /* Compact text, which lasts as long as the object. */

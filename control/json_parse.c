@@ -81,6 +81,11 @@ int control_json_check_keys(const char *text, size_t length, size_t *offset)
 	return rc;
 }
 
+void control_json_wipe_parser(json_tokener *tokener)
+{
+	explicit_bzero(tokener->pb->buf, tokener->pb->size);
+}
+
 int control_json_fail(enum json_tokener_error error)
 {
 	if (error == json_tokener_error_depth)
@@ -120,6 +125,7 @@ int control_json_parse(char *text, size_t length, json_object **root)
 	enum json_tokener_error error = json_tokener_get_error(tokener);
 	size_t offset = json_tokener_get_parse_end(tokener);
 
+	control_json_wipe_parser(tokener);
 	json_tokener_free(tokener);
 	if (error != json_tokener_success)
 		rc = control_json_fail(error);

@@ -41,7 +41,11 @@ int control_file_read(const char *path, json_object **root)
 		memset(text, ' ', strlen(UTF8_BOM));
 	if (strspn(text, " \t\r\n") == length)
 		return core_fail(-EINVAL, "it is empty; write {\"subsystems\": [...]}");
-	return control_json_parse(text, length, root);
+
+	int rc = control_json_parse(text, length, root);
+
+	explicit_bzero(text, length); /* it may have keys */
+	return rc;
 }
 
 void control_config_ignore_errors(void)
@@ -95,6 +99,7 @@ int control_load_call(const char *name, json_object *params, enum control_origin
 	bool is_late = !method->plan && !method->target && method->phase > CONTROL_PHASE_BDEVS;
 
 	rc = is_late ? 0 : load(&call);
+	control_params_wipe(method->params, params);
 	json_object_put(call.result);
 	/* Whose bdev a UUID stands for may show only once that has started. */
 	if (!is_late && !(rc == -ENODEV && method->target))

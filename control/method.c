@@ -54,7 +54,7 @@ static const char *const aliases[][2] = {
 /* Passing over one of these would serve other bytes than the guest wrote. */
 static const char *const lacking[][2] = {
 	{ "lvol", "logical volumes (lvol)" }, { "raid", "RAID" },
-	{ "crypto", "encryption (crypto)" },  { "bdev_compress", "compression" },
+	{ "crypto", "DPDK's cryptodev" },     { "bdev_compress", "compression" },
 	{ "bdev_ocf", "caching (OCF)" },
 };
 

@@ -17,6 +17,7 @@ static const struct {
 	[CONTROL_STRING] = { json_type_string, "a string", 0, 0 },
 	[CONTROL_PATH] = { json_type_string, "a string", 0, 0 },
 	[CONTROL_KEY] = { json_type_string, "a string", 0, 0 },
+	[CONTROL_SECRET] = { json_type_string, "a string", 0, 0 },
 	[CONTROL_BOOL] = { json_type_boolean, "true or false", 0, 0 },
 	[CONTROL_U8] = { json_type_int, "a whole number from 0 to 255", 0, UINT8_MAX },
 	[CONTROL_U32] = { json_type_int, "a whole number from 0 to 4294967295", 0, UINT32_MAX },
@@ -158,7 +159,9 @@ static int check_value(const struct control_param *param, json_object *value)
 		for (size_t i = 0; param->choices && param->choices[i]; i++)
 			list_append(choices, param->choices[i]);
 		return core_fail(-EINVAL, "\"%s\" must be %s%s, not %.64s", param->name,
-				 types[param->type].description, choices, control_json_text(value));
+				 types[param->type].description, choices,
+				 param->type == CONTROL_SECRET ? "what was given"
+							       : control_json_text(value));
 	}
 	if (param->use == CONTROL_REFUSED && json_object_get_boolean(value))
 		return core_fail(-ENOTSUP,
@@ -183,6 +186,17 @@ int control_params_check(const struct control_param *params, json_object *object
 		if ((rc = check_value(param, json_object_object_get(object, param->name))) < 0)
 			return rc;
 	return 0;
+}
+
+void control_params_wipe(const struct control_param *params, json_object *object)
+{
+	for (const struct control_param *param = params; param && param->name; param++) {
+		json_object *value = json_object_object_get(object, param->name);
+
+		if (param->type == CONTROL_SECRET && json_object_is_type(value, json_type_string))
+			explicit_bzero((char *)json_object_get_string(value),
+				       json_object_get_string_len(value));
+	}
 }
 
 json_object *control_params_describe(const struct control_param *params)

@@ -5,8 +5,9 @@
 
 enum control_type {
 	CONTROL_STRING,
-	CONTROL_PATH, /* a string that is saved as an absolute path */
-	CONTROL_KEY,  /* a string that names a key, which then stays saved */
+	CONTROL_PATH,	/* a string that is saved as an absolute path */
+	CONTROL_KEY,	/* a string that names a key, which then stays saved */
+	CONTROL_SECRET, /* a string that is never repeated, and is wiped after the call */
 	CONTROL_BOOL,
 	CONTROL_U8,
 	CONTROL_U32,
@@ -42,6 +43,8 @@ struct control_param {
 
 /* Checks an object against its parameters, and respells each choice as it was declared. */
 int control_params_check(const struct control_param *params, json_object *object);
+/* Overwrites the secrets among them. */
+void control_params_wipe(const struct control_param *params, json_object *object);
 /* Finds a parameter by name, or fails with the nearest name. `noun` is what users call one. */
 int control_param_find(const struct control_param *params, const char *noun, const char *name,
 		       const struct control_param **found);

@@ -142,17 +142,9 @@ static int open_envelope(json_object *request, json_object **id, json_object **p
 	return control_params_check(envelope, request);
 }
 
-/* Returns the reply, which is NULL if memory ran out. A notification that succeeds is `silent`. */
-static json_object *answer(json_object *request, bool *silent)
+static json_object *call_method(const struct control_method *method, json_object *params,
+				json_object *id, bool *silent)
 {
-	CONTROL_AUTO_PUT json_object *id = NULL;
-	CONTROL_AUTO_PUT json_object *params = NULL;
-	const struct control_method *method;
-
-	if (open_envelope(request, &id, &params) < 0)
-		return error_new(id, CONTROL_INVALID_REQUEST, NULL);
-	if (control_method_find(control_get_string(request, "method"), &method) < 0)
-		return error_new(id, CONTROL_METHOD_NOT_FOUND, "Method not found");
 	if (!control_method_is_exposed(method)) {
 		core_error_set("%s is not among the server's --rpcs-allowed", method->name);
 		return error_new(id, CONTROL_METHOD_NOT_FOUND, "Method not found");
@@ -180,6 +172,24 @@ static json_object *answer(json_object *request, bool *silent)
 	json_object *reply = reply_new(id);
 
 	control_set(reply, "result", json_object_get(result));
+	return reply;
+}
+
+/* Returns the reply, which is NULL if memory ran out. A notification that succeeds is `silent`. */
+static json_object *answer(json_object *request, bool *silent)
+{
+	CONTROL_AUTO_PUT json_object *id = NULL;
+	CONTROL_AUTO_PUT json_object *params = NULL;
+	const struct control_method *method;
+
+	if (open_envelope(request, &id, &params) < 0)
+		return error_new(id, CONTROL_INVALID_REQUEST, NULL);
+	if (control_method_find(control_get_string(request, "method"), &method) < 0)
+		return error_new(id, CONTROL_METHOD_NOT_FOUND, "Method not found");
+
+	json_object *reply = call_method(method, params, id, silent);
+
+	control_params_wipe(method->params, params);
 	return reply;
 }
 
@@ -227,6 +237,7 @@ static int client_receive(struct client *client)
 	if (client->start > 0) {
 		client->parsed = client->end -= client->start;
 		memmove(client->buffer, client->buffer + client->start, client->end);
+		explicit_bzero(client->buffer + client->end, client->start); /* it may have keys */
 		client->start = 0;
 	}
 	if (client->end == REQUEST_MAX)
@@ -253,6 +264,7 @@ static int client_read(struct client *client, json_object **request)
 	int rc;
 
 	client->start = client->parsed;
+	control_json_wipe_parser(client->tokener);
 	json_tokener_reset(client->tokener);
 	while (error == json_tokener_continue) {
 		while (client->start == client->parsed && client->start < client->end &&
@@ -300,6 +312,8 @@ void control_rpc_converse(int fd, int stop_fd)
 	if (rc < 0)
 		client_reply(&client, "",
 			     error_new(NULL, rc == -ENOMEM ? rc : CONTROL_PARSE_ERROR, NULL), "\n");
+	explicit_bzero(buffer, client.end);
+	control_json_wipe_parser(client.tokener);
 	json_tokener_free(client.tokener);
 }
 

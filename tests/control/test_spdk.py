@@ -164,7 +164,7 @@ def test_errors_of_a_config_can_be_passed_over(serve, workdir):
     [
         ("bdev_lvol_create", "logical volumes"),
         ("bdev_raid_create", "RAID"),
-        ("accel_crypto_key_create", "encryption"),
+        ("dpdk_cryptodev_scan_accel_module", "DPDK's cryptodev"),
     ],
 )
 def test_disks_that_ferrule_lacks_are_refused_under_any_subsystem(workdir, method, words):

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from ferrule_ctl import disks, doctor, exports, guest, qemu, rpc, snapshots, text, top
+from ferrule_ctl import disks, doctor, exports, guest, luks, qemu, rpc, snapshots, text, top
 from ferrule_ctl.command import Commands, Run, complain, number
 from ferrule_ctl.rpc import Failure, Json
 
@@ -208,6 +208,7 @@ def make_parser() -> argparse.ArgumentParser:
     option("--delete", action="store_true", help="delete a group that has no disks")
 
     exports.declare(command)
+    luks.declare(command)
 
     option = command("top", show_top, "watch disks, NVMe paths and reactors")
     option("--interval", **seconds, default=1.0, help="between reports (1)")

@@ -20,7 +20,7 @@ CEPH_OPTION = re.compile(r"( *(?:conf|keyring)=)(.+)", re.IGNORECASE | re.DOTALL
 IMAGE = re.compile(r"(qcow2:)(.+)", re.IGNORECASE | re.DOTALL)
 BASE_OPTION = re.compile(r"( *base=)(?!bdev:)(.+)", re.IGNORECASE | re.DOTALL)
 KEY_OPTION = re.compile(
-    r"( *(?:dhchap[-_](?:ctrlr[-_])?key|psk)=)(?!DHHC-|NVMeTLSkey-)(.+)", re.IGNORECASE | re.DOTALL
+    r"( *(?:dhchap[-_](?:ctrlr[-_])?key|psk|luks[-_]key)=)(?!DHHC-|NVMeTLSkey-)(.+)", re.IGNORECASE | re.DOTALL
 )
 
 

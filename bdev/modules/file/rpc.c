@@ -17,6 +17,11 @@ static int check_format(const struct control_step *step, const char *path)
 {
 	const char *format = control_get_bool(step->facts, "raw") ? NULL : file_format_guess(path);
 
+	if (format && step->is_new_disk && strstr(format, "LUKS"))
+		return core_fail(-EINVAL,
+				 "%s is %s; add \",luks-key=FILE\" to decrypt it, or \",raw\" to "
+				 "leave that to the guest",
+				 path, format);
 	if (format && step->is_new_disk)
 		return core_fail(
 			-EINVAL,
