@@ -33,7 +33,7 @@ bdev_rpc_sources = files(
 bdev_rpc_dependencies = [control, dependency('libcrypto')]
 
 # Each adds to those four lists.
-foreach module : ['crypt', 'fault', 'file', 'memory', 'nvme', 'passthru', 'qcow2', 'rbd', 'split']
+foreach module : ['crypt', 'fault', 'file', 'memory', 'nvme', 'passthru', 'pool', 'qcow2', 'rbd', 'split']
   subdir('modules' / module)
 endforeach
 

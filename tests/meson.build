@@ -16,6 +16,11 @@ suites = {
     'bdev',
     ['bdev_extents', 'bdev_file', 'bdev_file_systems', 'bdev_health', 'bdev_support', 'image'],
   ],
+  'pool': [
+    [bdev],
+    'pool',
+    ['pool_crashes', 'pool_device', 'pool_rig', '../bdev/bdev_support'],
+  ],
   'nvme': [
     [bdev],
     'nvme',

@@ -119,6 +119,8 @@ int pool_list(struct pool *pool, struct pool_volume_info **list);
 int pool_find(struct pool *pool, const char *name, struct pool_volume_info *info);
 /* The text that names its external base; empty if it has none. */
 int pool_get_base(struct pool *pool, const char *name, char base[POOL_BASE_MAX + 1]);
+/* Replaces that text, for all that read through the same clone of the base. */
+int pool_set_base(struct pool *pool, const char *name, const char *base);
 
 struct pool_volume_options {
 	const char *name;
