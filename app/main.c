@@ -19,6 +19,7 @@
 #include "app/stop_watch.h"
 #include "control/control.h"
 #include "nbd/rpc.h"
+#include "nvmf_target/rpc.h"
 #include "vhost/rpc.h"
 
 #define EXIT_USAGE 2
@@ -301,6 +302,7 @@ int main(int argc, char **argv)
 {
 	app_modules_add();
 	control_module_add(&vhost_control_module);
+	control_module_add(&nvmf_target_module);
 	control_module_add(&nbd_control_module);
 
 	int rc = report(server_flags_parse(argc, argv));

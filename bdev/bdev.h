@@ -79,6 +79,8 @@ struct bdev_io {
 void bdev_submit(struct bdev_channel *channel, struct bdev_io *io);
 /* The same, for less than it costs to submit each. */
 void bdev_submit_batch(struct bdev_channel *channel, struct bdev_io *const *ios, size_t count);
+/* Likewise: false on a null disk, under any layers, whose reads leave their buffers as they were. */
+bool bdev_fills_buffers(const struct bdev_channel *channel);
 
 /*
  * On the channel's reactor: a user has set its `stop_ns`, so its requests must end soon. Rate

@@ -130,3 +130,12 @@ void bdev_channels_resize(struct bdev *bdev)
 	LIST_FOREACH(channel, &bdev->channels, link)
 		core_reactor_call(channel->reactor, take_new_size, channel);
 }
+
+/* A layer lets go of a base only after a call to this reactor, or once it is deleted. */
+bool bdev_fills_buffers(const struct bdev_channel *channel)
+{
+	for (const struct bdev *bdev = channel->bdev; bdev && !bdev->deleted; bdev = bdev->base)
+		if (bdev->module->keeps_nothing)
+			return false;
+	return true;
+}

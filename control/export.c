@@ -56,11 +56,11 @@ static json_object *new_report(const struct control_object *export)
 
 /* ---- Adding ---- */
 
-/* Among the objects that the call holds. */
+/* Among the objects that the call holds. One that only gains a URL is not new. */
 static struct control_object *find_added(const struct control_call *call)
 {
 	for (size_t i = 0; i < call->object_count; i++)
-		if (call->objects[i]->kind->report_export && !call->objects[i]->before.params)
+		if (call->objects[i]->kind->report_export && !call->objects[i]->spec.removed)
 			return call->objects[i];
 	return NULL;
 }

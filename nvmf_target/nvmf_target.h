@@ -15,6 +15,10 @@
 #define NVMF_SERIAL_MAX 20
 #define NVMF_MODEL_MAX 40
 
+int nvmf_target_start(void);
+/* For shutdown: closes every connection and takes no more, so that hosts wait for the next server.
+ */
+void nvmf_target_hang_up(void);
 /* Closes every connection, waits for its commands, and deletes every subsystem. */
 void nvmf_target_stop(void);
 
@@ -87,14 +91,18 @@ void nvmf_target_set_dhchap(uint8_t digests, uint8_t dhgroups);
 struct nvmf_ns_options {
 	uint32_t nsid;
 	uint32_t ana_group;
-	struct nvme_ns_ids ids; /* a UUID of zero is the bdev's, and an NGUID of zero the UUID */
+	struct nvme_ns_ids
+		ids; /* a UUID of zero is the first bdev's, and an NGUID of zero the UUID */
 	bool read_only;
 };
 
 /* Hosts see it once it has a bdev. Until then, listeners that have yet to open stay closed. */
 int nvmf_ns_add(const char *nqn, const struct nvmf_ns_options *options);
-/* Gives it a bdev, or another. `uuid` is set to the namespace's. */
-int nvmf_ns_set_bdev(const char *nqn, uint32_t nsid, struct bdev *bdev, uuid_t uuid);
+/* Gives it a bdev, or another with the same block size. */
+int nvmf_ns_set_bdev(const char *nqn, uint32_t nsid, struct bdev *bdev);
+int nvmf_ns_set_ana_group(const char *nqn, uint32_t nsid, uint32_t group);
+/* Returns false unless hosts can see the namespace now. */
+bool nvmf_ns_get_ids(const char *nqn, uint32_t nsid, struct nvme_ns_ids *ids);
 /* Waits for its commands. */
 void nvmf_ns_remove(const char *nqn, uint32_t nsid);
 
@@ -105,12 +113,12 @@ struct nvmf_listener_options {
 	struct nvmf_limits limits; /* those of a port's first listener hold */
 	bool secure_channel;	   /* TLS, which all listeners of a port must agree on */
 	bool awaits_namespaces;	   /* stay closed until every namespace has a bdev */
+	uint8_t ana_states[NVMF_NAMESPACES_MAX + 1]; /* an NVME_ANA_STATE_ for each group from 1 */
 };
 
 int nvmf_listener_add(const char *nqn, const struct nvmf_listener_options *options);
 /* Ends the controllers that came through it. */
 void nvmf_listener_remove(const char *nqn, const struct nvmf_endpoint *endpoint);
-/* `states` has an NVME_ANA_STATE_ for each group, of which 0 is not used. */
 int nvmf_listener_set_ana(const char *nqn, const struct nvmf_endpoint *endpoint,
 			  const uint8_t states[NVMF_NAMESPACES_MAX + 1]);
 
@@ -133,6 +141,7 @@ struct nvmf_qpair_info {
 	uint16_t cntlid, qid;
 	unsigned reactor; /* its index */
 	const char *state;
+	bool closed; /* and kept only for the commands that storage still has */
 	bool secure_channel;
 	bool authenticated;
 	unsigned in_flight;
@@ -142,10 +151,12 @@ struct nvmf_qpair_info {
 /* The queue pairs that belong to a controller. Returns how many; release them with free(). */
 int nvmf_qpair_list(struct nvmf_qpair_info **list);
 
+unsigned nvmf_subsystem_count_ctrlrs(const char *nqn);
+
 /* Since the start, on one reactor. */
 struct nvmf_stats {
 	uint64_t admin_qpairs, io_qpairs;
-	uint64_t commands;
+	uint64_t completed_io;
 	uint64_t buffer_waits; /* commands that had to wait for a buffer */
 	uint64_t dropped;      /* connections that were ended for a fault or a time-out */
 };

@@ -76,9 +76,10 @@ struct nvmf_request {
 	/* The target's own. */
 	uint8_t pages;	     /* that it holds of the queue pair's buffers */
 	uint16_t next_range; /* of a Dataset Management command */
-	bool is_orphan;
+	bool is_held, is_orphan;
 	struct nvmf_ns_channel *channel; /* while a namespace has it */
 	struct iovec iov;
+	struct bdev_user user;
 	struct bdev_io io;
 };
 
@@ -134,14 +135,13 @@ struct nvmf_qpair {
 	bool no_sq_head;    /* the host has turned flow control off */
 	unsigned in_flight; /* started and not released */
 	unsigned executing; /* with a namespace or the thread */
-	uint16_t sq_head, sq_entries;
+	uint16_t sq_id, sq_head, sq_entries;
 	struct nvmf_subsystem *subsystem;
 	const _Atomic uint8_t *ana_states;
 	struct nvmf_stats *stats;
 	uint64_t commands;
-	struct bdev_user user;
-	struct core_patience patience;
-	struct core_timer timer; /* for the Connect, and then for keep-alive */
+	struct core_patience patience; /* for the transport to renew */
+	struct core_timer timer;       /* for the Connect, and then for keep-alive */
 	uint64_t keep_alive_ns;
 	struct nvmf_buffers buffers;
 
@@ -153,7 +153,8 @@ struct nvmf_qpair {
 
 	/* Under the target's lock. */
 	struct nvmf_ctrlr *ctrlr;
-	bool on_reactor, admitted, claims_reactor;
+	LIST_ENTRY(nvmf_qpair) ctrlr_link;
+	bool on_reactor, admitted, rejected, claims_reactor;
 	uint64_t deadline_ns; /* for being admitted */
 	TAILQ_ENTRY(nvmf_qpair) link;
 	LIST_ENTRY(nvmf_qpair) mapped_link; /* under the subsystem's `storage_lock` */

@@ -15,6 +15,7 @@ static void null_destroy(void *device)
 static const struct bdev_module null_module = {
 	.name = "null",
 	.product = "Null disk",
+	.keeps_nothing = true,
 	.submit = null_submit,
 	.destroy = null_destroy,
 };
