@@ -19,6 +19,7 @@ static const char usage[] =
 	"\n"
 	"      --disk NAME=SOURCE  serve SOURCE on the socket DIR/NAME, and print QEMU's "
 	"arguments\n"
+	"      --pool NAME=SOURCE  open the pool on SOURCE, or make it if that is blank\n"
 	"      --export DISK=URL   also serve DISK at URL[,OPTION...]\n"
 	"      --qemu-version X.Y  the QEMU that these are for (default: the installed one)\n"
 	"  -c, --config FILE       run the calls of a JSON config (also --json)\n"
@@ -59,6 +60,17 @@ static int add_disk(const char *text)
 	server_options.disks[server_options.disk_count] = text;
 	return vhost_disk_parse(text, &server_options.disk_names[server_options.disk_count++],
 				&text);
+}
+
+static int add_pool(const char *text)
+{
+	if (server_options.pool_count == SERVER_POOL_FLAGS_MAX)
+		return core_fail(-E2BIG, "--pool is given over %d times; use a config",
+				 SERVER_POOL_FLAGS_MAX);
+	if (!strchr(text, '='))
+		return core_fail(-EINVAL, "--pool %s: it has no name; write NAME=SOURCE", text);
+	server_options.pools[server_options.pool_count++] = text;
+	return 0;
 }
 
 static int add_export(const char *text)
@@ -117,6 +129,7 @@ static int block_drive(const char *address)
 
 static const struct flag flags[] = {
 	{ "disk", 0, TAKE(required, add_disk) },
+	{ "pool", 0, TAKE(required, add_pool) },
 	{ "export", 0, TAKE(required, add_export) },
 	{ "qemu-version", 0, TAKE(required, qemu_set_version) },
 	{ "config", 'c', TEXT(config) },

@@ -4,6 +4,7 @@
 #include "vhost/vhost.h"
 
 #define SERVER_RPC_PATH "/var/tmp/spdk.sock"
+#define SERVER_POOL_FLAGS_MAX 64
 
 /* Texts are NULL unless given. */
 extern struct server_options {
@@ -27,6 +28,8 @@ extern struct server_options {
 	size_t disk_count;
 	const char *exports[VHOST_MAX_CONTROLLERS]; /* each DISK=URL */
 	size_t export_count;
+	const char *pools[SERVER_POOL_FLAGS_MAX]; /* each NAME=SOURCE */
+	size_t pool_count;
 } server_options;
 
 /* Returns 1 if there is nothing left to do. */

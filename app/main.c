@@ -119,6 +119,16 @@ static int add_flags(void)
 	char place[128];
 	int rc = 0;
 
+	for (size_t i = 0; i < options->pool_count && rc == 0; i++) {
+		CONTROL_AUTO_PUT json_object *params = control_new_object();
+		const char *text = options->pools[i];
+		int length = (int)strcspn(text, "=");
+
+		snprintf(place, sizeof(place), "--pool %.*s", CORE_MIN(length, 64), text);
+		control_set(params, "name", control_new_text("%.*s", length, text));
+		control_set_string(params, "source", text + length + 1);
+		rc = control_load_call("ferrule_pool_create", params, CONTROL_FROM_FLAG, place);
+	}
 	for (size_t i = 0; i < options->disk_count && rc == 0; i++) {
 		CONTROL_AUTO_PUT json_object *params = control_new_object();
 

@@ -80,3 +80,19 @@ int bdev_check_blank(struct bdev *bdev)
 	rc = rc ?: probe(fd, info.block_size);
 	return rc || is_erased(bytes, length) ? rc : core_fail(-EEXIST, "data of an unknown kind");
 }
+
+int bdev_make_blank(struct bdev *bdev)
+{
+	CORE_CLEANUP(bdev_blocking_close_at) struct bdev_blocking *blocking = NULL;
+	struct bdev_info info;
+	int rc = bdev_blocking_open(bdev, &blocking);
+
+	bdev_get_info(bdev, &info);
+
+	uint64_t length = CORE_MIN(info.size, END_SIZE), ends[] = { 0, info.size - length };
+
+	for (size_t i = 0; rc == 0 && i < CORE_ARRAY_SIZE(ends); i++)
+		rc = bdev_blocking_do(blocking, BDEV_OP_WRITE_ZEROES, ends[i], length, NULL,
+				      BDEV_IO_UNMAP);
+	return rc ?: bdev_blocking_flush(blocking);
+}

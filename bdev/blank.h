@@ -9,3 +9,5 @@
  * gpt partition table" or "an SPDK store". Any other failure is explained as usual.
  */
 int bdev_check_blank(struct bdev *bdev);
+/* Zeroes what that looks at, and flushes. */
+int bdev_make_blank(struct bdev *bdev);

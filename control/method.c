@@ -17,6 +17,14 @@ static const char *const aliases[][2] = {
 	{ "bdev_get_bdevs", "get_bdevs" },
 	{ "bdev_get_histogram", "get_bdev_histogram" },
 	{ "bdev_get_iostat", "get_bdevs_iostat" },
+	{ "bdev_lvol_clone", "clone_lvol_bdev" },
+	{ "bdev_lvol_create", "construct_lvol_bdev" },
+	{ "bdev_lvol_create_lvstore", "construct_lvol_store" },
+	{ "bdev_lvol_delete", "destroy_lvol_bdev" },
+	{ "bdev_lvol_delete_lvstore", "destroy_lvol_store" },
+	{ "bdev_lvol_get_lvstores", "get_lvol_stores" },
+	{ "bdev_lvol_resize", "resize_lvol_bdev" },
+	{ "bdev_lvol_snapshot", "snapshot_lvol_bdev" },
 	{ "bdev_malloc_create", "construct_malloc_bdev" },
 	{ "bdev_malloc_delete", "delete_malloc_bdev" },
 	{ "bdev_null_create", "construct_null_bdev" },
@@ -53,8 +61,10 @@ static const char *const aliases[][2] = {
 
 /* Passing over one of these would serve other bytes than the guest wrote. */
 static const char *const lacking[][2] = {
-	{ "lvol", "logical volumes (lvol)" }, { "raid", "RAID" },
-	{ "crypto", "DPDK's cryptodev" },     { "bdev_compress", "compression" },
+	{ "lvol", "a change of parent or a shallow copy of logical volumes (lvol)" },
+	{ "raid", "RAID" },
+	{ "crypto", "DPDK's cryptodev" },
+	{ "bdev_compress", "compression" },
 	{ "bdev_ocf", "caching (OCF)" },
 };
 

@@ -89,6 +89,8 @@ struct control_call {
 	const char *flag; /* set by a plan: the whole argument that its new objects come from */
 	/* Set by a plan: its new objects start after the save, once the removed ones are gone. */
 	bool starts_late;
+	/* Set before a failure that only ends a trial: the storage that its objects made stays. */
+	bool keeps_storage;
 
 	/* The transaction's. */
 	const char *place; /* set while loading, when objects are only added, and start later */

@@ -95,7 +95,8 @@ static void take_back(struct control_call *call)
 {
 	FOREACH_HELD(object, call) {
 		if (is_new(object)) {
-			object->spec.removed = object->is_taken_back = true;
+			object->spec.removed = true;
+			object->is_taken_back = !call->keeps_storage;
 		} else {
 			object->outdated =
 				!json_object_equal(object->spec.params, object->before.params);

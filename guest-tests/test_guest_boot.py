@@ -6,8 +6,8 @@ import pytest
 
 from harness.server import Server
 from lab import demo
+from lab.boot_disk import write_boot_disk
 from lab.guest import Guest, vhost_disk
-from lab.kernel import host
 
 
 @pytest.mark.parametrize("options", ["", ",block-size=4096,512e"], ids=["512", "512e"])
@@ -16,16 +16,7 @@ def test_seabios_boots_linux_from_the_disk(folder, image, options):
     disk = image("boot.img", 64 << 20)
 
     def install(kernel, initramfs, arguments):
-        config = folder / "syslinux.cfg"
-        config.write_text(f"DEFAULT linux initrd=initrd {arguments}\n")
-        host("mformat", "-i", disk, "-T", 64 << 11, "-h", 16, "-s", 32, "::")
-        for file, name in (
-            (kernel.compressed, "linux"),
-            (initramfs, "initrd"),
-            (config, config.name),
-        ):
-            host("mcopy", "-i", disk, file, f"::{name}")
-        host("syslinux", "--install", disk)
+        write_boot_disk(disk, kernel, initramfs, arguments)
         return []
 
     with Server(folder, "--disk", f"boot={disk}{options}") as server:

@@ -309,6 +309,24 @@ def test_a_killed_server_is_replaced_with_no_request_lost(machine, agent):
     machine.check_image("main1")
 
 
+def test_a_pool_on_a_drive_outlives_a_kill(machine, agent):
+    state = "--state-file=pool.json"
+    agent.start(state)
+    agent.rpc("ferrule_pool_create", name="fast", source=f"pcie://{MAIN},nsid=2", force=True)
+    agent.rpc("ferrule_disk_add", disk="vm=pool://fast/vm,size=1G")
+    agent.connect("vm")
+    agent.work("vm", 20)
+    agent.rpc("ferrule_snapshot_create", names=["vm"], snapshot="monday")
+    agent.work("vm", 10)
+    agent.fill("vm")
+    agent.server_call("kill")
+    agent.start(state)
+    agent.disk_call("vm", "reconnect")
+    agent.work("vm", 20)
+    agent.finish("vm")
+    assert agent.rpc("ferrule_pool_check", name="fast")["snapshots"] == 1
+
+
 def test_a_namespace_comes_and_goes_with_its_disk(machine, agent):
     agent.start()
     attach = {"name": "shared", "trtype": "PCIe", "traddr": SHARED}

@@ -328,6 +328,37 @@ def test_late_write_of_a_killed_server_does_not_overwrite_newer_data(remote, sec
     overwrite_then_deliver(remote, disk, write, links, not_before)
 
 
+def test_a_pool_on_a_namespace_outlives_a_kill_and_its_late_write(remote):
+    def start():
+        remote.server = remote.stack.enter_context(Server(remote.folder, "--state-file=pool.json"))
+        return remote.server.rpc
+
+    remote.subsystem.namespace(2, 64 * MIB, block_size=4096)
+    source = f"nvme+tcp://127.0.0.1:{remote.relay.port}/{remote.subsystem.nqn},nsid=2"
+    rpc = start()
+    rpc("bdev_nvme_set_options", **QUICK)
+    rpc("ferrule_pool_create", name="far", source=source)
+    rpc("ferrule_disk_add", disk="vm=pool://far/vm,size=1G")
+    with pytest.raises(RpcError, match="already writes"):
+        rpc("ferrule_pool_create", name="twin", source=source, force=True)
+    disk = remote.disk("vm")
+    monday = compare_with_model(disk, 1, 100, span=MIB)
+    rpc("ferrule_snapshot_create", names=["vm"], snapshot="monday")
+    write, links = remote.hold_write(disk)
+    remote.server.kill()
+    not_before = time.monotonic() + 3
+    rpc = start()
+    disk.reconnect()
+    disk.finish(write)
+    assert time.monotonic() > not_before
+    disk.write(0, NEW)
+    remote.deliver_late(links)
+    compare_with_model(disk, 2, 100, holds=NEW + monday[len(OLD) :])
+    rpc("ferrule_disk_add", disk="view=pool://far/vm@monday")
+    assert_same(remote.disk("view").read(0, MIB), monday, "the snapshot")
+    assert rpc("ferrule_pool_check", name="far")["snapshots"] == 1
+
+
 def test_new_writes_do_not_wait_after_a_crash_if_all_were_whole_blocks(remote):
     remote.subsystem.namespace(2, SPAN, block_size=4096)
     remote.serve()

@@ -24,14 +24,14 @@ def verify_command(path: str, options: str) -> str:
 class Load:
     """Verified I/O at depth 32 from each vCPU, until it is stopped. Give it a large sparse disk."""
 
-    def __init__(self, guest: Guest, serial: str) -> None:
+    def __init__(self, guest: Guest, serial: str, more_options: str = "") -> None:
         self._guest, self._disk = guest, guest.disk(serial)
         self._cpus = int(guest.run("nproc"))
         share = f"{100 // self._cpus}%"
         options = (
             f"--bs=4k --verify_backlog={BACKLOG} --size={share} --offset_increment={share} "
             f"--numjobs={self._cpus} --cpus_allowed=0-{self._cpus - 1} --cpus_allowed_policy=split "
-            "--thread --group_reporting --output-format=json"
+            f"--thread --group_reporting --output-format=json {more_options}"
         )
         self.job = guest.start("exec " + verify_command(f"/dev/{self._disk}", options))
         self.advance()

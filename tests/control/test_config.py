@@ -78,7 +78,7 @@ BAD = {
     "entry-key": (RAM_DISK.replace('"params"', '"parms"'), 'did you mean "params"?'),
     "key": (RAM_DISK.replace("num_blocks", "numblocks"), 'did you mean "num_blocks"?'),
     "method": (RAM_DISK.replace("malloc_", "maloc_"), 'did you mean "bdev_malloc_create"?'),
-    "lacking": (config_of({"method": "bdev_lvol_create_lvstore"}), "bdev_lvol_create_lvstore"),
+    "lacking": (config_of({"method": "bdev_raid_create"}), "bdev_raid_create"),
     "type": (RAM_DISK.replace("512", '"512"'), '"block_size" must be a whole number'),
     "base": (STACK.replace('"ram"', '"Typo"', 1), "nothing makes its base ram"),
     "dev-name": (RAM_DISK.replace('"dev_name": "Malloc0"', '"dev_name": "Typo"'), "Typo"),

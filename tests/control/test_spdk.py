@@ -162,7 +162,7 @@ def test_errors_of_a_config_can_be_passed_over(serve, workdir):
 @pytest.mark.parametrize(
     ("method", "words"),
     [
-        ("bdev_lvol_create", "logical volumes"),
+        ("bdev_lvol_set_parent", "a change of parent"),
         ("bdev_raid_create", "RAID"),
         ("dpdk_cryptodev_scan_accel_module", "DPDK's cryptodev"),
     ],

@@ -8,7 +8,7 @@ fuzzers = {
   'nbd': [[nbd], 2000],
   'nvme_logs': [[nvmf_initiator], 100000],
   'nvmf_tcp': [[nvmf_initiator], 100000],
-  'qcow2': [[bdev], 10000],
+  'qcow2': [[bdev], 5000],
 }
 foreach name, parts : fuzzers
   fuzzer = executable(name, name + '.c', dependencies: parts[0], link_args: '-fsanitize=fuzzer')

@@ -39,19 +39,19 @@ def assert_same(found, expected, what):
 class Workload:
     """Keeps up to `depth` requests that do not overlap in flight, on all of a Disk's queues.
 
-    `model` is what the `span` bytes from `start` must hold; they are zeroed first. A disk that
-    keeps no data is run with verify=False.
+    `model` is what the `span` bytes from `start` must hold; they are zeroed first, unless
+    `holds` says what they are. A disk that keeps no data is run with verify=False.
     """
 
-    def __init__(self, disk, seed, *, span=4 * MIB, start=0, depth=32, verify=True):
+    def __init__(self, disk, seed, *, span=4 * MIB, start=0, depth=32, verify=True, holds=None):
         self.disk, self.seed, self.start, self.depth, self.verify = disk, seed, start, depth, verify
         self.rng = random.Random(seed)
         self.block = disk.config().blk_size
-        self.model = bytearray(min(span, disk.size - start))
+        self.model = bytearray(holds or min(span, disk.size - start))
         self.completed = 0
         self._pending = {}
         self._discarded = []
-        for offset, length in self._pieces():
+        for offset, length in () if holds else self._pieces():
             disk.write(start + offset, bytes(length))
 
     def _pieces(self):

@@ -20,7 +20,8 @@ CEPH_OPTION = re.compile(r"( *(?:conf|keyring)=)(.+)", re.IGNORECASE | re.DOTALL
 IMAGE = re.compile(r"(qcow2:)(.+)", re.IGNORECASE | re.DOTALL)
 BASE_OPTION = re.compile(r"( *base=)(?!bdev:)(.+)", re.IGNORECASE | re.DOTALL)
 KEY_OPTION = re.compile(
-    r"( *(?:dhchap[-_](?:ctrlr[-_])?key|psk|luks[-_]key)=)(?!DHHC-|NVMeTLSkey-)(.+)", re.IGNORECASE | re.DOTALL
+    r"( *(?:dhchap[-_](?:ctrlr[-_])?key|psk|luks[-_]key)=)(?!DHHC-|NVMeTLSkey-)(.+)",
+    re.IGNORECASE | re.DOTALL,
 )
 
 
@@ -71,6 +72,10 @@ def _stack(bdevs: dict[str, Json], name: str | None) -> Iterator[tuple[str, Json
         name = next(filter(None, bases), None)
 
 
+def _layer_text(module: str, details: Json) -> str:
+    return f"pool://{details['pool']}/{details['volume']}" if module == "lvol" else module
+
+
 def limits(rates: Json) -> Json:
     """Those that are set, in requests or bytes a second."""
     return {
@@ -105,9 +110,9 @@ def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
         *layers, (module, bottom) = _stack(bdevs, bdev["name"])
         trids = [path["trid"] for path in bottom.get("nvme", ())]
         source = bottom.get("filename") or " ".join(map(uri, trids))
-        source = f"qcow2:{source}" if module == "qcow2" else source or bottom.get("source")
+        source = f"qcow2:{source}" if module == "qcow2" else source
         source = source or {"malloc": "ram"}.get(module, module)
-        disk["source"] = " on ".join([*(layer for layer, _ in layers), source])
+        disk["source"] = " on ".join([*(_layer_text(*layer) for layer in layers), source])
         disk["size"] = bdev["num_blocks"] * bdev["block_size"]
         disk["block_size"] = bdev["block_size"]
         disk["read_only"] |= not bdev["supported_io_types"]["write"]

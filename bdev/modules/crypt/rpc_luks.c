@@ -137,7 +137,11 @@ static int finish_format_source(struct control_call *call)
 	char name[BDEV_NAME_MAX + 1];
 
 	name_source(name);
-	return format_bdev(call->params, name) ?: core_fail(-ESHUTDOWN, "it is formatted");
+
+	int rc = format_bdev(call->params, name);
+
+	call->keeps_storage = rc == 0;
+	return rc ?: core_fail(-ESHUTDOWN, "it is formatted");
 }
 
 static int format(struct control_call *call)

@@ -26,8 +26,9 @@ static int check_format(const struct control_step *step, const char *path)
 		return core_fail(
 			-EINVAL,
 			"%s is %s, and Ferrule serves raw images; unpack it or use qemu-img "
-			"convert -O raw, or add \",raw\" to serve its bytes as they are",
-			path, format);
+			"convert -O raw, %sor add \",raw\" to serve its bytes as they are",
+			path, format,
+			strstr(format, "qcow2") ? "clone it with base=qcow2:PATH, " : "");
 	if (format && !step->is_retry)
 		core_log(CORE_LOG_WARNING,
 			 "%s seems to be %s, but is served as raw bytes; unless its guest wrote "

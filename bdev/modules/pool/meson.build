@@ -24,3 +24,17 @@ bdev_sources += files(
   'volume.c',
 )
 bdev_dependencies += dependency('libisal')
+bdev_rpc_sources += files(
+  'rpc_base.c',
+  'rpc_flatten.c',
+  'rpc_lvol.c',
+  'rpc_lvol_report.c',
+  'rpc_open.c',
+  'rpc_pool.c',
+  'rpc_rename.c',
+  'rpc_report.c',
+  'rpc_search.c',
+  'rpc_source.c',
+  'rpc_upkeep.c',
+  'rpc_volume.c',
+)

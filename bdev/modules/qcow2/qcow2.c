@@ -30,18 +30,14 @@ _Static_assert(sizeof(struct qcow2_job) <= sizeof(((struct bdev_io *)0)->scratch
 static void avoid_reactors(void)
 {
 	static __thread bool is_done;
-	struct core_reactor_info info;
 	cpu_set_t cores;
 
-	if (is_done || sched_getaffinity(0, sizeof(cores), &cores) < 0)
+	if (is_done)
 		return;
 	is_done = true;
-	for (unsigned i = 0; i < core_reactor_count(); i++) {
-		core_reactor_get_info(core_reactor_at(i), &info);
-		CPU_CLR(info.cpu, &cores);
-	}
-	if (sched_setaffinity(0, sizeof(cores), &cores) < 0)
-		setpriority(PRIO_PROCESS, gettid(), WORKER_NICENESS);
+	core_spare_cores(&cores);
+	sched_setaffinity(0, sizeof(cores), &cores);
+	setpriority(PRIO_PROCESS, gettid(), WORKER_NICENESS);
 }
 
 static int check_unchanged(struct qcow2_device *device)
