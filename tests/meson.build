@@ -16,11 +16,6 @@ suites = {
     'bdev',
     ['bdev_extents', 'bdev_file', 'bdev_file_systems', 'bdev_health', 'bdev_support', 'image'],
   ],
-  'pool': [
-    [bdev],
-    'pool',
-    ['pool_crashes', 'pool_device', 'pool_rig', '../bdev/bdev_support'],
-  ],
   'nvme': [
     [bdev],
     'nvme',
@@ -53,6 +48,8 @@ handle_sources = ['vhost/vhost_handle.c', '../app/perf/target_vhost.c', '../app/
 test('handle', executable('unit-handle', handle_sources, dependencies: [unit, vhost]), timeout: 300)
 
 executable('bench-nvme', 'nvme/nvme_bench.c', 'nvme/nvme_sim.c', dependencies: bdev)
+
+subdir('pool')
 
 if get_option('fuzz')
   subdir('fuzz')

@@ -103,7 +103,8 @@ static void end_one(struct core_task *task)
 		struct bdev_io **place = &channel->queue[(start + i) % channel->count],
 			       *io = *place;
 
-		if (sim->stalled_ops & 1U << io->op)
+		if (sim->stalled_ops & 1U << io->op &&
+		    (!sim->stalled_length || io->length == sim->stalled_length))
 			continue;
 		*place = channel->queue[--channel->count];
 		if (*logged(io))

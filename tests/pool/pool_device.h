@@ -33,7 +33,8 @@ struct sim_device {
 
 	_Atomic int errors[BDEV_OP_COUNT]; /* such requests end with this, and have no effect */
 	atomic_uint stalled_ops;	   /* a mask: these do not end yet */
-	atomic_uint stalled_count;
+	_Atomic uint64_t stalled_length;   /* only those of this length, if it is not 0 */
+	atomic_uint stalled_count;	   /* of the times that it has found only those */
 
 	pthread_mutex_t lock;
 	bool is_logging;

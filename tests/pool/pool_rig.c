@@ -164,3 +164,26 @@ bool rig_holds(struct unit_disk *disk, uint64_t offset, uint64_t length, uint32_
 	}
 	return true;
 }
+
+static void start(struct unit_disk *disk, struct rig_request *request, enum bdev_op op,
+		  uint64_t offset)
+{
+	request->user = (struct bdev_user){ 0 };
+	request->iov = (struct iovec){ request->bytes, BLOCK };
+	request->unit = (struct unit_request){
+		.io = { NULL, &request->iov, offset, BLOCK, 1, op, .user = &request->user },
+	};
+	unit_disk_start(disk, &request->unit);
+}
+
+void rig_start_write(struct unit_disk *disk, struct rig_request *request, uint64_t offset,
+		     uint32_t stamp)
+{
+	stamp_fill(request->bytes, offset, BLOCK, stamp);
+	start(disk, request, BDEV_OP_WRITE, offset);
+}
+
+void rig_start_read(struct unit_disk *disk, struct rig_request *request, uint64_t offset)
+{
+	start(disk, request, BDEV_OP_READ, offset);
+}

@@ -49,3 +49,15 @@ struct unit_disk rig_add(const struct rig *rig, struct pool_volume_options optio
 void rig_detach(struct unit_disk *disk);
 int rig_write(struct unit_disk *disk, uint64_t offset, uint64_t length, uint32_t stamp);
 bool rig_holds(struct unit_disk *disk, uint64_t offset, uint64_t length, uint32_t stamp);
+
+/* A request of one block that is left running, for a user that can wait for room. */
+struct rig_request {
+	struct unit_request unit;
+	struct bdev_user user;
+	struct iovec iov;
+	uint64_t bytes[BLOCK / sizeof(uint64_t)];
+};
+
+void rig_start_write(struct unit_disk *disk, struct rig_request *request, uint64_t offset,
+		     uint32_t stamp);
+void rig_start_read(struct unit_disk *disk, struct rig_request *request, uint64_t offset);

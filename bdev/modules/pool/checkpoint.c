@@ -47,31 +47,32 @@ static int write_batch(struct writer *writer, bool is_last)
 	return rc;
 }
 
-static int make_room(struct writer *writer, size_t size, void **place)
+static int make_room(struct writer *writer, size_t size)
 {
-	struct pool_batch *batch = writer->batch;
-	int rc = batch->size + size > POOL_CLUSTER_SIZE ? write_batch(writer, false) : 0;
+	return writer->batch->size + size > POOL_CLUSTER_SIZE ? write_batch(writer, false) : 0;
+}
 
-	if (rc == 0) {
-		*place = (char *)batch + batch->size;
-		batch->size += size;
-	}
-	return rc;
+static void *take_room(struct pool_batch *batch, size_t size)
+{
+	batch->size += size;
+	return (char *)batch + batch->size - size;
 }
 
 static int write_layer(struct writer *writer, const struct pool_layer *layer)
 {
+	size_t size = pool_spec_record_size(&layer->spec);
+	struct pool_entry_record *record;
 	struct pool_entry entry;
-	void *place;
 	int rc;
 
-	if ((rc = make_room(writer, pool_spec_record_size(&layer->spec), &place)) < 0)
+	if ((rc = make_room(writer, size)) < 0)
 		return rc;
-	pool_spec_encode(&layer->spec, place);
+	pool_spec_encode(&layer->spec, take_room(writer->batch, size));
 	for (uint32_t index = 0; pool_map_next(layer, &index, &entry); index++) {
-		if ((rc = make_room(writer, sizeof(struct pool_entry_record), &place)) < 0)
+		if ((rc = make_room(writer, sizeof *record)) < 0)
 			return rc;
-		*(struct pool_entry_record *)place = pool_entry_encode(layer, index, entry);
+		record = take_room(writer->batch, sizeof *record);
+		*record = pool_entry_encode(layer, index, entry);
 	}
 	return 0;
 }

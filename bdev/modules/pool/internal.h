@@ -193,6 +193,7 @@ int pool_journal_init(struct pool *pool);
 bool pool_journal_admits(const struct pool *pool);
 /* On any thread. */
 bool pool_journal_wants_checkpoint(const struct pool *pool);
+bool pool_journal_is_full(const struct pool *pool);
 void pool_journal_add(struct pool_change *change, const void *records, size_t size);
 void pool_journal_add_transaction(struct pool_change *change);
 
@@ -427,7 +428,7 @@ struct pool_channel {
 int pool_channel_init(struct pool_channel *channel);
 void pool_channel_release(struct pool_channel *channel);
 void pool_submit(void *channel, struct bdev_io *io);
-/* Returns with the volume's lock once changes wait and none is under way; or times out. */
+/* Under the pool's lock. Returns with the volume's, once changes wait and none is under way. */
 int pool_volume_pause(struct pool_volume *volume);
 void pool_volume_resume(struct pool_volume *volume);
 

@@ -410,6 +410,9 @@ int pool_volume_pause(struct pool_volume *volume)
 			bool is_late = core_clock() >= deadline_ns;
 
 			usleep(PAUSE_POLL_US);
+			/* The keeper cannot help them, since this thread has the lock. */
+			if (pool_journal_is_full(volume->pool))
+				pool_checkpoint_if_due(volume->pool);
 			core_reactor_call(channel->reactor, pause_channel, channel);
 			if (is_late && !channel->is_still) {
 				pool_volume_resume(volume);

@@ -36,6 +36,13 @@ bool pool_journal_wants_checkpoint(const struct pool *pool)
 	return pool->journal.written - start >= (pool->journal_blocks - SPARE_BLOCKS) / 2;
 }
 
+bool pool_journal_is_full(const struct pool *pool)
+{
+	uint64_t start = pool->journal.start;
+
+	return pool->journal.written - start + 1 >= pool->journal_blocks - SPARE_BLOCKS;
+}
+
 void pool_journal_add(struct pool_change *change, const void *records, size_t size)
 {
 	struct pool_journal *journal = &change->pool->journal;

@@ -19,8 +19,7 @@ static void read_text(const char *path, char *text, size_t size)
 	text[CORE_MAX(length, 0)] = '\0';
 }
 
-/* When the process started, or 0 if it has ended. */
-static uint64_t process_started(uint64_t pid)
+uint64_t pool_process_started(uint64_t pid)
 {
 	char path[64], text[1024];
 	const char *fields[STAT_STARTED_FIELD + 1];
@@ -52,15 +51,17 @@ int pool_owner_get(const struct pool_options *options, struct pool_owner *owner)
 {
 	char boot[UUID_STR_LEN];
 
-	*owner = (struct pool_owner){ .pid = getpid(), .started = process_started(getpid()) };
+	*owner = (struct pool_owner){ .pid = getpid(), .started = pool_process_started(getpid()) };
 	read_text("/proc/sys/kernel/random/boot_id", boot, sizeof boot);
 	if (uuid_parse(boot, owner->boot) < 0)
 		return core_fail(-EIO, "a pool needs /proc/sys/kernel/random/boot_id, to tell a "
 				       "restart from a power cut; mount /proc");
-	read_machine_id(owner->machine);
-	gethostname(owner->host, POOL_HOST_MAX);
-	if (options && options->host)
+	if (options && options->host) {
 		strncpy(owner->host, options->host, POOL_HOST_MAX);
+	} else {
+		read_machine_id(owner->machine);
+		gethostname(owner->host, POOL_HOST_MAX);
+	}
 	if (options && options->boot)
 		uuid_copy(owner->boot, options->boot);
 	return 0;
@@ -90,7 +91,7 @@ int pool_owner_check(const struct pool_root *root, const struct pool_owner *self
 			root->name, owner->host,
 			root->state == POOL_CLOSED ? "" : ", which has not closed it");
 	if (root->state != POOL_CLOSED && is_same_boot(owner, self) && owner->pid != self->pid &&
-	    owner->started && process_started(owner->pid) == owner->started)
+	    owner->started && pool_process_started(owner->pid) == owner->started)
 		return core_fail(-EBUSY, "pool %s is open in process %lu; close it there first",
 				 root->name, owner->pid);
 	return 0;

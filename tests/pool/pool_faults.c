@@ -1,0 +1,306 @@
+/* A pool that is full, whose device fails or stalls, or that is somebody else's. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "bdev/modules/memory/memory.h"
+#include "bdev/modules/pool/format.h"
+#include "tests/pool/pool_rig.h"
+
+#define THIN(name) ((struct pool_volume_options){ name, .size = CORE_GIB })
+
+/* Writes a block in each cluster from `offset` on. Returns where there was no more room. */
+static uint64_t fill(struct unit_disk *disk, uint64_t offset, uint32_t stamp)
+{
+	int rc;
+
+	while ((rc = rig_write(disk, offset, BLOCK, stamp)) == 0)
+		offset += CLUSTER;
+	CU_ASSERT_EQUAL(rc, -ENOSPC);
+	return offset;
+}
+
+static bool is_in_state(const struct unit_disk *disk, const char *state)
+{
+	struct bdev_health health;
+
+	bdev_check_health();
+	bdev_get_health(disk->bdev, &health);
+	return strcmp(health.state, state) == 0;
+}
+
+UNIT_TEST(test_a_full_pool_is_a_pause_that_every_remedy_ends)
+{
+	struct rig rig = { .sim = sim_create("device", 8 * CORE_MIB, 0) };
+	struct rig_request held;
+
+	sim_resize(rig.sim, 4 * CORE_MIB);
+	MUST(pool_format(rig.sim->bdev, "test", NULL));
+	MUST(rig_open_pool(rig.sim->bdev, 0, &rig.pool));
+
+	struct unit_disk other = rig_add(&rig, THIN("other")), disk = rig_add(&rig, THIN("a"));
+
+	MUST(rig_write(&other, 0, CLUSTER, 1));
+	rig_detach(&other);
+	MUST(rig_write(&disk, 0, CLUSTER, 1));
+	MUST(bdev_snapshot_create(&disk.bdev, 1, "s"));
+	CU_ASSERT(!rig_info(&rig).is_low);
+
+	uint64_t end = fill(&disk, 0, 2);
+
+	CU_ASSERT(rig_info(&rig).is_low && rig_info(&rig).free == 0);
+	CU_ASSERT_EQUAL(end + 2 * CLUSTER, rig_info(&rig).total);
+	for (int remedy = 0; remedy < 4; remedy++, end += CLUSTER) {
+		rig_start_write(&disk, &held, end, 3);
+		UNIT_AWAIT(is_in_state(&disk, "full") && rig_info(&rig).is_full);
+		/* More records than the journal holds, so checkpoints must find room. */
+		for (unsigned i = 0; i < POOL_JOURNAL_BLOCKS_MIN / 3; i++) {
+			MUST(rig_write(&disk, BLOCK, BLOCK, 4));
+			MUST(unit_disk_do(&disk, BDEV_OP_DISCARD, BLOCK, BLOCK, NULL, 0));
+		}
+		MUST(unit_disk_do(&disk, BDEV_OP_FLUSH, 0, 0, NULL, 0));
+		CU_ASSERT(!held.unit.done);
+		if (remedy == 0) {
+			MUST(pool_volume_delete(rig.pool, "other"));
+		} else if (remedy == 1) {
+			MUST(bdev_snapshot_delete(disk.bdev, "s"));
+		} else if (remedy == 2) {
+			MUST(unit_disk_do(&disk, BDEV_OP_DISCARD, CLUSTER, CLUSTER, NULL, 0));
+		} else {
+			sim_resize(rig.sim, 8 * CORE_MIB);
+			MUST(pool_grow(rig.pool));
+		}
+		MUST(unit_disk_finish(&held.unit));
+		CU_ASSERT(rig_holds(&disk, end, BLOCK, 3));
+	}
+	UNIT_AWAIT(is_in_state(&disk, "ok"));
+	CU_ASSERT(rig_holds(&disk, 2 * BLOCK, CLUSTER - 2 * BLOCK, 1));
+	CU_ASSERT_EQUAL(fill(&disk, end, 5), end + 15 * CLUSTER);
+	rig_detach(&disk);
+	rig_stop(&rig);
+}
+
+UNIT_TEST(test_a_reserved_volume_never_finds_the_pool_full)
+{
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct pool_volume_options options = { "safe", .size = 6 * CLUSTER, .reserve = true };
+	struct unit_disk safe = rig_add(&rig, options), thin = rig_add(&rig, THIN("thin"));
+
+	CU_ASSERT_EQUAL(rig_info(&rig).reserved, 6 * CLUSTER);
+	options.name = "more";
+	REFUSED(pool_volume_create(rig.pool, &options), -ENOSPC, "would have to reserve");
+	CU_ASSERT_EQUAL(fill(&thin, 0, 1), rig_info(&rig).total - 6 * CLUSTER);
+	MUST(rig_write(&safe, 0, 6 * CLUSTER, 2));
+	REFUSED(bdev_snapshot_create(&safe.bdev, 1, "s"), -ENOSPC, "would have to reserve");
+	REFUSED(pool_volume_resize(rig.pool, "safe", 7 * CLUSTER), -ENOSPC, "reserve");
+	MUST(unit_disk_do(&safe, BDEV_OP_DISCARD, 0, 6 * CLUSTER, NULL, 0));
+	MUST(pool_settle(rig.pool));
+	CU_ASSERT_EQUAL(rig_write(&thin, CORE_GIB - BLOCK, BLOCK, 1), -ENOSPC);
+	MUST(rig_write(&safe, 0, 6 * CLUSTER, 3));
+	rig_detach(&safe);
+	MUST(pool_volume_delete(rig.pool, "safe"));
+	MUST(pool_volume_create(rig.pool, &options));
+	MUST(pool_volume_set_reserved(rig.pool, "more", false));
+	MUST(rig_write(&thin, CORE_GIB - BLOCK, BLOCK, 1));
+	rig_detach(&thin);
+	rig_stop(&rig);
+}
+
+/* Each clone hides a large base, so its map grows while it takes no cluster. */
+UNIT_TEST(test_maps_of_zeroes_cannot_take_the_checkpoints_room)
+{
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk thin = rig_add(&rig, THIN("thin"));
+
+	MUST(bdev_null_create(
+		&(struct bdev_memory_options){ "base", .num_blocks = 4 * CORE_GIB / SECTOR,
+					       .block_size = SECTOR, .numa_node = -1 }));
+
+	struct unit_disk disk =
+		rig_add(&rig, (struct pool_volume_options){ "a", .base = "base",
+							    .base_size = 4 * CORE_GIB });
+
+	fill(&thin, 0, 1);
+	CU_ASSERT_EQUAL(unit_disk_do(&disk, BDEV_OP_WRITE_ZEROES, 0, 4 * CORE_GIB, NULL, 0),
+			-ENOSPC);
+	MUST(unit_disk_do(&disk, BDEV_OP_DISCARD, 0, 4 * CORE_GIB, NULL, 0));
+	for (unsigned i = 0; i < POOL_JOURNAL_BLOCKS_MIN; i++) {
+		MUST(rig_write(&thin, BLOCK, BLOCK, 2));
+		MUST(unit_disk_do(&thin, BDEV_OP_DISCARD, BLOCK, BLOCK, NULL, 0));
+	}
+	rig_detach(&thin);
+	MUST(pool_volume_delete(rig.pool, "thin"));
+	MUST(pool_settle(rig.pool));
+	MUST(unit_disk_do(&disk, BDEV_OP_WRITE_ZEROES, 0, 4 * CORE_GIB, NULL, 0));
+	rig_detach(&disk);
+	MUST(bdev_delete("base", NULL));
+	rig_stop(&rig);
+}
+
+UNIT_TEST(test_a_full_file_system_under_a_pool_is_a_pause)
+{
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+	struct rig_request first, again;
+
+	MUST(rig_write(&disk, 0, BLOCK, 1));
+	MUST(unit_disk_do(&disk, BDEV_OP_FLUSH, 0, 0, NULL, 0));
+	rig.sim->errors[BDEV_OP_WRITE] = -ENOSPC;
+	rig_start_write(&disk, &first, CLUSTER, 2);
+	rig_start_write(&disk, &again, 0, 3);
+	UNIT_AWAIT(is_in_state(&disk, "full"));
+	rig.sim->errors[BDEV_OP_WRITE] = 0;
+	MUST(unit_disk_finish(&first.unit));
+	MUST(unit_disk_finish(&again.unit));
+	CU_ASSERT(rig_holds(&disk, 0, BLOCK, 3) && rig_holds(&disk, CLUSTER, BLOCK, 2));
+	rig_detach(&disk);
+	rig_stop(&rig);
+}
+
+UNIT_TEST(test_a_failed_write_changes_no_map)
+{
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+
+	rig.sim->errors[BDEV_OP_WRITE] = -EIO;
+	CU_ASSERT_EQUAL(rig_write(&disk, SECTOR, CLUSTER, 1), -EIO);
+	rig.sim->errors[BDEV_OP_WRITE] = 0;
+	CU_ASSERT(rig_holds(&disk, 0, 2 * CLUSTER, 0));
+	MUST(pool_settle(rig.pool));
+	CU_ASSERT_EQUAL(rig_info(&rig).used, 0);
+	rig_detach(&disk);
+	rig_stop(&rig);
+}
+
+UNIT_TEST(test_what_a_failed_flush_may_have_dropped_is_never_trusted)
+{
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+
+	MUST(rig_write(&disk, 0, BLOCK, 1));
+	rig.sim->errors[BDEV_OP_FLUSH] = -ENOLINK; /* a path that is down drops nothing */
+	CU_ASSERT_EQUAL(unit_disk_do(&disk, BDEV_OP_FLUSH, 0, 0, NULL, 0), -ENOLINK);
+	rig.sim->errors[BDEV_OP_FLUSH] = 0;
+	MUST(unit_disk_do(&disk, BDEV_OP_FLUSH, 0, 0, NULL, 0));
+	rig.sim->errors[BDEV_OP_FLUSH] = -EIO;
+	MUST(rig_write(&disk, BLOCK, BLOCK, 2));
+	CU_ASSERT_EQUAL(unit_disk_do(&disk, BDEV_OP_FLUSH, 0, 0, NULL, 0), -EIO);
+	rig.sim->errors[BDEV_OP_FLUSH] = 0;
+	CU_ASSERT_EQUAL(unit_disk_do(&disk, BDEV_OP_FLUSH, 0, 0, NULL, 0), -EIO);
+	CU_ASSERT_EQUAL(rig_write(&disk, CLUSTER, BLOCK, 3), -EIO);
+	CU_ASSERT(is_in_state(&disk, "flush-failed") && rig_info(&rig).failure == -EIO);
+	REFUSED(pool_snapshot(rig.pool, "a", "s", NULL), -EIO, "open the pool again");
+	rig_detach(&disk);
+	rig_reopen(&rig);
+	disk = rig_attach(rig.pool, "a", NULL, 0);
+	CU_ASSERT(rig_holds(&disk, 0, BLOCK, 1) && rig_holds(&disk, BLOCK, BLOCK, 0));
+	rig_detach(&disk);
+	rig_stop(&rig);
+}
+
+static void *settle(void *pool)
+{
+	MUST(pool_settle(pool));
+	return NULL;
+}
+
+UNIT_TEST(test_a_cluster_is_not_reused_under_a_stalled_request)
+{
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+	struct rig_request stalled;
+	pthread_t thread;
+
+	MUST(rig_write(&disk, 0, BLOCK, 1));
+	rig.sim->stalled_length = BLOCK; /* not the pool's reads of its root */
+	rig.sim->stalled_ops = 1U << BDEV_OP_READ;
+	rig_start_read(&disk, &stalled, 0);
+	MUST(unit_disk_do(&disk, BDEV_OP_DISCARD, 0, CLUSTER, NULL, 0));
+	MUST(core_thread_start(&thread, "settle", settle, rig.pool));
+	UNIT_AWAIT(rig.sim->stalled_count > 50);
+	CU_ASSERT_EQUAL(rig_info(&rig).used, CLUSTER);
+	rig.sim->stalled_ops = 0;
+	MUST(unit_disk_finish(&stalled.unit));
+	CU_ASSERT_EQUAL(stamp_of(stalled.bytes, 0), 1);
+	pthread_join(thread, NULL);
+	CU_ASSERT_EQUAL(rig_info(&rig).used, 0);
+	rig_detach(&disk);
+	rig_stop(&rig);
+}
+
+/* ---- Owners ---- */
+
+static bool cancel(void *calls)
+{
+	return ++*(unsigned *)calls > 2;
+}
+
+UNIT_TEST(test_only_an_open_after_a_crash_waits_for_late_writes)
+{
+	struct sim_device *sim = sim_create("device", 4 * CORE_MIB, 3600 * CORE_SEC);
+	unsigned calls = 0;
+	const struct pool_options options = { .is_cancelled = cancel, .arg = &calls };
+	struct pool *pool;
+
+	MUST(pool_format(sim->bdev, "test", NULL));
+	MUST(pool_open(sim->bdev, &options, &pool));
+	pool_close(pool);
+	MUST(pool_open(sim->bdev, &options, &pool));
+	rig_kill(sim, pool);
+	CU_ASSERT_EQUAL(calls, 0);
+	REFUSED(pool_open(sim->bdev, &options, &pool), -ECANCELED, "cancelled");
+	sim_destroy(sim);
+}
+
+UNIT_TEST(test_a_pool_has_one_owner)
+{
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct pool_options other = { .host = "other", .boot = (uuid_t){ 9 } };
+	struct pool_label label;
+	struct pool *pool;
+
+	REFUSED(rig_open_pool(rig.sim->bdev, 0, &pool), -EBUSY, "open already");
+	REFUSED(pool_open(rig.sim->bdev, &other, &pool), -EREMOTE, "has not closed it");
+	pool_close(rig.pool);
+	REFUSED(pool_open(rig.sim->bdev, &other, &pool), -EREMOTE, "take it over");
+	other.take_over = true;
+	MUST(pool_open(rig.sim->bdev, &other, &pool));
+	MUST(pool_rename(pool, "renamed"));
+	pool_close(pool);
+	MUST(pool_probe(rig.sim->bdev, &label));
+	CU_ASSERT(strcmp(label.host, "other") == 0 && strcmp(label.name, "renamed") == 0);
+	REFUSED(rig_open_pool(rig.sim->bdev, 0, &pool), -EREMOTE, "host other");
+	MUST(pool_erase(rig.sim->bdev));
+	REFUSED(pool_probe(rig.sim->bdev, &label), -ENOENT, "holds no pool");
+	sim_destroy(rig.sim);
+}
+
+/* Writes the next root, as another server's open would. */
+static void usurp(struct sim_device *sim, struct pool_root *root)
+{
+	CORE_CLEANUP(bdev_blocking_close_at) struct bdev_blocking *io = NULL;
+	CORE_AUTO_FREE void *slot = pool_buffer_alloc(POOL_SLOT_SIZE);
+
+	MUST(bdev_blocking_open(sim->bdev, &io));
+	MUST(pool_root_read(sim->bdev, io, root));
+	root->generation++;
+	root->epoch++;
+	root->owner.pid = getppid();
+	root->owner.started = pool_process_started(getppid());
+	pool_root_seal(root, slot);
+	MUST(bdev_blocking_write(io, pool_slot_offset(root->generation), POOL_SLOT_SIZE, slot));
+}
+
+UNIT_TEST(test_a_server_that_has_lost_its_pool_commits_nothing)
+{
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+	struct pool_root root;
+
+	usurp(rig.sim, &root);
+	MUST(rig_write(&disk, 0, BLOCK, 1));
+	CU_ASSERT_EQUAL(unit_disk_do(&disk, BDEV_OP_FLUSH, 0, 0, NULL, 0), -EIO);
+	rig_detach(&disk);
+	pool_close(rig.pool);
+	REFUSED(rig_open_pool(rig.sim->bdev, 0, &rig.pool), -EBUSY, "is open in process");
+	sim_destroy(rig.sim);
+}
