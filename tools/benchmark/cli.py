@@ -11,7 +11,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmark import curve, limits, nbd, report, scaling
+from benchmark import curve, limits, nbd, rbd, report, scaling
 from benchmark.fabrics import TCP_WORKLOADS, TcpBench
 from benchmark.measure import Bench
 from benchmark.process import BenchError
@@ -28,7 +28,7 @@ from benchmark.workloads import (
 
 ROOT = Path(__file__).resolve().parents[2]
 OTHERS = (BDEV_ALONE, SCALING, IDLE_DISKS, *CURVES, FOOTPRINT, RATE_LIMITS, nbd.NBD)
-CHOICES = {**WORKLOADS, **{it.name: it for it in OTHERS}, **TCP_WORKLOADS}
+CHOICES = {**WORKLOADS, **{it.name: it for it in OTHERS}, **TCP_WORKLOADS, **rbd.RBD_WORKLOADS}
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -144,6 +144,8 @@ def _run(args: argparse.Namespace) -> None:
     initiators = [tcp.compare(TCP_WORKLOADS[it]) for it in names if tcp and it in TCP_WORKLOADS]
     accuracies = [limits.accuracy(bench, it) for it in limits.CASES if RATE_LIMITS.name in names]
     copies = nbd.measure(bench) if nbd.NBD.name in names else {}
+    on_ceph = [rbd.RBD_WORKLOADS[it] for it in names if it in rbd.RBD_WORKLOADS]
+    images = rbd.compare(bench, on_ceph) if on_ceph else []
     _progress("")
     if comparisons:
         print(f"\n{report.speed_table(comparisons, list(versions))}")
@@ -155,6 +157,8 @@ def _run(args: argparse.Namespace) -> None:
         print(f"\n{report.footprint_table(footprints)}")
     if initiators:
         print(f"\n{report.initiator_table(initiators)}")
+    if images:
+        print(f"\n{report.initiator_table(images)}")
     if accuracies:
         print(f"\n{report.accuracy_table(accuracies)}")
     if copies:
@@ -170,6 +174,7 @@ def _run(args: argparse.Namespace) -> None:
             "footprint": footprints,
             "rate_limits": accuracies,
             "nbd": copies,
+            "rbd": {result.workload.name: result for result in images},
             "initiators": {result.workload.name: result for result in initiators},
         }
         args.json.write_text(json.dumps(results, indent=1, default=dataclasses.asdict) + "\n")

@@ -187,6 +187,9 @@ class QemuStorageDaemon(Server):
                 "cache": {"direct": True},
                 "aio": "native" if storage == "aio" else "io_uring",
             }
+        return self.exporting(instance, node)
+
+    def exporting(self, instance: Instance, node: dict[str, object]) -> list[object]:
         command: list[object] = [self.program, "--object", "iothread,id=io"]
         for path in instance.sockets:
             export = {
