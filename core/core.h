@@ -305,6 +305,8 @@ struct core_patience {
 
 /* On the queue's reactor, whenever requests have come or gone and `under_way` are left. */
 void core_patience_renew(struct core_patience *patience, unsigned under_way);
+/* Takes the last renewal back: its requests have gone to storage that is too slow to poll for. */
+void core_patience_forgo(void);
 
 /* ---- Tasks and timers: for reactors only, each on the reactor that started it ---- */
 

@@ -57,3 +57,10 @@ void core_patience_renew(struct core_patience *patience, unsigned under_way)
 
 	reactor->spin_until_ns = CORE_MAX(until_ns, reactor->others_spin_until_ns);
 }
+
+void core_patience_forgo(void)
+{
+	struct core_reactor *reactor = core_reactor_self();
+
+	reactor->spin_until_ns = reactor->others_spin_until_ns;
+}

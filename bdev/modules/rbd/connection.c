@@ -169,8 +169,10 @@ static int configure(const struct ceph_connection *connection, rados_t *rados)
 		return core_fail(rc, "cannot start a Ceph client: %s", strerror(-rc));
 	if ((rc = read_conf(*rados, conf)) < 0)
 		return rc;
-	/* The submitter may sleep, so requests need not pass through one more thread. */
-	ceph.rados_conf_set(*rados, "rbd_non_blocking_aio", "false");
+	/* It holds writes back in order to merge them, which a guest has done already. */
+	ceph.rados_conf_set(*rados, "rbd_io_scheduler", "none");
+	if (CPU_COUNT(&connection->cores) == 1)
+		ceph.rados_conf_set(*rados, "librados_thread_count", "1");
 	while ((name = next_word(connection, value))) {
 		value = next_word(connection, name);
 		if ((rc = ceph.rados_conf_set(*rados, name, value)) < 0)

@@ -86,9 +86,12 @@ void ceph_commit(void *context)
 	struct ceph_channel *channel = context;
 	struct ceph_device *device = channel->device;
 
-	if (channel->newest && push(&device->incoming, channel->newest, channel->oldest))
+	if (!channel->newest)
+		return;
+	if (push(&device->incoming, channel->newest, channel->oldest))
 		sem_post(&device->has_incoming);
 	channel->newest = NULL;
+	core_patience_forgo(); /* the submitter may need this very core */
 }
 
 static void complete_ended(void *context)
