@@ -189,6 +189,16 @@ void nvmf_qpair_reject(struct nvmf_qpair *qpair, const char *why)
 	qpair->rejected = true;
 }
 
+/* A host that authenticates again does so with the keys that it has been given since. */
+static void renew_keys(struct nvmf_qpair *qpair)
+{
+	NVMF_LOCK_SCOPE();
+	const struct nvmf_host *host = nvmf_host_find(qpair->ctrlr->subsystem, qpair->hostnqn);
+
+	if (host && qpair->admitted && !qpair->auth)
+		qpair->keys = host->keys;
+}
+
 static uint16_t execute(struct nvmf_request *request)
 {
 	const struct nvme_sqe *sqe = &request->sqe;
@@ -207,6 +217,7 @@ static uint16_t execute(struct nvmf_request *request)
 		return nvmf_admin_execute(request);
 	if (!qpair->ctrlr || (qpair->rejected && sqe->fctype == nvme_fabrics_type_auth_send))
 		return NVMF_INVALID(NVME_SC_CMD_SEQ_ERROR);
+	renew_keys(qpair);
 	return qpair->keys.dhchap.path[0] ? nvmf_auth_execute(request)
 					  : NVMF_INVALID(NVME_SC_INVALID_OPCODE);
 }

@@ -203,6 +203,8 @@ static bool poll_completions(struct core_poller *poller)
 	struct ibv_wc completions[POLL_BATCH];
 	int count = ibv_poll_cq(qpair->completions.cq, POLL_BATCH, completions);
 
+	if (count == 0)
+		return false;
 	if (CORE_UNLIKELY(count < 0))
 		nvmf_qpair_fail(&qpair->base, "the RDMA device's completion queue has failed");
 	for (int i = 0; i < count && !is_closed(qpair); i++) {
@@ -217,7 +219,8 @@ static bool poll_completions(struct core_poller *poller)
 		else
 			take_done(qpair, completion->wr_id);
 	}
-	return count != 0;
+	core_patience_renew(&qpair->base.patience, qpair->base.in_flight);
+	return true;
 }
 
 static void arm(struct core_poller *poller)

@@ -28,8 +28,6 @@ static int bind_port(struct nvmf_port *port)
 {
 	int family = port->address.ss_family;
 
-	if (port->secure_channel)
-		return core_fail(-EOPNOTSUPP, "%s: the target has no TLS", port->name);
 	if ((port->fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) < 0)
 		return fail_port(port);
 	turn_on(port->fd, SOL_SOCKET, SO_REUSEADDR);
@@ -92,6 +90,8 @@ size_t tcp_receive_bytes(struct tcp_qpair *tcp, struct iovec *vectors, unsigned 
 {
 	struct msghdr message = { .msg_iov = vectors, .msg_iovlen = count };
 
+	if (tcp->tls)
+		return check_result(tcp, nvmf_tls_receive(tcp->tls, vectors, count));
 	return check_result(tcp, count == 1 ? recv(tcp->fd, vectors->iov_base, vectors->iov_len, 0)
 					    : recvmsg(tcp->fd, &message, 0));
 }
@@ -100,6 +100,8 @@ size_t tcp_send_bytes(struct tcp_qpair *tcp, struct iovec *vectors, unsigned cou
 {
 	struct msghdr message = { .msg_iov = vectors, .msg_iovlen = count };
 
+	if (tcp->tls)
+		return check_result(tcp, nvmf_tls_send(tcp->tls, vectors, count));
 	return check_result(tcp, sendmsg(tcp->fd, &message, MSG_NOSIGNAL));
 }
 
@@ -155,12 +157,32 @@ static void flush(struct core_task *task)
 	tcp_send(CORE_CONTAINER_OF(task, struct tcp_qpair, flush));
 }
 
+static bool find_psk(void *port, const char *hostnqn, const char *subnqn, struct nvme_key *key)
+{
+	return nvmf_port_find_psk(port, subnqn, hostnqn, key) == 0;
+}
+
+static int shake_hands(struct tcp_qpair *tcp)
+{
+	struct nvmf_qpair *qpair = &tcp->base;
+	int rc = nvmf_tls_accept(tcp->fd, find_psk, qpair->port, &tcp->tls);
+
+	while (rc == 0 && (rc = nvmf_tls_handshake(tcp->tls)) > 0)
+		rc = nvmf_qpair_wait(qpair, tcp->fd, (short)rc);
+	if (rc < 0)
+		return rc;
+	memcpy(qpair->tls_hostnqn, nvmf_tls_claim(tcp->tls)->hostnqn, NVME_NQN_LENGTH);
+	memcpy(qpair->tls_subnqn, nvmf_tls_claim(tcp->tls)->subnqn, NVME_NQN_LENGTH);
+	return 0;
+}
+
 static int open_connection(struct nvmf_qpair *qpair)
 {
 	struct tcp_qpair *tcp = tcp_qpair(qpair);
-	int rc = nvmf_qpair_alloc(qpair, qpair->limits.queue_depth, qpair->limits.buffer_bytes);
+	int rc = qpair->port->secure_channel ? shake_hands(tcp) : 0;
 
-	if (rc < 0)
+	if (rc < 0 || (rc = nvmf_qpair_alloc(qpair, qpair->limits.queue_depth,
+					     qpair->limits.buffer_bytes)) < 0)
 		return rc;
 	STAILQ_INIT(&tcp->unused);
 	STAILQ_INIT(&tcp->pending);
@@ -186,6 +208,7 @@ static void disconnect(struct nvmf_qpair *qpair)
 
 static void close_connection(struct nvmf_qpair *qpair)
 {
+	nvmf_tls_destroy(tcp_qpair(qpair)->tls);
 	core_close(&tcp_qpair(qpair)->fd);
 }
 

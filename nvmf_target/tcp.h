@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nvmf_common/tcp_pdu.h"
+#include "nvmf_common/tls.h"
 #include "nvmf_target/transport.h"
 
 /* The longest run of bytes that is parsed as one: a header, with its digest and padding. */
@@ -38,6 +39,7 @@ struct tcp_request {
 struct tcp_qpair {
 	struct nvmf_qpair base;
 	int fd;
+	struct nvmf_tls *tls; /* or NULL */
 
 	/* Agreed in the greeting. */
 	bool greeted;
