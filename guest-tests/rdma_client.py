@@ -136,6 +136,21 @@ class Client:
         self.disk.finish(write)
         return early
 
+    def write_lands(self, fault, file):
+        """Returns whether a write succeeded, or changed the target's disk."""
+        before = head(file, 8192)
+        Path(fault).touch()
+        write = self.disk.submit(Op.WRITE, 0, os.urandom(4096))
+        self.disk.drain()
+        return write.status == Status.OK or head(file, 8192) != before
+
+    def read_without_receives(self, fault):
+        """Submits more reads than there are receives posted, and does not wait for them."""
+        Path(fault).touch()
+        for _ in range(160):
+            self.disk.submit(Op.READ, 0, 512, publish=False)
+        self.disk.publish()
+
     def start_load(self, bdev, package):
         # Here, since imports take seconds in an emulated guest.
         from lab.uml import UserModeLoad

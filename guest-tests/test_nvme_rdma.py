@@ -1,11 +1,6 @@
 """ferrule's RDMA initiator against Linux's target, over Soft-RoCE inside one guest."""
 
-import json
-import os
-import shlex
-import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -14,33 +9,10 @@ from harness.server import wait_for
 from lab import roce, uml
 from lab.guest import Guest
 from lab.kernel import host
+from lab.rdma_agent import FAULTS, Client, build_faults
 from lab.target import Target
 
-FAULTS = "/run/faults"
 WITHOUT_PINNING_RIGHTS = ["setpriv", "--bounding-set=-ipc_lock", "prlimit"]
-
-
-class Client:
-    """Calls the methods of rdma_client.Client, in the guest."""
-
-    def __init__(self, guest):
-        self._guest = guest
-        settings = [f"{k}={v}" for k, v in os.environ.items() if k.startswith("FERRULE_")]
-        settings.append("PYTHONPATH=tests")
-        guest.run(f"mkfifo /run/client.in /run/client.out; mkdir {FAULTS}")
-        guest.start(
-            f"{shlex.join(['env', *settings])} python3 -S guest-tests/rdma_client.py /run/client"
-        )
-
-    def __getattr__(self, method):
-        def call(*args, **options):
-            request = shlex.quote(json.dumps([method, args, options]))
-            script = f"printf %s {request} >/run/client.in; cat /run/client.out"
-            reply = json.loads(self._guest.run(script, timeout=900))
-            assert "error" not in reply, reply["error"]
-            return reply["result"]
-
-        return call
 
 
 class Rig:
@@ -94,13 +66,10 @@ class Rig:
 
 @pytest.fixture(scope="module")
 def booted(folder):
-    library = folder / "rdma_faults.so"
-    source = Path(__file__).with_name("rdma_faults.c")
-    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, source], check=True)
     # A plain model is quicker to emulate than "max".
     modules = [*roce.MODULES, "crc32c_generic", "nvmet-tcp"]
     with Guest("-cpu", "Westmere", modules=modules, memory="2G") as guest:
-        yield Rig(guest, library)
+        yield Rig(guest, build_faults(folder))
 
 
 @pytest.fixture

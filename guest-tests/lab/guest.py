@@ -205,6 +205,11 @@ class Job:
         """What it has printed so far."""
         return self._guest.run(f"cat {self._files}.out")
 
+    def await_output(self, text: str, timeout: float = TIMEOUT) -> None:
+        printed = f"grep -qF {shlex.quote(text)} {self._files}.out"
+        self._guest.until(f"{printed} || {self.ended}", timeout)
+        assert text in self.output(), self.output()
+
     def signal(self, name: str = "TERM") -> None:
         """Signals all its processes. Begin the script with `exec` to get a program's own status."""
         self._guest.attempt(f"kill -{name} -$(cat {self._files}.pid)")
