@@ -159,3 +159,12 @@ def test_both_initiators_are_measured_and_the_kernel_s_is_disconnected(guest, fo
     assert {run["job"]["connections"] for run in runs if run["rounds"]} == {1, 2, 4, 8}
     assert guest.run(look) == before
     target.clear()
+
+
+def test_both_targets_are_measured_and_the_kernel_s_is_taken_down(guest, folder, drive):
+    guest.run("ip link set lo up")
+    Target(guest)
+    runs = report(guest, folder, DRIVE, "--only", "target", "--allow-writes")
+    assert {run["status"] for run in runs} == {"done"}
+    assert {run["job"]["route"] for run in runs} == {"ferrule-target", "kernel-target"}
+    assert guest.run("find /sys/kernel/config/nvmet -mindepth 2") == ""

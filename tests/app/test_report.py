@@ -114,6 +114,14 @@ def test_the_option_ro_outranks_the_flag(workdir, image):
     assert all(("option ro" in run["reason"]) == writes(run) for run in runs(workdir))
 
 
+def test_ferrule_s_target_is_measured_read_only_and_linux_s_is_left_alone(workdir, image):
+    with untouched(image):
+        report(workdir, source(image), "--only", "target", "--json-only")
+    done = [run["job"] for run in runs(workdir) if run["status"] == "done"]
+    assert {job["route"] for job in done} == {"ferrule-target"}
+    assert {job["connections"] for job in done} == {1, 2, 4, 8, 16}
+
+
 def test_the_page_stands_alone_and_names_stay_text(workdir, image):
     before = image.read_bytes()
     flags = ["--allow-writes", "--precondition", "--only", "backends", "--json-only"]
@@ -132,7 +140,7 @@ def test_the_page_stands_alone_and_names_stay_text(workdir, image):
     assert all(link.startswith("#") for link in page.links)
     assert source(image) in page.text
     assert "ferrule-perf -w randwrite" in page.text
-    assert page.text.count("it was not chosen") == 6
+    assert page.text.count("it was not chosen") == 7
 
 
 def test_a_failure_and_an_interrupt_lose_no_other_result(workdir, image):

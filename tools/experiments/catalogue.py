@@ -45,9 +45,12 @@ def _by_series(rows: Mapping[str, Mapping[str, Job]]) -> dict[str, dict[str, Job
     return {name: {row: jobs[name] for row, jobs in rows.items()} for name in names}
 
 
+def _core_counts(most: int) -> list[int]:
+    return sorted({most, *(n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48) if n < most)})
+
+
 def _scaling(storage: Storage, settings: Settings) -> Iterator[Panel]:
-    most = len(settings.cpus)
-    counts = sorted({most, *(n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48) if n < most)})
+    counts = _core_counts(len(settings.cpus))
     bdev = Job(Route.FERRULE, "bdev", READ, DEEP, disks=len(storage.disks))
     jobs = {PERF: bdev, FIO: replace(bdev, tool="ferrule", timed=False)}
     if storage.kind in NVME:
@@ -105,6 +108,26 @@ def _fabrics(_: Storage, __: Settings) -> Iterator[Panel]:
     ):
         series = _by_series({load.title: _fio_engines(load, depth) for load in loads})
         yield Panel(f"Against the kernel's initiator: {title}", "Load", plots, series)
+
+
+def _target(_: Storage, settings: Settings) -> Iterator[Panel]:
+    ours, routes = "Ferrule's target", (Route.FERRULE_TARGET, Route.KERNEL_TARGET)
+    targets = dict(zip((ours, "Linux's target"), routes, strict=True))
+    counts = _core_counts(max(len(settings.cpus) // 2, 1))
+    for load in (READ, WRITE):
+        jobs = {n: Job(targets[ours], "bdev", load, DEEP, cores=n) for n in counts}
+        title = f"{load.title}, depth {DEEP} a core"
+        yield Panel(title, "Cores", ["iops", "iops_per_core"], {ours: jobs})
+    for load in (READ, WRITE):
+        series = {
+            name: {n: Job(route, "bdev", load, 32, connections=n) for n in (1, 2, 4, 8, 16)}
+            for name, route in targets.items()
+        }
+        yield Panel(f"{load.title}, depth 32 each", "Connections", ["iops", "mean"], series)
+    for load in (READ, WRITE):
+        title = f"{load.title}, depth 1"
+        rivals = {name: Job(route, "bdev", load, 1) for name, route in targets.items()}
+        yield Panel(title, "Load", ["percentiles", "histogram"], _by_series({title: rivals}))
 
 
 def _guest(_: Storage, __: Settings) -> Iterator[Panel]:
@@ -166,6 +189,13 @@ EXPERIMENTS = {
         _fabrics,
         FABRICS,
         "nvme+tcp://HOST/NQN or nvme+rdma://HOST/NQN",
+    ),
+    "target": Experiment(
+        "The NVMe-oF target",
+        "The storage is offered over NVMe/TCP on loopback, and ferrule-perf is the host, on as "
+        "many other cores as Ferrule's target has. That is one, except by cores. Linux's target "
+        "works on whichever cores receive its packets, which on loopback are the host's.",
+        _target,
     ),
     "guest": Experiment(
         "fio in a guest",

@@ -19,12 +19,14 @@ class Route(StrEnum):
 
     FERRULE = "ferrule"
     FERRULE_GUEST = "ferrule-guest"
+    FERRULE_TARGET = "ferrule-target"
     KERNEL = "kernel"
+    KERNEL_TARGET = "kernel-target"
     QEMU_GUEST = "qemu-guest"
 
     @property
     def through_kernel(self) -> bool:
-        return self in (Route.KERNEL, Route.QEMU_GUEST)
+        return self in (Route.KERNEL, Route.KERNEL_TARGET, Route.QEMU_GUEST)
 
     @property
     def in_guest(self) -> bool:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 
 from benchmark.process import BenchError
-from experiments import guest, host, server
+from experiments import guest, host, server, target
 from experiments.busy import check_free
 from experiments.drives import SETTLING_SECONDS, NotRestored, tool
 from experiments.host import Rig
@@ -57,6 +57,10 @@ class Runner:
                 return host.on_ferrule(storage, settings)
             case Route.KERNEL:
                 return host.on_kernel(storage, settings)
+            case Route.FERRULE_TARGET:
+                return target.on_ferrule(storage, settings)
+            case Route.KERNEL_TARGET:
+                return target.on_kernel(storage, settings)
             case Route.FERRULE_GUEST:
                 return guest.on_ferrule(storage, settings, writes)
             case Route.QEMU_GUEST:

@@ -2,13 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmark.process import BenchError
 from experiments import drives
 from experiments.drives import tool
-from experiments.programs import PATIENCE, running, spell, tail
+from experiments.programs import PATIENCE, cpu_list, running, spell, tail
 from experiments.settings import Settings
 from experiments.storage import FABRICS, NVME, Disk, Facts, Storage
 from ferrule_ctl.rpc import Client, NoServer
@@ -21,15 +21,25 @@ def access(storage: Storage) -> Iterator[list[str]]:
         yield commands
 
 
+def command(
+    disk: Disk, writable: bool, settings: Settings, cores: int = 1, flags: Sequence[str] = ()
+) -> list[object]:
+    folder, mask = settings.scratch, f"[{cpu_list(settings.cpus[:cores])}]"
+    words = [settings.server, "-m", mask, "-S", folder, "-r", folder / "rpc"]
+    return [*words, *disk.flag(writable), *flags]
+
+
 @contextlib.contextmanager
-def serving(disk: Disk, writable: bool, settings: Settings) -> Iterator[tuple[Client, str]]:
+def serving(
+    disk: Disk, writable: bool, settings: Settings, cores: int = 1, flags: Sequence[str] = ()
+) -> Iterator[tuple[Client, str]]:
     """Yields a client and the command. The disk's socket has its name, in the scratch folder."""
-    folder, cpus = settings.scratch, settings.cpus[:1]
+    folder, cpus = settings.scratch, settings.cpus[:cores]
     rpc, log = folder / "rpc", folder / "log"
-    command = [settings.server, "-m", f"[{cpus[0]}]", "-S", folder, "-r", rpc, *disk.flag(writable)]
+    words = command(disk, writable, settings, cores, flags)
     with (
         log.open("w") as output,
-        running([*command, "--silence-noticelog"], cpus, output) as server,
+        running([*words, "--silence-noticelog"], cpus, output) as server,
     ):
         deadline = time.monotonic() + PATIENCE
         while server.poll() is None and time.monotonic() < deadline:
@@ -40,14 +50,14 @@ def serving(disk: Disk, writable: bool, settings: Settings) -> Iterator[tuple[Cl
                 time.sleep(0.02)
                 continue
             if bdevs and (folder / disk.name).exists():
-                yield client, spell(command, cpus)
+                yield client, spell(words, cpus)
                 return
             if "trying again" in tool.read(log):  # Ferrule would wait for the target for ever
                 break
             time.sleep(0.02)
     lines = [line for line in tool.read(log).splitlines() if line.startswith("ferrule:")]
     message = tail("\n".join(lines)).removesuffix("; trying again")
-    raise BenchError(message or f"ferrule did not open {disk.source()}; try `{spell(command)}`")
+    raise BenchError(message or f"ferrule did not open {disk.source()}; try `{spell(words)}`")
 
 
 def examine(disk: Disk, settings: Settings) -> Facts:

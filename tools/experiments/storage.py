@@ -106,7 +106,7 @@ def parse_disk(text: str, name: str) -> Disk:
     for option in rest:
         key, _, value = option.partition("=")
         options[key.strip().lower().replace("_", "-").removeprefix("allow-")] = value
-    if any(value.upper().startswith("DHHC-") for value in options.values()):
+    if any(value.upper().startswith(("DHHC-", "NVMETLSKEY-")) for value in options.values()):
         raise BenchError("a key would end up in the report; give the file that holds it")
     if PCI_ADDRESS.fullmatch(address) and not Path(address).exists():
         address = f"pcie://{address}"

@@ -17,17 +17,21 @@ def _lacks_direct_io(path: str) -> bool:
     return False
 
 
-def _kernel_obstacle(job: Job, storage: Storage) -> str | None:
+def _kernel_obstacle(job: Job, storage: Storage, settings: Settings) -> str | None:
     disk = storage.first
     if disk.kind in MEMORY and (disk.kind, job.route) != ("null", Route.QEMU_GUEST):
         return "this disk exists only inside Ferrule; give a file, a device or an NVMe namespace"
     if disk.kind in PATHS and _lacks_direct_io(disk.address):
         return "its file system has no direct I/O; put the file on another, such as ext4 or XFS"
+    if job.route == Route.KERNEL_TARGET and not settings.may_write(disk):
+        return "the kernel's target opens its storage for writing; add --allow-writes if it may"
+    if job.route == Route.KERNEL_TARGET and os.geteuid() != 0:
+        return "only root can set up the kernel's target; run this with sudo"
     if disk.kind in NVME and os.geteuid() != 0:
         return "only root can give a namespace to the kernel's driver; run this with sudo"
     if disk.kind in FABRICS and not shutil.which("nvme"):
         return "nvme-cli is not installed; run tools/setup"
-    if "dhchap-key" in disk.options:
+    if disk.options.keys() & {"dhchap-key", "psk"}:
         return (
             "nvme connect would show the key to every user; give a subsystem that asks for "
             "none, or connect by hand and give the block device"
@@ -38,7 +42,7 @@ def _kernel_obstacle(job: Job, storage: Storage) -> str | None:
 def obstacle(job: Job, storage: Storage, settings: Settings) -> str | None:
     if storage.problem:
         return storage.problem
-    if job.route.through_kernel and (reason := _kernel_obstacle(job, storage)):
+    if job.route.through_kernel and (reason := _kernel_obstacle(job, storage, settings)):
         return reason
     if job.load.writes and not settings.allow_writes:
         return "it writes; add --allow-writes if the storage's data may be destroyed"
