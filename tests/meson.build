@@ -49,6 +49,7 @@ handle_sources = ['vhost/vhost_handle.c', '../app/perf/target_vhost.c', '../app/
 test('handle', executable('unit-handle', handle_sources, dependencies: [unit, vhost]), timeout: 300)
 
 executable('bench-nvme', 'nvme/nvme_bench.c', 'nvme/nvme_sim.c', dependencies: bdev)
+executable('bench-xts', 'bdev/xts_bench.c', dependencies: bdev)
 
 subdir('pool')
 
