@@ -68,6 +68,14 @@ int bdev_channel_open(struct bdev *bdev, struct core_reactor *reactor, struct bd
 	return 0;
 }
 
+void *bdev_locate(struct bdev_channel *channel, uint64_t offset)
+{
+	const struct bdev_module *module = channel->bdev->module;
+
+	return module->locate && offset < channel->size ? module->locate(channel->context, offset)
+							: NULL;
+}
+
 static void shut_down(struct bdev_channel *channel)
 {
 	const struct bdev *bdev = channel->bdev;

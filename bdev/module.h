@@ -86,6 +86,8 @@ struct bdev_module {
 	/* Optional. Runs once after each batch of submits: the place for a doorbell or system call.
 	 */
 	void (*commit)(void *channel);
+	/* For a device that is plain memory: see bdev_locate(). */
+	void *(*locate)(void *channel, uint64_t offset);
 	/* For a layer: passes bdev_hurry() on. */
 	void (*hurry)(void *channel);
 	/* For a layer that passes sectors on: from now, tell these of the danger on its base. */
@@ -166,6 +168,13 @@ void bdev_raise_fence(struct bdev *bdev, uint64_t fence_ns);
  * holds the request and submits it again, until it fits or its user has had to stop.
  */
 #define BDEV_NO_ROOM (-EXFULL)
+
+/*
+ * For a layer that changes every byte, on the channel's reactor: where this offset of a RAM disk
+ * lies, or NULL. A request of whole blocks that has that as its buffer copies nothing. It must be
+ * submitted in the same turn, and the address serves until its `done` returns.
+ */
+void *bdev_locate(struct bdev_channel *channel, uint64_t offset);
 
 /* On the request's reactor. */
 void bdev_io_complete(struct bdev_io *io, int status);

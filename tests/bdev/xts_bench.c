@@ -18,7 +18,8 @@ int main(int argc, char **argv)
 	struct xts xts;
 
 	if (argc != 4 || xts_open(&xts, &key, strtoul(argv[2], NULL, 0)) < 0) {
-		fprintf(stderr, "bench-xts encrypt|decrypt SECTOR_SIZE SECONDS\n%s\n", core_error());
+		fprintf(stderr, "bench-xts encrypt|decrypt SECTOR_SIZE SECONDS\n%s\n",
+			core_error());
 		return 1;
 	}
 

@@ -1,6 +1,6 @@
 /*
- * The encrypting layer. Ciphertext lives only in a channel's own buffers: a write is encrypted into
- * one, and a read is decrypted out of one. So the guest's memory never holds it, and no device
+ * The encrypting layer. A write is encrypted into one of the channel's own buffers, and a read is
+ * decrypted out of one. So the guest's memory never holds ciphertext, and no device
  * needs to reach that memory.
  */
 #include "bdev/modules/crypt/layer.h"
@@ -18,6 +18,8 @@
 #define JOB_COUNT (STACK_DEPTH / 2)
 /* The cipher runs on the reactor, so a longer request is done in pieces, between other disks'. */
 #define MAX_TRANSFER (128 * CORE_KIB)
+/* From there on the CPU's own prefetcher keeps ahead of the cipher. */
+#define PREFETCH_SIZE (4 * (size_t)CORE_CACHE_LINE)
 
 struct device {
 	struct stack_device stack;
@@ -33,6 +35,7 @@ struct job {
 	struct iovec buffer;
 	uint64_t *zone;
 	uint64_t units;
+	const char *upcoming; /* where the next request lies on a RAM disk, or NULL: only a hint */
 };
 
 /* Reads and writes have one each, since writes may wait long for room on the storage. */
@@ -77,27 +80,35 @@ static void copy(struct cursor *cursor, char *flat, size_t length, bool to_flat)
 	}
 }
 
-/* A sector that lies in several buffers is encrypted or decrypted in place, in the job's. */
-static int convert_scattered(struct xts *xts, bool encrypt, uint64_t offset, struct cursor *cursor,
-			     char *sector)
+/* A sector that lies in several of them goes through the channel's spare block. */
+static int convert_scattered(struct channel *channel, bool encrypt, uint64_t offset,
+			     struct cursor *cursor, char *cipher)
 {
-	if (encrypt)
-		copy(cursor, sector, xts->sector_size, true);
+	char *plain = (char *)channel->stack.block;
+	size_t size = channel->xts.sector_size;
 
-	int rc = xts_run(xts, encrypt, offset, sector, sector, xts->sector_size);
+	if (encrypt) {
+		copy(cursor, plain, size, true);
+		return xts_run(&channel->xts, true, offset, cipher, plain, size);
+	}
 
-	if (!encrypt && rc == 0)
-		copy(cursor, sector, xts->sector_size, false);
+	int rc = xts_run(&channel->xts, false, offset, plain, cipher, size);
+
+	if (rc == 0)
+		copy(cursor, plain, size, false);
 	return rc;
 }
 
-static int convert(struct xts *xts, const struct job *job)
+static int convert(struct channel *channel, const struct job *job)
 {
+	struct xts *xts = &channel->xts;
 	const struct bdev_io *io = job->parent;
 	bool encrypt = io->op == BDEV_OP_WRITE;
 	struct cursor cursor = { io->iov, 0 };
 	int rc = 0;
 
+	for (size_t at = 0; job->upcoming && at < PREFETCH_SIZE; at += CORE_CACHE_LINE)
+		__builtin_prefetch(job->upcoming + at);
 	for (size_t at = 0, step; at < io->length && rc == 0; at += step) {
 		char *plain = (char *)cursor.iov->iov_base + cursor.skip;
 		char *cipher = (char *)job->buffer.iov_base + at;
@@ -108,7 +119,7 @@ static int convert(struct xts *xts, const struct job *job)
 				     encrypt ? plain : cipher, step);
 			advance(&cursor, step);
 		} else {
-			rc = convert_scattered(xts, encrypt, io->offset + at, &cursor, cipher);
+			rc = convert_scattered(channel, encrypt, io->offset + at, &cursor, cipher);
 			step = xts->sector_size;
 		}
 	}
@@ -143,14 +154,35 @@ static bool take_buffer(struct lane *lane, struct job *job, uint64_t length, uns
 }
 
 /*
+ * A RAM disk's own bytes serve as the buffer, which saves a copy. Not if the job has to wait, since
+ * the base may then be another, nor for part of a block, which is changed under the base's lock.
+ */
+static bool take_in_place(struct stack_channel *stack, struct job *job, const struct bdev_io *io)
+{
+	const struct device *device = (const struct device *)stack->device;
+	void *bytes =
+		stack->direct && stack->idle && device->sector_size == device->stack.block_size
+			? bdev_locate(stack->base.channel, device->stack.offset + io->offset)
+			: NULL;
+
+	job->units = 0;
+	job->upcoming = bytes && io->next ? (char *)bytes - io->offset + io->next->offset : NULL;
+	job->buffer = (struct iovec){ bytes, io->length };
+	return bytes;
+}
+
+/*
  * Returns a job for the request, or NULL. The last job and zone are kept for users that are
  * stopping, as a limit of the base may hold other users' jobs for long.
  */
-static struct job *take_job(struct lane *lane, struct bdev_io *io, bool is_stopping)
+static struct job *take_job(struct channel *channel, struct lane *lane, struct bdev_io *io,
+			    bool is_stopping)
 {
 	struct job *job = (struct job *)lane->idle;
 
-	if (!job || (!job->io.next && !is_stopping) ||
+	if (!job || (!job->io.next && !is_stopping))
+		return NULL;
+	if (!take_in_place(&channel->stack, job, io) &&
 	    !take_buffer(lane, job, io->length, ZONE_COUNT - !is_stopping))
 		return NULL;
 	lane->idle = job->io.next;
@@ -174,9 +206,9 @@ static void start_jobs(struct channel *channel, struct lane *lane, struct bdev_i
 {
 	struct job *job;
 
-	while (queue->head && (job = take_job(lane, queue->head, queue == &lane->stopping))) {
-		int rc = bdev_io_queue_pop(queue)->op == BDEV_OP_WRITE ? convert(&channel->xts, job)
-								       : 0;
+	while (queue->head &&
+	       (job = take_job(channel, lane, queue->head, queue == &lane->stopping))) {
+		int rc = bdev_io_queue_pop(queue)->op == BDEV_OP_WRITE ? convert(channel, job) : 0;
 
 		if (CORE_LIKELY(rc == 0))
 			stack_forward(&channel->stack, &job->io);
@@ -232,7 +264,7 @@ static void forwarded(struct stack_channel *stack, struct bdev_io *io, int statu
 	struct job *job = (struct job *)io;
 
 	if (status == 0 && io->op == BDEV_OP_READ)
-		status = convert(&channel->xts, job);
+		status = convert(channel, job);
 	end_job(lane, job, status);
 	pump(channel, lane);
 }
@@ -262,6 +294,7 @@ static void init_lane(struct channel *channel, enum bdev_op op)
 		job->io = (struct bdev_io){
 			.iov = &job->buffer, .iov_count = 1, .op = op, .next = lane->idle
 		};
+		job->zone = lane->zones;
 		lane->idle = &job->io;
 	}
 }

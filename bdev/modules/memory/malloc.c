@@ -55,12 +55,20 @@ static char *bytes_of(const struct ram_disk *disk, const struct bdev_io *io)
 	return (char *)disk->memory->addr + io->offset;
 }
 
+static void *malloc_locate(void *opened, uint64_t offset)
+{
+	return (char *)((struct ram_channel *)opened)->disk->memory->addr + offset;
+}
+
 static void malloc_submit(void *opened, struct bdev_io *io)
 {
 	struct ram_channel *channel = opened;
 
 	if (io->op == BDEV_OP_READ || io->op == BDEV_OP_WRITE) {
-		bdev_io_queue_push(&channel->batch, io);
+		if (CORE_UNLIKELY(io->iov->iov_base == bytes_of(channel->disk, io)))
+			bdev_io_complete(io, 0);
+		else
+			bdev_io_queue_push(&channel->batch, io);
 	} else if (io->op == BDEV_OP_FLUSH) {
 		bdev_io_complete(io, 0);
 	} else {
@@ -175,6 +183,7 @@ static const struct bdev_module malloc_module = {
 	.product = "Malloc disk",
 	.submit = malloc_submit,
 	.commit = malloc_commit,
+	.locate = malloc_locate,
 	.get_extent = malloc_get_extent,
 	.open_channel = malloc_open_channel,
 	.close_channel = malloc_close_channel,
