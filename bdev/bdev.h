@@ -36,6 +36,7 @@ enum bdev_io_flag {
 	BDEV_IO_COPY = 1 << 2,	/* the buffers were not given to bdev_map(), so bounce them */
 	BDEV_IO_REPLAY =
 		1 << 3, /* a server that died may have sent it, and that copy may still land */
+	BDEV_IO_UNLIMITED = 1 << 4, /* the server's own work, which rate limits leave out */
 };
 
 /* Whose requests these are, such as one virtqueue's. It belongs to their reactor. */
@@ -103,6 +104,8 @@ struct bdev *bdev_find(const char *name);
 struct bdev *bdev_get(struct bdev *bdev);
 /* Returns a reference to the bdev under a layer, or NULL. */
 struct bdev *bdev_get_base(struct bdev *layer);
+/* Returns a reference to the bdev under all its layers, which may be itself. */
+struct bdev *bdev_get_bottom(struct bdev *bdev);
 /* Returns a reference to what a copy of the disk is made from: the bdev under any encryption. */
 struct bdev *bdev_get_stored(struct bdev *bdev);
 /* Accepts NULL. */
@@ -141,7 +144,8 @@ enum bdev_event {
 	BDEV_EVENT_ADDED,
 	BDEV_EVENT_RESIZED,
 	BDEV_EVENT_DELETED,
-	BDEV_EVENT_CUT, /* it has become truncated, or is so no longer */
+	BDEV_EVENT_CUT,	  /* it has become truncated, or is so no longer */
+	BDEV_EVENT_MOVED, /* its handles have been switched to a copy */
 };
 
 /* Hears of changes to every bdev, under a lock: `notify` may only pass the news to a thread. */
@@ -230,6 +234,8 @@ void bdev_witness_move(struct bdev_witness *witness, struct bdev_channel *channe
  * land. It had died by `since_ns`. Call this before submitting for that user on any channel.
  */
 void bdev_expect_late_blocks(struct bdev *bdev, uint64_t since_ns);
+/* How long a dead server's write may still land. */
+uint64_t bdev_get_fence_ns(const struct bdev *bdev);
 
 /*
  * Lets the device reach a region of buffers directly, which pins it if the device does DMA. If this

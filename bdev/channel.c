@@ -39,6 +39,7 @@ static int create(struct bdev *bdev, struct core_reactor *reactor, struct bdev_c
 	}
 	pthread_mutex_lock(&bdev->channels_lock);
 	bdev_throttle_adopt(channel);
+	channel->tracker = bdev->tracker;
 	LIST_INSERT_HEAD(&bdev->channels, channel, link);
 	pthread_mutex_unlock(&bdev->channels_lock);
 	if (channel->gate)

@@ -6,6 +6,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "bdev/layer.h"
+
 /* A quiesce asks the reactors this often, so that no completion has to look for one. */
 #define IDLE_POLL_US 50
 
@@ -31,7 +33,16 @@ struct bdev_handle {
 	uint64_t fence_start_ns; /* the last bdev_handle_expect_late_blocks(), or 0 */
 	LIST_HEAD(, region) regions;
 	LIST_HEAD(, bdev_handle_channel) channels;
+
+	/* Under `handles_lock`. */
+	bool in_switch; /* so it stays open */
+	LIST_ENTRY(bdev_handle) link;
+	SLIST_ENTRY(bdev_handle) switch_link;
 };
+
+static pthread_mutex_t handles_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t switch_ended = PTHREAD_COND_INITIALIZER;
+static LIST_HEAD(, bdev_handle) handles;
 
 int bdev_handle_open(struct bdev *bdev, const char *kind, const char *name,
 		     struct bdev_handle **opened)
@@ -47,6 +58,9 @@ int bdev_handle_open(struct bdev *bdev, const char *kind, const char *name,
 	if (bdev)
 		handle->current = (struct target){ bdev_get(bdev), true };
 	*opened = handle;
+
+	CORE_LOCK_SCOPE(&handles_lock);
+	LIST_INSERT_HEAD(&handles, handle, link);
 	return 0;
 }
 
@@ -54,6 +68,11 @@ void bdev_handle_close(struct bdev_handle *handle)
 {
 	if (!handle)
 		return;
+	pthread_mutex_lock(&handles_lock);
+	while (handle->in_switch)
+		pthread_cond_wait(&switch_ended, &handles_lock);
+	LIST_REMOVE(handle, link);
+	pthread_mutex_unlock(&handles_lock);
 	bdev_put(handle->current.bdev);
 	free(handle);
 }
@@ -325,4 +344,95 @@ int bdev_handle_set_bdev(struct bdev_handle *handle, struct bdev *bdev, uint64_t
 	bdev_handle_switch(handle);
 	bdev_handle_resume(handle);
 	return 0;
+}
+
+/* ---- All the handles on a bdev ---- */
+
+#define FOREACH_HANDLE(handle, all)                                             \
+	for (struct bdev_handle *handle = SLIST_FIRST(&(all)->handles); handle; \
+	     (handle) = SLIST_NEXT(handle, switch_link))
+
+static void gather_handles(struct bdev_switch *all)
+{
+	CORE_LOCK_SCOPE(&handles_lock);
+	struct bdev_handle *handle;
+
+	LIST_FOREACH(handle, &handles, link) {
+		CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_handle_get_bdev(handle);
+
+		if (bdev == all->from) {
+			handle->in_switch = true;
+			SLIST_INSERT_HEAD(&all->handles, handle, switch_link);
+		}
+	}
+}
+
+static int prepare_all(struct bdev_switch *all, uint64_t timeout_ns)
+{
+	int rc;
+
+	FOREACH_HANDLE(handle, all)
+	{
+		if (lock_within(&handle->lock, timeout_ns) < 0)
+			return fail_stalled(handle, timeout_ns);
+		all->locked_count++;
+		if (handle->current.bdev != all->from)
+			return core_fail(-EAGAIN, "%s %s has been given other storage",
+					 handle->kind, handle->name);
+		if ((rc = prepare_spare(handle, all->to)) < 0)
+			return rc;
+	}
+	return 0;
+}
+
+int bdev_switch_quiesce(struct bdev_switch *all, uint64_t timeout_ns)
+{
+	gather_handles(all);
+
+	int rc = prepare_all(all, timeout_ns);
+
+	if (rc < 0)
+		return rc;
+	all->paused_ns = core_clock();
+	FOREACH_HANDLE(handle, all)
+	call_each_channel(handle, quiesce_channel);
+	/* What a limit holds back would lengthen the pause. */
+	bdev_qos_suspend(all->from, true);
+	FOREACH_HANDLE(handle, all)
+	if (rc == 0 && await_idle(handle, timeout_ns) < 0)
+		rc = fail_stalled(handle, timeout_ns);
+	bdev_qos_suspend(all->from, false);
+	return rc;
+}
+
+void bdev_switch_commit(struct bdev_switch *all)
+{
+	FOREACH_HANDLE(handle, all)
+	bdev_handle_switch(handle);
+	bdev_move_layers(all->from, all->to);
+	all->from->moved = true;
+	bdev_announce(all->from, BDEV_EVENT_MOVED);
+}
+
+void bdev_switch_end(struct bdev_switch *all)
+{
+	struct bdev_handle *handle;
+
+	if (all->paused_ns && !all->resumed_ns) {
+		SLIST_FOREACH(handle, &all->handles, switch_link)
+		call_each_channel(handle, resume_channel);
+		all->resumed_ns = core_clock();
+	}
+	while ((handle = SLIST_FIRST(&all->handles))) {
+		SLIST_REMOVE_HEAD(&all->handles, switch_link);
+		if (all->locked_count > 0) {
+			all->locked_count--;
+			release_spare(handle);
+			pthread_mutex_unlock(&handle->lock);
+		}
+
+		CORE_LOCK_SCOPE(&handles_lock);
+		handle->in_switch = false;
+		pthread_cond_broadcast(&switch_ended);
+	}
 }

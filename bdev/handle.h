@@ -72,3 +72,22 @@ void bdev_handle_resume(struct bdev_handle *handle);
 
 /* The three steps in one. `bdev` may be NULL if no channel is open. */
 int bdev_handle_set_bdev(struct bdev_handle *handle, struct bdev *bdev, uint64_t timeout_ns);
+
+/* ---- Likewise for all the handles on a bdev at once, and the layers that hold them ---- */
+
+/* The caller sets the first two, and sees to it that meanwhile no handle is opened on `from`. */
+struct bdev_switch {
+	struct bdev *from;
+	struct bdev *to;		/* of the same size and block size */
+	uint64_t paused_ns, resumed_ns; /* when; 0: not yet */
+
+	SLIST_HEAD(, bdev_handle) handles;
+	unsigned locked_count; /* the first so many */
+};
+
+/* As bdev_handle_quiesce(), but bdev_switch_end() follows even if it fails. */
+int bdev_switch_quiesce(struct bdev_switch *all, uint64_t timeout_ns);
+/* Optional. */
+void bdev_switch_commit(struct bdev_switch *all);
+/* Lets requests flow. A second call does nothing. */
+void bdev_switch_end(struct bdev_switch *all);

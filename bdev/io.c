@@ -121,7 +121,8 @@ void bdev_io_restart(struct bdev_channel *channel, struct bdev_io *io)
 __attribute__((noinline)) static void submit_with_care(struct bdev_channel *channel,
 						       struct bdev_io *io)
 {
-	if (io->op <= BDEV_OP_WRITE && channel->lanes[io->op].limited && check(channel, io) == 0)
+	if (io->op <= BDEV_OP_WRITE && channel->lanes[io->op].limited &&
+	    !(io->flags & BDEV_IO_UNLIMITED) && check(channel, io) == 0)
 		bdev_throttle_submit(&channel->lanes[io->op], io);
 	else
 		bdev_io_start(channel, io);
@@ -282,6 +283,8 @@ static void settle(struct core_task *task)
 		if (channel->bdev->module->commit)
 			channel->bdev->module->commit(channel->context);
 	}
+	if (CORE_UNLIKELY(channel->tracker))
+		bdev_track_completed(channel);
 	finish_completed(channel);
 	if (CORE_UNLIKELY(channel->watched))
 		watch(channel);

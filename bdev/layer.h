@@ -80,6 +80,7 @@ struct bdev {
 	_Atomic uint64_t size;
 	_Atomic uint64_t fence_ns; /* it only grows, under the registry's lock */
 	atomic_bool deleted;
+	atomic_bool moved; /* its users have gone on to a copy */
 	atomic_uint references;
 	/* Written under the registry's lock: the deletions, of it or its layers, that are draining.
 	 */
@@ -102,6 +103,7 @@ struct bdev {
 	struct core_histogram *histogram_start; /* as of bdev_histogram_restart(), or NULL */
 	unsigned histogram_ops;
 	struct bdev_terms terms[BDEV_SCOPE_COUNT]; /* written under this lock alone */
+	struct bdev_tracker *tracker;		   /* likewise */
 
 	/* Under the lock of qos.c, which is taken after the control lock and before the other. */
 	struct {
@@ -142,6 +144,7 @@ struct bdev_channel {
 	struct bdev_io *completed;
 	struct bdev_io **completed_end;
 	struct core_task settle;
+	struct bdev_tracker *tracker; /* or NULL */
 	struct bdev_reshaper *reshaper;
 	struct bdev *bdev;
 	struct bdev_counters counters;
@@ -151,6 +154,8 @@ struct bdev_channel {
 	uint64_t gate_masks[BDEV_OP_COUNT]; /* the offsets and lengths that go there */
 	struct bdev_witnesses witnesses;
 	struct bdev_holder holder;
+	struct bdev_io_queue unnoted; /* changes that have ended, and wait for the tracker */
+	struct core_timer unnoted_timer;
 
 	/* Under the bdev's control lock. */
 	struct core_reactor *reactor;
@@ -241,6 +246,11 @@ void bdev_throttle_submit(struct bdev_lane *lane, struct bdev_io *io);
 /* Takes up the bdev's terms, under its `channels_lock`. On any thread for a channel that is new. */
 void bdev_throttle_adopt(void *channel);
 
+/* track.c, on the channel's reactor */
+
+/* Takes the changes out of `completed` until the tracker has noted them. */
+void bdev_track_completed(struct bdev_channel *channel);
+
 /* qos.c */
 
 /* Sets aside, or restores, the limits of a bdev and of those under it. Calls are counted. */
@@ -263,8 +273,9 @@ void bdev_counters_merge(struct bdev_counters *into, const struct bdev_counters 
 
 /* registry.c */
 
-/* Returns a reference to the bdev under all its layers, which may be itself. */
-struct bdev *bdev_get_bottom(struct bdev *bdev);
+/* Sets the base of every layer on `from`. */
+void bdev_move_layers(struct bdev *from, struct bdev *to);
+void bdev_announce(struct bdev *bdev, enum bdev_event event);
 
 /* Keeps the device from being destroyed, without the control lock. -ENODEV once it is deleted. */
 int bdev_borrow_device(struct bdev *bdev);

@@ -17,6 +17,7 @@ bdev_sources = files(
   'stack.c',
   'stats.c',
   'throttle.c',
+  'track.c',
   'witness.c',
 )
 bdev_dependencies = [core, dependency('blkid'), dependency('uuid')]
@@ -33,7 +34,7 @@ bdev_rpc_sources = files(
 bdev_rpc_dependencies = [control, dependency('libcrypto')]
 
 # Each adds to those four lists.
-foreach module : ['crypt', 'fault', 'file', 'memory', 'nvme', 'passthru', 'pool', 'qcow2', 'rbd', 'split']
+foreach module : ['crypt', 'fault', 'file', 'memory', 'mirror', 'nvme', 'passthru', 'pool', 'qcow2', 'rbd', 'split']
   subdir('modules' / module)
 endforeach
 

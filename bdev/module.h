@@ -105,6 +105,8 @@ struct bdev_module {
 	int (*get_extent)(void *device, const char *since, uint64_t offset,
 			  struct bdev_extent *extent);
 	const struct bdev_snapshot_ops *snapshots; /* optional */
+	/* Optional, likewise, for storage that servers can share: see bdev_exclude_others(). */
+	int (*exclude)(void *device, bool on);
 
 	/* On control threads, never two at once for one bdev. All but `destroy` are optional. */
 

@@ -37,6 +37,12 @@ static void announce_locked(const struct bdev *bdev, enum bdev_event event)
 		listener->notify(listener, bdev->name, event);
 }
 
+void bdev_announce(struct bdev *bdev, enum bdev_event event)
+{
+	CORE_LOCK_SCOPE(&lock);
+	announce_locked(bdev, event);
+}
+
 void bdev_announce_cut(const char *name)
 {
 	CORE_LOCK_SCOPE(&lock);
@@ -223,6 +229,11 @@ void bdev_raise_fence(struct bdev *bdev, uint64_t fence_ns)
 	raise_fence_locked(bdev, fence_ns);
 }
 
+uint64_t bdev_get_fence_ns(const struct bdev *bdev)
+{
+	return bdev->fence_ns;
+}
+
 static int publish(struct bdev *bdev, struct bdev_monitor *monitor)
 {
 	CORE_LOCK_SCOPE(&lock);
@@ -362,6 +373,15 @@ static struct bdev *find_layer(const struct bdev *base, uint64_t size)
 		if (bdev->base == base && (!size || must_follow(bdev, size)))
 			return bdev_get(bdev);
 	return NULL;
+}
+
+void bdev_move_layers(struct bdev *from, struct bdev *to)
+{
+	for (int rc = 0; rc == 0;) {
+		CORE_CLEANUP(bdev_put_at) struct bdev *layer = find_layer(from, 0);
+
+		rc = layer ? bdev_set_base(layer, to) : -ENOENT;
+	}
 }
 
 void bdev_resize(struct bdev *bdev, uint64_t size)

@@ -7,9 +7,9 @@
 
 struct bdev *bdev_image_find(struct bdev *bdev)
 {
-	while (bdev->base)
-		bdev = bdev->base;
-	return bdev->reopen ? bdev_get(bdev) : NULL;
+	CORE_CLEANUP(bdev_put_at) struct bdev *bottom = bdev_get_bottom(bdev);
+
+	return bottom->reopen ? bdev_get(bottom) : NULL;
 }
 
 struct bdev_image_id bdev_image_get_id(const struct bdev *image)
@@ -39,6 +39,11 @@ bool bdev_image_is_cut(struct bdev *image)
 
 	bdev_get_health(image, &health);
 	return health.troubles & 1U << BDEV_TROUBLE_TRUNCATED;
+}
+
+bool bdev_image_has_moved(const struct bdev *image)
+{
+	return image->moved;
 }
 
 bool bdev_image_pin(struct bdev *image)

@@ -29,6 +29,9 @@ enum bdev_image_state bdev_image_look(struct bdev *image, uint64_t since_ns);
 /* As last seen, whatever is at its path. */
 bool bdev_image_is_cut(struct bdev *image);
 
+/* Whether its users have gone on to a copy. */
+bool bdev_image_has_moved(const struct bdev *image);
+
 /* Returns false if the image is being opened again. */
 bool bdev_image_pin(struct bdev *image);
 void bdev_image_unpin(struct bdev *image);

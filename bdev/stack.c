@@ -30,7 +30,8 @@ static inline void submit_as(struct stack_channel *channel, struct stack_child *
 		.length = io->length,
 		.iov_count = io->iov_count,
 		.op = io->op,
-		.flags = flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_COPY | BDEV_IO_REPLAY),
+		.flags = flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_COPY | BDEV_IO_REPLAY |
+				  BDEV_IO_UNLIMITED),
 		.user = io->user,
 	};
 	bdev_submit(channel->base.channel, &child->io);

@@ -18,8 +18,25 @@ static bool serves(const struct control_object *export, const char *bdev)
 	return strcmp(found[0] ? found : bdev_of(export), bdev) == 0;
 }
 
-/* Gives the bdev that a disk's name stands for. Returns whether the disk is read-only. */
-static bool find_disk(struct control_call *call, const char *name, char bdev[CONTROL_NAME_MAX + 1])
+const char *control_disk_name(const struct control_object *storage)
+{
+	return control_get_string(storage->spec.facts, CONTROL_FACT_MOVED_DISK) ?: storage->name;
+}
+
+struct control_object *control_moved_disk_find(struct control_call *call, const char *disk)
+{
+	CONTROL_FOREACH_OBJECT(object) {
+		const char *moved = control_get_string(object->spec.facts, CONTROL_FACT_MOVED_DISK);
+
+		if (moved && strcmp(moved, disk) == 0) {
+			control_call_meet(call, object);
+			return object;
+		}
+	}
+	return NULL;
+}
+
+bool control_disk_find(struct control_call *call, const char *name, char bdev[CONTROL_NAME_MAX + 1])
 {
 	CONTROL_FOREACH_OBJECT(object) {
 		if (!object->kind->names_disk || strcmp(object->name, name) != 0)
@@ -29,7 +46,9 @@ static bool find_disk(struct control_call *call, const char *name, char bdev[CON
 		return control_get_bool(object->spec.params, "readonly");
 	}
 
-	const struct control_object *provider = control_provider_find(call, name, bdev);
+	const struct control_object *moved = control_moved_disk_find(call, name);
+	const struct control_object *provider =
+		control_provider_find(call, moved ? moved->name : name, bdev);
 
 	return provider &&
 	       strcmp(control_get_string(provider->spec.facts, CONTROL_FACT_DISK) ?: "", "ro") == 0;
@@ -72,7 +91,7 @@ static int plan_add(struct control_call *call)
 	CONTROL_AUTO_PUT json_object *flag = control_new_text("%s=%s", disk, text);
 	CONTROL_AUTO_SOURCE struct control_source url = { 0 };
 	char bdev[CONTROL_NAME_MAX + 1], found[CONTROL_NAME_MAX + 1];
-	bool is_read_only = find_disk(call, disk, bdev);
+	bool is_read_only = control_disk_find(call, disk, bdev);
 	struct control_object *provider;
 
 	if (!call->place && control_provider_expect(call, bdev, found, &provider) < 0)
@@ -145,7 +164,7 @@ static int plan_remove(struct control_call *call)
 	const char *url = control_get_string(call->params, "url");
 	char bdev[CONTROL_NAME_MAX + 1];
 
-	find_disk(call, disk, bdev);
+	control_disk_find(call, disk, bdev);
 
 	int count = remove_exports(call, bdev, url, control_get_bool(call->params, "force"));
 

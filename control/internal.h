@@ -47,8 +47,6 @@ extern pthread_cond_t control_changed;
 
 /* Waits for that, for `limit_ns` at most. */
 void control_wait(uint64_t limit_ns);
-/* On CLOCK_MONOTONIC. */
-struct timespec control_time_in(uint64_t ns);
 /* Frees a removed object that has stopped, with its last reference. */
 void control_object_put(struct control_object *object);
 void control_object_free(struct control_object *object);
@@ -61,8 +59,6 @@ json_object *control_setting_next_due(const struct control_object *object);
 
 /* ---- need.c: under the lock ---- */
 
-#define CONTROL_LAYERS_MAX 64 /* deeper than any stack: layers may name each other in a circle */
-
 bool control_name_is_uuid(const char *name);
 /* Returns the serial number of the bdev of this name, if there is one and it is the provider's. */
 uint64_t control_provided_serial(const struct control_object *provider, const char *name);
@@ -74,6 +70,8 @@ void control_need_bind(struct control_object *user);
 void control_note_exported(const struct control_object *user, unsigned depth);
 /* Fails with -ENODEV if `user` is an export of a bdev that is neither there nor on its way. */
 int control_need_check(struct control_call *call, const struct control_object *user);
+/* After control_need_move(), once the call is saved. */
+void control_need_end_move(struct control_object *user);
 /* Holds the objects that need a bdev of `provider`, and theirs. If it `goes`, they lose it. */
 int control_users_hold(struct control_call *call, struct control_object *provider, bool goes);
 /* claim.c: refuses a new user that would let a guest write under a layer. */

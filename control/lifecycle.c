@@ -47,7 +47,7 @@ enum control_action control_object_action(const struct control_object *object)
 	bool is_layer = object->kind->need && !is_export;
 	char bdev[CONTROL_NAME_MAX + 1];
 
-	if (object->busy)
+	if (object->busy || object->is_moving)
 		return CONTROL_REST;
 	if (object->spec.removed)
 		return object->state == CONTROL_UP ? CONTROL_STOP : CONTROL_REST;

@@ -91,6 +91,8 @@ struct control_call {
 	bool starts_late;
 	/* Set before a failure that only ends a trial: the storage that its objects made stays. */
 	bool keeps_storage;
+	/* Optional, unlocked: runs once the call is saved, before any step or other save. */
+	void (*saved)(struct control_call *call);
 
 	/* The transaction's. */
 	const char *place; /* set while loading, when objects are only added, and start later */
@@ -174,6 +176,8 @@ struct control_kind {
 	/* For an export at URLs: fills the report's array "urls", and may set "clients" and more.
 	 */
 	void (*report_export)(const struct control_object *object, json_object *report);
+	/* In a plan, before its need changes: keeps in its spec what clients had of that bdev's. */
+	void (*leave_bdev)(struct control_object *object);
 	/* Removes the object of a source or a URL, with whatever else that added. */
 	int (*remove)(struct control_call *call, struct control_object *object);
 };
@@ -207,6 +211,7 @@ struct control_object {
 	bool is_overdue;   /* the start went on without it, and would have failed with it */
 	bool must_restart; /* see control_provider_restart() */
 	bool is_taken_back;
+	bool is_moving;		     /* see control_need_move() */
 	bool outdated;		     /* its parameters have changed since it started */
 	json_object *identities;     /* of its bdevs that can be substituted, by name */
 	struct control_call *holder; /* the transaction that is changing it */
@@ -257,6 +262,7 @@ json_object *control_print_call(json_object *calls, const char *method, json_obj
 /* ---- Needs: under the lock too ---- */
 
 #define CONTROL_NAME_MAX 255
+#define CONTROL_LAYERS_MAX 64 /* deeper than any stack: layers may name each other in a circle */
 
 /*
  * Given by the block layer. Returns a number that no other bdev ever has, and the bdev's own name;
@@ -283,6 +289,11 @@ struct control_object *control_envelope_open(struct control_object *object,
 					     char bdev[CONTROL_NAME_MAX + 1]);
 /* Points an export that the call holds at another bdev. */
 int control_need_replace(struct control_call *call, struct control_object *user, const char *bdev);
+/*
+ * Points any user at a copy of its bdev, with no restart: the call's `saved` must switch its
+ * handle. An export then has its `update`.
+ */
+int control_need_move(struct control_call *call, struct control_object *user, const char *bdev);
 /* Sets the "state", "cause" and "source" of the storage that an export needs. */
 void control_need_report(const struct control_object *user, json_object *report);
 /* Likewise for the bdev that has the object's name. */
@@ -345,6 +356,9 @@ struct control_source {
 
 int control_source_parse(struct control_source *source, const char *name, const char *text);
 void control_source_release(struct control_source *source);
+/* A layer has this fact if its base was added with it, and so goes with it. */
+#define CONTROL_FACT_OWNS_BASE "owns_base"
+
 /* In a plan: adds its objects. */
 int control_source_plan(struct control_call *call, const struct control_source *source);
 /* Likewise: removes the object that has a source's name, and what was added with it. */
@@ -364,6 +378,15 @@ int control_parse_size(const char *text, uint64_t *bytes);
 
 /* The fact of a bdev's object that makes it a disk although it has no socket: "ro" or "rw". */
 #define CONTROL_FACT_DISK "disk"
+/* The fact of a bdev's object that names the disk which was moved there, and owns it. */
+#define CONTROL_FACT_MOVED_DISK "moved_disk"
+
+struct control_object *control_moved_disk_find(struct control_call *call, const char *disk);
+/* The disk that was moved to this object, or else its own name. */
+const char *control_disk_name(const struct control_object *storage);
+/* Gives the bdev that the name of a disk or bdev stands for. Returns whether that is read-only. */
+bool control_disk_find(struct control_call *call, const char *name,
+		       char bdev[CONTROL_NAME_MAX + 1]);
 
 /* Removes the bdev's exports at URLs, and returns how many. -EBUSY if one has a client. */
 int control_exports_remove(struct control_call *call, const char *bdev);

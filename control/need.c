@@ -343,6 +343,32 @@ int control_need_replace(struct control_call *call, struct control_object *user,
 	return control_claim_check(call, user);
 }
 
+int control_need_move(struct control_call *call, struct control_object *user, const char *bdev)
+{
+	int rc = control_object_hold(call, user);
+
+	if (rc < 0)
+		return rc;
+	if (user->busy)
+		return core_fail(-EAGAIN, "%s %s is busy", user->kind->noun, user->name);
+	if (user->kind->leave_bdev)
+		user->kind->leave_bdev(user);
+	control_set_string(user->spec.params, user->kind->need, bdev);
+	control_unset(user->spec.facts, "need");
+	control_need_bind(user);
+	user->is_moving = true;
+	return 0;
+}
+
+void control_need_end_move(struct control_object *user)
+{
+	char bdev[CONTROL_NAME_MAX + 1];
+
+	if (user->is_moving && user->need_serial && user->kind->role != CONTROL_EXPORTS)
+		user->need_serial = control_find_bdev(need_name(user), bdev);
+	user->is_moving = false;
+}
+
 /* ---- Reports ---- */
 
 static void report_waiting(json_object *report, const char *format, const char *bdev)

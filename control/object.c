@@ -13,18 +13,9 @@ pthread_cond_t control_changed = PTHREAD_COND_INITIALIZER;
 /* In the order in which they start and are printed. */
 struct control_object_list control_objects = TAILQ_HEAD_INITIALIZER(control_objects);
 
-struct timespec control_time_in(uint64_t ns)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	ns += now.tv_nsec;
-	return (struct timespec){ now.tv_sec + ns / CORE_SEC, ns % CORE_SEC };
-}
-
 void control_wait(uint64_t limit_ns)
 {
-	struct timespec until = control_time_in(limit_ns);
+	struct timespec until = core_time_in(limit_ns);
 
 	pthread_cond_clockwait(&control_changed, &control_lock, CLOCK_MONOTONIC, &until);
 }

@@ -4,9 +4,6 @@
 
 #include "control/internal.h"
 
-/* A layer has this fact if its base was added with it, and so goes with it. */
-#define OWNS_BASE "owns_base"
-
 static int plan_layer(struct control_call *call, const struct control_source *source)
 {
 	const char *flag = call->flag;
@@ -21,7 +18,7 @@ static int plan_layer(struct control_call *call, const struct control_source *so
 
 	call->flag = flag;
 	if (rc == 0 && layer)
-		control_set_bool(layer->spec.facts, OWNS_BASE, true);
+		control_set_bool(layer->spec.facts, CONTROL_FACT_OWNS_BASE, true);
 	return rc;
 }
 
@@ -32,13 +29,13 @@ int control_source_plan(struct control_call *call, const struct control_source *
 
 bool control_source_is_whole(const struct control_object *object)
 {
-	return !object->kind->need || control_get_bool(object->spec.facts, OWNS_BASE);
+	return !object->kind->need || control_get_bool(object->spec.facts, CONTROL_FACT_OWNS_BASE);
 }
 
 int control_source_remove(struct control_call *call, struct control_object *object)
 {
 	char bdev[CONTROL_NAME_MAX + 1];
-	struct control_object *base = control_get_bool(object->spec.facts, OWNS_BASE)
+	struct control_object *base = control_get_bool(object->spec.facts, CONTROL_FACT_OWNS_BASE)
 					      ? control_need_find(object, bdev)
 					      : NULL;
 	int rc = (object->kind->remove ?: control_object_remove)(call, object);

@@ -31,6 +31,7 @@ static struct {
 	pthread_t thread;
 	sem_t news;
 	atomic_bool running; /* the start has ended, so the file may be written */
+	atomic_bool ended;   /* its last version has been written, or is being */
 } state = { .directory_fd = -1, .lock_fd = -1, .new_fd = -1, .lock = PTHREAD_MUTEX_INITIALIZER };
 
 bool control_state_is_kept(void)
@@ -112,8 +113,11 @@ static int save(const struct control_call *call)
 int control_state_commit(struct control_call *call)
 {
 	CORE_LOCK_SCOPE(&state.lock);
-	int rc = state.running ? save(call) : 0;
+	bool can_save = state.running;
+	int rc = can_save ? save(call) : 0;
 
+	if (!can_save && state.ended)
+		return core_fail(-ESHUTDOWN, "the server is stopping; nothing has changed");
 	if (rc < 0) {
 		core_error_set("%s; nothing has changed: put that right, and call again",
 			       core_error());
@@ -122,6 +126,8 @@ int control_state_commit(struct control_call *call)
 		control_state_touch(); /* the rename may have been made, and only its sync failed */
 		return rc;
 	}
+	if (call->saved)
+		call->saved(call);
 	pthread_mutex_lock(&control_lock);
 	control_call_commit(call);
 	pthread_mutex_unlock(&control_lock);
@@ -224,8 +230,10 @@ int control_state_start(void)
 
 void control_state_stop(void)
 {
-	if (!atomic_exchange(&state.running, false))
+	if (!state.running)
 		return;
+	state.ended = true;
+	state.running = false;
 	sem_post(&state.news);
 	pthread_join(state.thread, NULL);
 	save_now();

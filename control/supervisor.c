@@ -63,7 +63,7 @@ static void *supervise(void *unused)
 	CONTROL_LOCK_SCOPE();
 	while (running) {
 		bool failed = make_round(&patience_ns);
-		struct timespec until = control_time_in(RETRY_TICK_NS);
+		struct timespec until = core_time_in(RETRY_TICK_NS);
 
 		pthread_cond_broadcast(&control_changed);
 		pthread_mutex_unlock(&control_lock);

@@ -79,6 +79,7 @@ void control_call_commit(struct control_call *call)
 	FOREACH_HELD(object, call) {
 		bool waits_its_turn = call->starts_late && is_new(object);
 
+		control_need_end_move(object);
 		control_spec_release(&object->before);
 		object->holder = waits_its_turn ? call : NULL;
 		/* Other saves must now print it. */
@@ -99,11 +100,13 @@ static void take_back(struct control_call *call)
 			object->is_taken_back = !call->keeps_storage;
 		} else {
 			object->outdated =
+				!object->is_moving &&
 				!json_object_equal(object->spec.params, object->before.params);
 			control_spec_release(&object->spec);
 			object->spec = object->before;
 			object->before = (struct control_spec){ 0 };
 		}
+		object->is_moving = false;
 		object->holder = NULL;
 	}
 }

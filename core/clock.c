@@ -51,3 +51,12 @@ uint64_t core_clock(void)
 {
 	return core_clock_read();
 }
+
+struct timespec core_time_in(uint64_t ns)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	ns += now.tv_nsec;
+	return (struct timespec){ now.tv_sec + ns / CORE_SEC, ns % CORE_SEC };
+}

@@ -143,6 +143,8 @@ bool core_ratelimit_pass(struct core_ratelimit *limit);
 
 /* Reads the monotonic clock, on any thread. */
 uint64_t core_clock(void);
+/* That much from now on CLOCK_MONOTONIC, which is not core_clock(): for timed waits. */
+struct timespec core_time_in(uint64_t ns);
 /* On a reactor: the clock as read once for this batch. */
 uint64_t core_now(void);
 /* On a reactor: reads that clock again, after work in a task that has taken long. */

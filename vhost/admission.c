@@ -98,9 +98,9 @@ static struct bdev_image_id read_id(const struct vhost_device *device)
 /* The path goes last, so that half an id is none. */
 static void write_id(const struct vhost_device *device, struct bdev *image)
 {
-	struct bdev_image_id id = bdev_image_get_id(image);
+	struct bdev_image_id id = image ? bdev_image_get_id(image) : (struct bdev_image_id){ 0 };
 
-	if (bdev_image_is_cut(image))
+	if (image && bdev_image_is_cut(image))
 		id.identity &= ~WHOLE;
 	for (unsigned i = 0; i < 8; i++)
 		*id_byte(device, i) = (uint8_t)(id.identity >> 8 * i);
@@ -254,6 +254,22 @@ bool vhost_admit(struct vhost_device *device)
 		admission->logged = cause;
 	}
 	return false;
+}
+
+void vhost_admission_follow_move(struct vhost_device *device)
+{
+	struct vhost_admission *admission = &device->admission;
+	CORE_CLEANUP(bdev_put_at) struct bdev *image = bdev_image_find(device->bdev);
+	bool has_left = admission->pinned && bdev_image_has_moved(admission->pinned);
+
+	if (has_left) {
+		vhost_admission_end(admission);
+		admission->own = admission->last->id = (struct bdev_image_id){ 0 };
+		if (device->inflight)
+			write_id(device, NULL);
+	}
+	if (image && !admission->pinned && (has_left || has_running_queue(device)))
+		give(device, image);
 }
 
 void vhost_admission_note_cut(struct vhost_device *device)

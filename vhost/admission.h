@@ -42,6 +42,8 @@ static inline bool vhost_admission_is_due(const struct vhost_admission *admissio
 
 /* Has the inflight area say whether the image is truncated, for a server with no state file. */
 void vhost_admission_note_cut(struct vhost_device *device);
+/* After a move, the guest's own image is the new one, or none. */
+void vhost_admission_follow_move(struct vhost_device *device);
 /* Applies the device's rings again. */
 int vhost_admission_retry(struct vhost_device *device);
 /* No queue runs any more. */

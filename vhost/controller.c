@@ -62,7 +62,7 @@ static void bdev_changed(struct bdev_listener *listener, const char *name, enum 
 	struct vhost_controller *controller;
 
 	TAILQ_FOREACH(controller, &controllers, link)
-		if (event == BDEV_EVENT_RESIZED || event == BDEV_EVENT_CUT)
+		if (event != BDEV_EVENT_ADDED && event != BDEV_EVENT_DELETED)
 			vhost_sessions_refresh(controller);
 }
 

@@ -266,6 +266,7 @@ int vhost_device_refresh(struct vhost_device *device)
 	if (last && info.size != device->announced_size)
 		announce_config_change(device);
 	device->announced_size = info.size;
+	vhost_admission_follow_move(device);
 	vhost_admission_note_cut(device);
 	return device->bdev != last || vhost_admission_is_due(&device->admission)
 		       ? vhost_admission_retry(device)

@@ -137,6 +137,17 @@ static int stop_controller(const struct control_step *step)
 				: vhost_controller_abort(step->name);
 }
 
+static void keep_serial(struct control_object *controller)
+{
+	json_object *params = controller->spec.params;
+
+	if (!control_get_string(params, "serial"))
+		control_set(params, "serial",
+			    control_new_text("%.*s", VHOST_SERIAL_MAX,
+					     control_get_string(params, "dev_name")));
+	control_unset(controller->spec.facts, "image");
+}
+
 static const struct control_kind controller_kind = {
 	.noun = VHOST_NOUN,
 	.subsystem = "vhost_blk",
@@ -147,6 +158,7 @@ static const struct control_kind controller_kind = {
 	.start = start_controller,
 	.update = bind_controller,
 	.stop = stop_controller,
+	.leave_bdev = keep_serial,
 };
 
 /* ---- Methods ---- */

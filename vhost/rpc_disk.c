@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bdev/track.h"
 #include "vhost/rpc.h"
 
 #define ANY_USER (1 << CONTROL_PASSES_ON | 1 << CONTROL_TAKES_OVER | 1 << CONTROL_EXPORTS)
@@ -116,6 +117,8 @@ static int plan_add(struct control_call *call)
 		call->flag = control_get_string(call->params, "disk");
 	if ((rc = control_name_check(call, "bdev", name)) < 0)
 		return rc;
+	if (control_moved_disk_find(call, name))
+		return core_fail(-EEXIST, "disk %s: the name is taken; choose another", name);
 	if (control_get_bool(source.options, "no-socket"))
 		return plan_without_socket(call, name, &source);
 	control_set_string(params, "ctrlr", name);
@@ -161,7 +164,8 @@ static int plan_remove(struct control_call *call)
 {
 	const char *name = control_get_string(call->params, "name");
 	struct control_object *controller = control_object_find(call, VHOST_NOUN, name);
-	struct control_object *storage = find_storage(call, name);
+	struct control_object *storage =
+		control_moved_disk_find(call, name) ?: find_storage(call, name);
 	char bdev[BDEV_NAME_MAX + 1];
 
 	if (controller && control_need_find(controller, bdev) != storage)
@@ -169,13 +173,13 @@ static int plan_remove(struct control_call *call)
 	if (!controller && !storage)
 		return no_such_disk(name);
 
-	int rc = storage ? control_exports_remove(call, name) : 0;
+	int rc = storage ? control_exports_remove(call, storage->name) : 0;
 
 	if (rc < 0)
 		return rc;
 
 	const struct control_object *user =
-		storage ? control_user_find(name, ANY_USER, controller) : NULL;
+		storage ? control_user_find(storage->name, ANY_USER, controller) : NULL;
 
 	if (user && user->kind->role == CONTROL_EXPORTS)
 		return core_fail(-EBUSY,
@@ -287,15 +291,10 @@ static int plan_replace(struct control_call *call)
 	bool old_goes = old && old == find_storage(call, old_bdev) &&
 			control_source_is_whole(old) && old->origin != CONTROL_FROM_FLAG &&
 			!control_user_find(old_bdev, ANY_USER, controller);
-	json_object *params = controller->spec.params;
 
 	snprintf(bdev, sizeof(bdev), "%s", old_goes ? old_bdev : controller->name);
-	if (!control_get_string(params, "serial"))
-		control_set(params, "serial",
-			    control_new_text("%.*s", VHOST_SERIAL_MAX,
-					     control_get_string(params, "dev_name")));
+	controller->kind->leave_bdev(controller);
 	control_unset(controller->spec.facts, "guest");
-	control_unset(controller->spec.facts, "image");
 	if (limits)
 		control_set_string(limits, "name", bdev);
 	call->starts_late = true;
@@ -341,6 +340,12 @@ static int disk_resize(struct control_call *call)
 		return rc;
 	bdev_get_info(bdev, &info);
 
+	CORE_CLEANUP(bdev_put_at) struct bdev *stored = bdev_get_stored(bdev);
+
+	if (bdev_is_tracked(stored))
+		return core_fail(-EBUSY, "disk %s is being moved; wait for that, or cancel it",
+				 info.name);
+
 	const struct bdev_kind *kind = bdev_rpc_get_kind(info.name, NULL);
 
 	if (!kind || !kind->resize)
@@ -378,7 +383,7 @@ static void report_waiting_guest(json_object *item, const char *name,
 
 static void report_without_socket(json_object *item, const struct control_object *storage)
 {
-	control_set_string(item, "name", storage->name);
+	control_set_string(item, "name", control_disk_name(storage));
 	control_set_string(item, "socket", NULL);
 	control_set_string(item, "bdev", storage->name);
 	control_set_bool(item, "guest", false);
@@ -401,7 +406,7 @@ static int get_disks(struct control_call *call)
 	call->result = control_new_array();
 	CONTROL_FOREACH_OBJECT(storage)
 		if (control_get_string(storage->spec.facts, CONTROL_FACT_DISK) &&
-		    !control_object_find(NULL, VHOST_NOUN, storage->name))
+		    !control_object_find(NULL, VHOST_NOUN, control_disk_name(storage)))
 			report_without_socket(control_append_object(call->result), storage);
 	CONTROL_FOREACH_OBJECT(controller) {
 		if (strcmp(controller->kind->noun, VHOST_NOUN) != 0)

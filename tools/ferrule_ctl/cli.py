@@ -10,7 +10,20 @@ import sys
 import time
 from collections.abc import Callable
 
-from ferrule_ctl import disks, doctor, exports, guest, luks, pools, qemu, rpc, snapshots, text, top
+from ferrule_ctl import (
+    disks,
+    doctor,
+    exports,
+    guest,
+    luks,
+    move,
+    pools,
+    qemu,
+    rpc,
+    snapshots,
+    text,
+    top,
+)
 from ferrule_ctl.command import Commands, Run, complain, number
 from ferrule_ctl.rpc import Failure, Json
 
@@ -195,6 +208,7 @@ def make_parser() -> argparse.ArgumentParser:
     option("size", nargs="?", metavar="SIZE", help="20G, or +1G; default: the file's or device's")
 
     pools.declare(command)
+    move.declare(command)
     snapshots.declare(command)
 
     option = command("limit", limit, "limit a disk's rates; 0 lifts a limit")

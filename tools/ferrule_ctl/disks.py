@@ -67,7 +67,7 @@ def _stack(bdevs: dict[str, Json], name: str | None) -> Iterator[tuple[str, Json
         drivers: Json = bdevs[name]["driver_specific"]
         module = "nvme" if "nvme" in drivers else next(iter(drivers), "")
         details = drivers if module == "nvme" else drivers.get(module, {})
-        yield module, details
+        yield module, details | {"name": name}
         bases = (details.get(key) for key in ("base_bdev", "base_bdev_name", "base_name"))
         name = next(filter(None, bases), None)
 
@@ -196,6 +196,12 @@ def bdev_of(client: Client, name: str) -> str:
         cause = disk["cause"] or "`ferrulectl doctor` says why"
         raise Failure(f"disk {name}: its storage is missing; {cause}")
     return str(disk["bdev"])
+
+
+def bdevs_under(client: Client, name: str) -> list[str]:
+    """The names of a disk's bdev, and of each one under it."""
+    bdevs = {bdev["name"]: bdev for bdev in client.call("bdev_get_bdevs")}
+    return [details["name"] for _, details in _stack(bdevs, bdev_of(client, name))]
 
 
 def _limits_text(rates: Json) -> str:

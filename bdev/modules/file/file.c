@@ -139,6 +139,7 @@ int file_create(const struct file_engine *engine, const struct bdev_file_options
 		.fail_when_full = options->fail_when_full,
 		.block_size = options->block_size,
 		.sync_lock = PTHREAD_MUTEX_INITIALIZER,
+		.exclusions_lock = PTHREAD_MUTEX_INITIALIZER,
 		.waits_lock = PTHREAD_MUTEX_INITIALIZER,
 	};
 	definition.monitor = &file->monitor;

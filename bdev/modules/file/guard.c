@@ -21,6 +21,7 @@
 #define IO_BASE (1LL << 48)
 #define ALIVE_BASE (1LL << 49)
 #define READS_BASE (1LL << 50)
+#define MOVING (1LL << 51)
 #define SLOT_PID_SHIFT 20
 #define SLOT_COUNT (1LL << 42)
 
@@ -137,6 +138,12 @@ static int lock_for_writing(struct file_device *file, const struct bdev_file_opt
 				"%s: another server or bdev (process %d) writes this image; "
 				"stop it, or set allow_shared for a migration",
 				file->path, writers->live_pid);
+		if (writers->live_pid && find_lock(file->fd, MOVING, MOVING + 1, &lock) > 0)
+			return core_fail(
+				-EBUSY,
+				"%s: another server (process %d) is moving a disk from or to "
+				"this image; wait for that to end, or cancel it",
+				file->path, writers->live_pid);
 		if (!writers->dead_pid)
 			break;
 		if (pause_for_dead(file, options, writers->dead_pid, tries) < 0)
@@ -219,4 +226,31 @@ int file_guard(struct file_device *file, const struct bdev_file_options *options
 	if (file->read_only) /* leave it free for other readers */
 		core_close(&file->claim_fd);
 	return 0;
+}
+
+/* The parts of a split may be moved at once, so the calls are counted. */
+int file_exclude(void *device, bool on)
+{
+	struct file_device *file = device;
+	struct flock moving = { .l_type = F_UNLCK, .l_start = MOVING, .l_len = 1 }, other;
+	struct writers writers;
+	int rc = 0;
+
+	CORE_LOCK_SCOPE(&file->exclusions_lock);
+	if (on) {
+		/* Lock first and look second, as a server that opens the image does. */
+		if (lock_byte(file->fd, MOVING) < 0 || find_writers(file->fd, &writers) < 0)
+			rc = fail_to_lock(file);
+		else if (writers.live_pid ||
+			 find_lock(file->fd, QEMU_WRITES, QEMU_WRITES + 1, &other) > 0)
+			rc = core_fail(
+				-EBUSY,
+				"%s: another server, bdev or QEMU writes this image too; stop "
+				"that first",
+				file->path);
+	}
+	file->exclusions += !on ? -1 : rc == 0;
+	if (!file->exclusions)
+		fcntl(file->fd, F_OFD_SETLK, &moving);
+	return rc;
 }

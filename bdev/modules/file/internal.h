@@ -46,6 +46,9 @@ struct file_device {
 	uint64_t syncs_begun; /* atomic */
 	bool sync_failed;
 
+	pthread_mutex_t exclusions_lock;
+	int exclusions;
+
 	pthread_mutex_t waits_lock;
 	LIST_HEAD(, file_wait) waits;
 };
@@ -115,6 +118,7 @@ struct file_engine {
 		.commit = file_channel_commit,       \
 		.check = file_check,                 \
 		.get_extent = file_get_extent,       \
+		.exclude = file_exclude,             \
 		.open_channel = file_channel_open,   \
 		.close_channel = file_channel_close, \
 		.destroy = file_destroy,             \
@@ -125,6 +129,7 @@ extern const struct file_engine file_aio_engine, file_uring_engine;
 int file_create(const struct file_engine *engine, const struct bdev_file_options *options);
 void file_destroy(void *device);
 void file_check(void *device);
+int file_exclude(void *device, bool on);
 int file_get_extent(void *device, const char *since, uint64_t offset, struct bdev_extent *extent);
 
 /* Tells the monitor of the file system's free space, and whether it is full. */
