@@ -14,9 +14,9 @@ from harness.pool import guest as driver
 from harness.qcow2 import qemu
 from harness.server import Server, wait_for
 from harness.state import disks, image
+from lab.boot_disk import write_boot_disk
 from lab.fio import Load
 from lab.guest import Guest, vhost_disk
-from lab.boot_disk import write_boot_disk
 
 SYSTEM = 96 * MIB  # the image; a clone has a sector with its name next, and then room for fio
 FIO = SYSTEM + MIB
@@ -65,8 +65,9 @@ def test_clones_boot_and_one_is_snapshotted_under_fio_and_rolled_back(folder, co
     with Server(folder) as server, contextlib.ExitStack() as stack:
         ctl = Ctl(server.rpc_path)
         ctl("pool", "create", f"fast={image(folder / 'pool.img', 4096 * MIB)}")
-        with concurrent.futures.ThreadPoolExecutor(2) as threads:
-            guests = list(threads.map(boot, names))
+        # A QEMU ends with the thread that started it.
+        threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(2))
+        guests = list(threads.map(boot, names))
         for name, guest in zip(names, guests, strict=True):
             assert signature(guest) == ""
             sign(guest, name)

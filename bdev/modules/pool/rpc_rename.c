@@ -78,7 +78,7 @@ static int rename_volume(struct control_call *call)
 			 ?: control_seek(control_get_string(call->params, "old_name"), NULL)
 			 ?: resolve(call, &name) ?: pool_rpc_get(name.pool, &open);
 
-	if (rc < 0 || strcmp(name.volume, new_name) == 0)
+	if (rc != 0 || strcmp(name.volume, new_name) == 0)
 		return rc;
 	control_set_string(call->params, "lvs_name", name.pool);
 	control_set_string(call->params, "pool", name.pool);
@@ -132,7 +132,7 @@ static int rename_pool(struct control_call *call)
 	POOL_AUTO_PUT struct open_pool *open = NULL;
 	int rc = pool_rpc_check_name(name) ?: pool_seek_pool(last, NULL) ?: pool_rpc_get(last, &open);
 
-	if (rc < 0 || strcmp(last, name) == 0)
+	if (rc != 0 || strcmp(last, name) == 0)
 		return rc;
 	control_set_string(call->params, "lvs_name", last);
 	control_set_string(call->params, "pool", name);

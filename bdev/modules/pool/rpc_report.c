@@ -144,7 +144,12 @@ static int report_volumes(json_object *array, const char *name)
 {
 	CORE_AUTO_FREE struct pool_volume_info *list = NULL;
 	POOL_AUTO_PUT struct open_pool *open = NULL;
-	int count = pool_rpc_get(name, &open) ?: pool_list(open->pool, &list);
+	int rc = pool_rpc_get(name, &open);
+
+	if (rc != 0)
+		return rc;
+
+	int count = pool_list(open->pool, &list);
 
 	for (int i = 0; i < count; i++)
 		report_volume(control_append_object(array), name, open->pool, &list[i]);
@@ -160,8 +165,8 @@ static int get_volumes(struct control_call *call)
 	if (pool)
 		return report_volumes(call->result, pool);
 	CONTROL_FOREACH_ITEM(name, names)
-		if (report_volumes(call->result, json_object_get_string(name)) == -ENOMEM)
-			return -ENOMEM;
+	if (report_volumes(call->result, json_object_get_string(name)) == -ENOMEM)
+		return -ENOMEM;
 	return 0;
 }
 
@@ -199,7 +204,7 @@ void pool_put_metrics(struct control_page *page)
 	CONTROL_AUTO_PUT json_object *names = pool_rpc_list_names();
 
 	CONTROL_FOREACH_ITEM(name, names)
-		put_pool(page, json_object_get_string(name));
+	put_pool(page, json_object_get_string(name));
 }
 
 /* clang-format off */

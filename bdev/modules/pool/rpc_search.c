@@ -83,15 +83,18 @@ static int open_found(json_object *params)
 
 	control_set_bool(params, "untrusted", true);
 
-	int count = control_call("ferrule_pool_open", params) ?: pool_rpc_get(name, &open)
-			    ?: pool_list(open->pool, &list);
+	int rc = control_call("ferrule_pool_open", params) ?: pool_rpc_get(name, &open);
+
+	if (rc != 0)
+		return rc;
+
+	int count = pool_list(open->pool, &list);
 
 	for (int i = 0; i < count; i++)
 		if (!list[i].has_base && open_volume(name, &list[i]) < 0)
 			core_log(CORE_LOG_WARNING, "%s", core_error());
-	if (count >= 0)
-		core_log(CORE_LOG_NOTICE, "pool %s was found on bdev %s", name,
-			 control_get_string(params, "bdev"));
+	core_log(CORE_LOG_NOTICE, "pool %s was found on bdev %s", name,
+		 control_get_string(params, "bdev"));
 	return CORE_MIN(count, 0);
 }
 
@@ -107,13 +110,12 @@ static int check_alone(json_object *found, json_object *pool)
 	const char *name = control_get_string(pool, "name");
 
 	CONTROL_FOREACH_ITEM(other, found)
-		if (other != pool && strcmp(control_get_string(other, "name"), name) == 0)
-			return core_fail(
-				-ENOTUNIQ,
-				"bdevs %s and %s both have a pool named %s; open the right "
-				"one with ferrule_pool_open",
-				control_get_string(pool, "bdev"), control_get_string(other, "bdev"),
-				name);
+	if (other != pool && strcmp(control_get_string(other, "name"), name) == 0)
+		return core_fail(-ENOTUNIQ,
+				 "bdevs %s and %s both have a pool named %s; open the right "
+				 "one with ferrule_pool_open",
+				 control_get_string(pool, "bdev"),
+				 control_get_string(other, "bdev"), name);
 	return 0;
 }
 
@@ -128,7 +130,8 @@ static int open_pools(const char *name)
 
 	if (rc < 0)
 		return rc;
-	CONTROL_FOREACH_ITEM(pool, found) {
+	CONTROL_FOREACH_ITEM(pool, found)
+	{
 		const char *own = control_get_string(pool, "name");
 
 		rc = has_pool(own) ? 0 : check_alone(found, pool) ?: open_found(pool);

@@ -109,7 +109,7 @@ static int plan_forget_pool(struct control_call *call)
 	struct pool_info info;
 	int rc = pool_rpc_find_object(call, name, &pool) ?: pool_rpc_get(pool->name, &open);
 
-	if (rc < 0)
+	if (rc != 0)
 		return rc;
 	pool_get_info(open->pool, &info);
 	if (info.volumes + info.snapshots && !control_get_bool(call->params, "force"))
