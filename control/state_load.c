@@ -114,7 +114,8 @@ static int load_knowledge(json_object *root)
 	/* An export whose storage the file lacks was not meant for whatever next gets that name. */
 	CONTROL_FOREACH_OBJECT(object)
 		if (object->kind->role == CONTROL_EXPORTS && !control_need_find(object, bdev) &&
-		    !control_get_string(object->spec.facts, "need") && !control_name_is_uuid(bdev))
+		    !control_get_string(object->spec.facts, "need") &&
+		    !control_name_is_uuid(bdev) && control_need_check(NULL, object) < 0)
 			control_set_string(object->spec.facts, "need", "unknown");
 	return rc ?: control_json_check_memory();
 }

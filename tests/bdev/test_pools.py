@@ -263,6 +263,10 @@ def test_a_flatten_waits_for_room_and_outlives_a_kill(serve, workdir):
     wait_for(lambda: state() == ["waiting"], "the pool to fill")
     fast.restart(kill=True)
     assert state()
+    fast.add("b", "base=golden")
+    fast.rpc("ferrule_flatten_start", name="b")
+    fast.remove("b")
+    assert len(state()) == 1
     fast.ctl("reserve", "fast/filler", "--off")
     wait_for(lambda: not state(), "the flatten to end")
     assert fast.volumes()["a"]["base"] is None

@@ -61,6 +61,14 @@ def test_an_image_reads_as_qemu_reads_it(server, workdir, options):
     assert_reads_as(server, f"qcow2:{path}", unpacked(path))
 
 
+def test_decompressing_keeps_out_of_the_reactors_way(server, rig, workdir):
+    data = content(MIB // 2)
+    assert_reads_as(server, f"qcow2:{convert(workdir / 'a.qcow2', data, '-c')}", data)
+    workers = [int(task["Pid"]) for task in rig.threads() if task["Name"] == "qcow2"]
+    own = os.getpriority(os.PRIO_PROCESS, server.pid)
+    assert max(os.getpriority(os.PRIO_PROCESS, worker) for worker in workers) == min(own + 10, 19)
+
+
 def test_backing_files_are_followed_only_when_asked(server, workdir):
     (workdir / "bottom").write_bytes(b"QFI\xfb" + content(MIB + 100))
     middle, top = workdir / "middle.qcow2", workdir / "top.qcow2"

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -154,3 +155,22 @@ def test_image_that_is_missing_at_the_start_is_tried_again(serve, workdir):
             "cause": None,
         }
     assert unrestored(server) == []
+
+
+def test_a_config_finds_its_volume_on_storage_that_is_slow(serve, workdir):
+    with serve(f"--pool=lvs={image(workdir / 'slow.img', 8 << 20)}") as server:
+        server.rpc("ferrule_disk_add", disk="vm=pool://lvs/vm,size=1M")
+        with Disk(server.socket("vm")) as disk:
+            disk.write(0, MARK)
+    calls = [
+        {"method": "bdev_aio_create", "params": {"name": "drive", "filename": "slow.img"}},
+        {"method": "vhost_create_blk_controller", "params": {"ctrlr": "vm", "dev_name": "lvs/vm"}},
+    ]
+    (workdir / "c.json").write_text(json.dumps({"subsystem": "bdev", "config": calls}))
+    with dead_writer(workdir / "slow.img"):
+        server = serve(STATE, "--config=c.json")
+        assert disks(server)["vm"]["state"] == "waiting"
+        server.stop()
+        server = serve(STATE)
+    with Disk(server.socket("vm")) as disk:
+        assert disk.read(0, 512) == MARK

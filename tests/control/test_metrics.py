@@ -51,6 +51,20 @@ def scrape(port):
     return samples
 
 
+def test_a_pool_tells_its_space(server, port):
+    server.rpc("ferrule_pool_create", name="p", source="ram:16M")
+    server.rpc("ferrule_disk_add", disk='v=pool://p/a "b",size=2M,reserve')
+    with Disk(server.socket("v")) as disk:
+        disk.write(0, bytes([1]) * 512)
+    samples = {key: float(value) for key, value in scrape(port).items()}
+    size, used, reserved, free = (
+        samples[f'pool_{key}_bytes{{pool="p"}}'] for key in ("size", "used", "reserved", "free")
+    )
+    assert (used, used + reserved, size - free) == (1 << 18, 2 << 20, 2 << 20)
+    assert samples['volume_used_bytes{pool="p",volume="a \\"b\\""}'] == used
+    assert (samples['pool_up{pool="p"}'], samples['pool_full{pool="p"}']) == (1, 0)
+
+
 def counts(histogram):
     """Maps the end of each bucket that is not empty, in seconds, to its count."""
     raw, bits = base64.b64decode(histogram["histogram"]), histogram["granularity"]

@@ -17,7 +17,7 @@ LIMITS = {
 FIELD = re.compile(r"(?:[^,]|,,)+")  # two commas in a row stand for one
 NOT_A_PATH = re.compile(r"ram:|null:|[a-z+]+://", re.IGNORECASE)
 CEPH_OPTION = re.compile(r"( *(?:conf|keyring)=)(.+)", re.IGNORECASE | re.DOTALL)
-IMAGE = re.compile(r"(qcow2:)(.+)", re.IGNORECASE | re.DOTALL)
+IMAGE = re.compile(r"(qcow2:)(.*)", re.IGNORECASE | re.DOTALL)
 BASE_OPTION = re.compile(r"( *base=)(?!bdev:)(.+)", re.IGNORECASE | re.DOTALL)
 KEY_OPTION = re.compile(
     r"( *(?:dhchap[-_](?:ctrlr[-_])?key|psk|luks[-_]key)=)(?!DHHC-|NVMeTLSkey-)(.+)",

@@ -156,7 +156,7 @@ static int locate(json_object *record, const char *source)
 		return locate_image(record, "qcow2", after(source, "qcow2:"));
 	if (after(source, "bdev:"))
 		return locate_bdev(record, after(source, "bdev:"));
-	if (strstr(source, "://"))
+	if (strstr(source, "://") || after(source, "ram:") || after(source, "null:"))
 		return core_fail(
 			-EINVAL,
 			"%s is neither an image nor in the same pool; add it as a read-only "

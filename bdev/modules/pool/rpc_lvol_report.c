@@ -156,8 +156,7 @@ static int report_each(struct control_call *call, const char *uuid_key,
 	CONTROL_AUTO_PUT json_object *names = pool_rpc_list_names();
 
 	call->result = control_new_array();
-	CONTROL_FOREACH_ITEM(item, names)
-	{
+	CONTROL_FOREACH_ITEM(item, names) {
 		const char *name = json_object_get_string(item);
 		POOL_AUTO_PUT struct open_pool *open = NULL;
 

@@ -184,9 +184,12 @@ static int plan_storage(struct control_call *call, const char *pool, const char 
 
 	int rc = control_source_parse(&source, bdev, text);
 
-	if (rc == 0 && control_get_bool(source.options, "shared"))
-		return core_fail(-EINVAL, "pool %s: one server owns a pool; leave out \"shared\"",
-				 pool);
+	if (rc == 0 &&
+	    (control_get_bool(source.options, "shared") || control_get_bool(source.options, "ro")))
+		return core_fail(
+			-EINVAL,
+			"pool %s: one server owns and writes a pool; leave out shared and ro",
+			pool);
 	control_set_string(call->params, "bdev", bdev);
 	control_unset(call->params, "source");
 	return rc ?: control_source_plan(call, &source);

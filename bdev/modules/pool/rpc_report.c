@@ -57,6 +57,19 @@ static void report_space(json_object *item, const struct pool_info *info)
 	}
 }
 
+static void report_trouble(json_object *item, const char *bdev)
+{
+	CORE_CLEANUP(bdev_put_at) struct bdev *device = bdev_find(bdev);
+	struct bdev_health health = { 0 };
+
+	if (device)
+		bdev_get_health(device, &health);
+	if (!health.troubles)
+		return;
+	control_set_string(item, "state", health.state);
+	control_set(item, "cause", control_new_text("%s; %s", health.cause, health.remedy));
+}
+
 static void report_pool(json_object *item, const struct control_object *pool)
 {
 	POOL_AUTO_PUT struct open_pool *open = NULL;
@@ -67,6 +80,7 @@ static void report_pool(json_object *item, const struct control_object *pool)
 	control_need_report(pool, item);
 	if (pool_rpc_get(pool->name, &open) == 0) {
 		pool_get_info(open->pool, &info);
+		report_trouble(item, control_get_string(pool->spec.params, "bdev") ?: "");
 		report_space(item, &info);
 	} else if (!control_get_string(item, "cause")) {
 		control_set_string(item, "state", pool->error ? "failed" : "starting");
@@ -165,8 +179,8 @@ static int get_volumes(struct control_call *call)
 	if (pool)
 		return report_volumes(call->result, pool);
 	CONTROL_FOREACH_ITEM(name, names)
-	if (report_volumes(call->result, json_object_get_string(name)) == -ENOMEM)
-		return -ENOMEM;
+		if (report_volumes(call->result, json_object_get_string(name)) == -ENOMEM)
+			return -ENOMEM;
 	return 0;
 }
 
@@ -204,7 +218,7 @@ void pool_put_metrics(struct control_page *page)
 	CONTROL_AUTO_PUT json_object *names = pool_rpc_list_names();
 
 	CONTROL_FOREACH_ITEM(name, names)
-	put_pool(page, json_object_get_string(name));
+		put_pool(page, json_object_get_string(name));
 }
 
 /* clang-format off */

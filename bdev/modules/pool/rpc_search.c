@@ -110,12 +110,13 @@ static int check_alone(json_object *found, json_object *pool)
 	const char *name = control_get_string(pool, "name");
 
 	CONTROL_FOREACH_ITEM(other, found)
-	if (other != pool && strcmp(control_get_string(other, "name"), name) == 0)
-		return core_fail(-ENOTUNIQ,
-				 "bdevs %s and %s both have a pool named %s; open the right "
-				 "one with ferrule_pool_open",
-				 control_get_string(pool, "bdev"),
-				 control_get_string(other, "bdev"), name);
+		if (other != pool && strcmp(control_get_string(other, "name"), name) == 0)
+			return core_fail(
+				-ENOTUNIQ,
+				"bdevs %s and %s both have a pool named %s; open the right "
+				"one with ferrule_pool_open",
+				control_get_string(pool, "bdev"), control_get_string(other, "bdev"),
+				name);
 	return 0;
 }
 
@@ -130,8 +131,7 @@ static int open_pools(const char *name)
 
 	if (rc < 0)
 		return rc;
-	CONTROL_FOREACH_ITEM(pool, found)
-	{
+	CONTROL_FOREACH_ITEM(pool, found) {
 		const char *own = control_get_string(pool, "name");
 
 		rc = has_pool(own) ? 0 : check_alone(found, pool) ?: open_found(pool);
@@ -230,9 +230,11 @@ static int start_search(const struct control_step *step)
 	uint64_t mark, searched = 0;
 	int rc = 0;
 
-	while (rc == 0 && !is_found(step) && !control_step_is_cancelled()) {
+	while (rc == 0 && !is_found(step)) {
 		bool is_coming = watch_storage(&mark);
 
+		if (control_step_is_cancelled())
+			return core_fail(-ECANCELED, "the search for %s is given up", step->name);
 		if (mark != searched)
 			rc = control_get_bool(step->params, "pool") ? open_pools(step->name)
 								    : look_for_volume(step->name);
@@ -250,9 +252,11 @@ static bool expects(const struct control_object *search, const char *name)
 	return search->state != CONTROL_UP && strcmp(search->name, name) == 0;
 }
 
-static void print_nothing(const struct control_object *search, json_object *calls)
+/* One that has ended has left the objects that it found. */
+static void print_search(const struct control_object *search, json_object *calls)
 {
-	json_object_array_del_idx(calls, 0, 1);
+	if (search->state == CONTROL_UP)
+		json_object_array_del_idx(calls, 0, 1);
 }
 
 static int plan_search(struct control_call *call)
@@ -308,7 +312,7 @@ static int examine(struct control_call *call)
 /* clang-format off */
 static const struct control_kind search_kind = {
 	.noun = NOUN, .type = NOUN, .subsystem = "bdev",
-	.start = start_search, .expects = expects, .print = print_nothing,
+	.start = start_search, .expects = expects, .print = print_search,
 };
 
 const struct control_method pool_search_methods[] = {

@@ -37,7 +37,7 @@ static void avoid_reactors(void)
 	is_done = true;
 	core_spare_cores(&cores);
 	sched_setaffinity(0, sizeof(cores), &cores);
-	setpriority(PRIO_PROCESS, gettid(), WORKER_NICENESS);
+	setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, getpid()) + WORKER_NICENESS);
 }
 
 static int check_unchanged(struct qcow2_device *device)
