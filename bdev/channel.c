@@ -124,20 +124,22 @@ void bdev_channel_close(struct bdev_channel *channel)
 	destroy(channel);
 }
 
-static void take_new_size(void *arg)
+static void take_changes(void *arg)
 {
 	struct bdev_channel *channel = arg;
 
-	if (!channel->deleted)
-		channel->size = channel->bdev->size;
+	if (channel->deleted)
+		return;
+	channel->size = channel->bdev->size;
+	bdev_io_update_fast_path(channel);
 }
 
-void bdev_channels_resize(struct bdev *bdev)
+void bdev_channels_update(struct bdev *bdev)
 {
 	struct bdev_channel *channel;
 
 	LIST_FOREACH(channel, &bdev->channels, link)
-		core_reactor_call(channel->reactor, take_new_size, channel);
+		core_reactor_call(channel->reactor, take_changes, channel);
 }
 
 /* A layer lets go of a base only after a call to this reactor, or once it is deleted. */

@@ -52,7 +52,7 @@ static int check(const struct bdev_channel *channel, const struct bdev_io *io)
 		return -ENODEV;
 	if (io->op == BDEV_OP_FLUSH)
 		return 0;
-	if (io->op != BDEV_OP_READ && channel->bdev->info.read_only)
+	if (io->op != BDEV_OP_READ && channel->bdev->read_only)
 		return -EROFS;
 	if (io->offset > channel->size || io->length > channel->size - io->offset)
 		return -ERANGE;
@@ -148,8 +148,7 @@ void bdev_io_update_fast_path(struct bdev_channel *channel)
 
 	for (enum bdev_op op = BDEV_OP_READ; op <= BDEV_OP_WRITE; op++) {
 		bool closed = channel->lanes[op].limited || channel->gate_masks[op] & GATED ||
-			      bdev->limits.boundary ||
-			      (op == BDEV_OP_WRITE && bdev->info.read_only);
+			      bdev->limits.boundary || (op == BDEV_OP_WRITE && bdev->read_only);
 
 		channel->direct_length[op] = closed ? 0 : bdev->limits.max_transfer;
 	}

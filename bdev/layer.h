@@ -71,13 +71,14 @@ struct bdev {
 	void *device;
 	struct bdev_limits limits; /* with real numbers in place of "no limit" */
 	bool keeps_size;
-	struct bdev_info info; /* but for the next two */
+	struct bdev_info info; /* but for `size`, `read_only` and `deleted` */
 	char name[BDEV_NAME_MAX + 1];
 	struct bdev_image_id image_id;
 	void (*reopen)(const char *name, uint64_t serial); /* NULL unless it is an image */
 
 	struct bdev *_Atomic base; /* a reference; NULL unless it is a layer */
 	_Atomic uint64_t size;
+	atomic_bool read_only;
 	_Atomic uint64_t fence_ns; /* it only grows, under the registry's lock */
 	atomic_bool deleted;
 	atomic_bool moved; /* its users have gone on to a copy */
@@ -191,7 +192,8 @@ void bdev_io_shut_down(struct bdev_channel *channel);
 
 /* channel.c; the caller holds the control lock. */
 
-void bdev_channels_resize(struct bdev *bdev);
+/* After a change of size or write protection. */
+void bdev_channels_update(struct bdev *bdev);
 /* Drains every channel and closes the module's side of it. */
 void bdev_channels_shut_down(struct bdev *bdev);
 

@@ -158,6 +158,8 @@ int bdev_control(const char *name, const struct bdev_module *module,
 		 int (*function)(struct bdev *bdev, void *device, void *arg), void *arg);
 /* Inside bdev_control(): returns once every channel and listener knows the new size. */
 void bdev_resize(struct bdev *bdev, uint64_t size);
+/* Likewise. A guest is told when it next connects; a layer stays as it was made. */
+void bdev_set_read_only(struct bdev *bdev, bool read_only);
 
 /* Tells listeners of BDEV_EVENT_CUT. Not for reactors. */
 void bdev_announce_cut(const char *name);

@@ -143,6 +143,7 @@ void bdev_get_info(struct bdev *bdev, struct bdev_info *info)
 {
 	*info = bdev->info;
 	info->size = bdev->size;
+	info->read_only = bdev->read_only;
 	info->deleted = bdev->deleted;
 }
 
@@ -185,6 +186,7 @@ static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
 	bdev->image_id = definition->image_id;
 	bdev->reopen = definition->reopen;
 	bdev->size = definition->info.size;
+	bdev->read_only = definition->info.read_only;
 	bdev->references = 1;
 	pthread_mutex_init(&bdev->control_lock, NULL);
 	pthread_mutex_init(&bdev->channels_lock, NULL);
@@ -387,10 +389,16 @@ void bdev_move_layers(struct bdev *from, struct bdev *to)
 void bdev_resize(struct bdev *bdev, uint64_t size)
 {
 	bdev->size = size;
-	bdev_channels_resize(bdev);
+	bdev_channels_update(bdev);
 
 	CORE_LOCK_SCOPE(&lock);
 	announce_locked(bdev, BDEV_EVENT_RESIZED);
+}
+
+void bdev_set_read_only(struct bdev *bdev, bool read_only)
+{
+	bdev->read_only = read_only;
+	bdev_channels_update(bdev);
 }
 
 /* Called with no lock held, because a layer is locked before its base. */

@@ -210,7 +210,7 @@ static int check_base(const struct bdev *layer, const struct bdev *base)
 	if ((base->info.block_size != layer->info.block_size &&
 	     base->info.block_size != layer->base->info.block_size) ||
 	    base->size < layer->info.base_offset + layer->size ||
-	    (base->info.read_only && !layer->info.read_only))
+	    (base->read_only && !layer->read_only))
 		return core_fail(-EINVAL,
 				 "bdev %s does not fit on %s; give a base like its present one",
 				 layer->name, base->name);

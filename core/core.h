@@ -192,6 +192,8 @@ int core_socket_listen(const char *path, const struct core_access *access);
 /* A killed process keeps its number and its descriptors while any of its threads is in the kernel.
  */
 bool core_process_is_dying(int pid);
+/* Whether another process of this one's name has begun to exit, and may still hold its files. */
+bool core_namesake_is_exiting(void);
 
 /* Starts a named, joinable control thread with a small stack and asynchronous signals blocked. */
 int core_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);
@@ -408,16 +410,19 @@ int core_dma_reserve(size_t size, struct core_dma_region **region);
 /*
  * Maps part of a file that an untrusted process shares with us. If that process truncates the file,
  * the first touch replaces the whole region with private zeroes and calls `lost` from the SIGBUS
- * handler, on the thread that touched it. `arg` must outlive the region.
+ * handler, on the thread that touched it. `arg` must outlive the region. Regions of one range from
+ * one `owner` (0: not known), with different `arg`s, have the same address and so are pinned once.
  */
-int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
-			struct core_dma_region **region);
+int core_dma_map_shared(int fd, pid_t owner, uint64_t offset, uint64_t size, void (*lost)(void *),
+			void *arg, struct core_dma_region **region);
 /* Likewise maps a device's registers, which raise SIGBUS once it is unplugged or switched off. */
 int core_dma_map_device(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
 			struct core_dma_region **region);
 struct core_dma_region *core_dma_get(struct core_dma_region *region);
 /* Accepts NULL. */
 void core_dma_put(struct core_dma_region *region);
+/* The one region that stands for all those of this address, and never calls `lost`. */
+struct core_dma_region *core_dma_origin(struct core_dma_region *region);
 
 /* ---- DMA domains: the regions that one IOMMU domain or RDMA device can reach ---- */
 

@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
@@ -13,13 +14,24 @@
 
 #define HUGE_PAGE_SIZE (2 * CORE_MIB)
 
+/* Inode numbers can repeat, so they are compared only between the files of one process. */
+struct source {
+	uint64_t owner; /* 0: not known */
+	uint64_t device, inode, offset, size;
+};
+
 struct region {
 	struct core_dma_region public;
 	atomic_uint references;
 	char *mapping; /* whole pages around the region */
 	size_t mapping_size;
 
-	/* Shared regions only. */
+	/* The mapping of a file, which its users reach through *views*. */
+	struct source source;
+	bool is_lost; /* under `shared_lock` */
+
+	/* A view. */
+	struct region *viewed;
 	void (*lost)(void *);
 	void *lost_arg;
 	LIST_ENTRY(region) link;
@@ -30,25 +42,26 @@ struct region {
  * shared memory, which no holder of the lock makes.
  */
 static pthread_mutex_t shared_lock = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(, region) shared_regions;
+static LIST_HEAD(, region) views;
 static struct sigaction previous_action;
 
 static bool replace_lost_region(const char *address)
 {
 	CORE_LOCK_SCOPE(&shared_lock);
-	struct region *region;
+	struct region *view, *region = NULL;
 
-	LIST_FOREACH(region, &shared_regions, link) {
-		if (address < region->mapping || address >= region->mapping + region->mapping_size)
+	/* First, so that whoever reads the zeroes can already tell that they are not data. */
+	LIST_FOREACH(view, &views, link) {
+		if ((uintptr_t)address - (uintptr_t)view->viewed->mapping >=
+		    view->viewed->mapping_size)
 			continue;
-		/* First, so that whoever reads the zeroes can already tell that they are not data.
-		 */
-		region->lost(region->lost_arg);
-		return mmap(region->mapping, region->mapping_size, PROT_READ | PROT_WRITE,
-			    MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
-			    0) != MAP_FAILED;
+		region = view->viewed;
+		region->is_lost = true;
+		view->lost(view->lost_arg);
 	}
-	return false;
+	return region &&
+	       mmap(region->mapping, region->mapping_size, PROT_READ | PROT_WRITE,
+		    MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != MAP_FAILED;
 }
 
 static void handle_sigbus(int signal, siginfo_t *info, void *context)
@@ -120,29 +133,63 @@ int core_dma_reserve(size_t size, struct core_dma_region **region)
 	return allocate(size, MAP_NORESERVE, MADV_NOHUGEPAGE, region);
 }
 
-static int map_guarded(int fd, uint64_t offset, uint64_t size, size_t page, void (*lost)(void *),
-		       void *arg, struct core_dma_region **created)
+static bool has_view(const struct region *region, const void *lost_arg)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
-	size_t skip = offset % page, whole = core_align_up(skip + size, page);
-	struct region *region = adopt(
-		mmap(NULL, whole, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)(offset - skip)),
-		whole, skip, size);
+	const struct region *view;
 
-	if (!region)
-		return core_fail(-errno, "cannot map %lu bytes of shared memory: %m", size);
-	region->lost = lost;
-	region->lost_arg = arg;
-	pthread_once(&once, catch_sigbus);
-
-	CORE_LOCK_SCOPE(&shared_lock);
-	LIST_INSERT_HEAD(&shared_regions, region, link);
-	*created = &region->public;
-	return 0;
+	LIST_FOREACH(view, &views, link)
+		if (view->viewed == region && view->lost_arg == lost_arg)
+			return true;
+	return false;
 }
 
-int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
-			struct core_dma_region **created)
+/* No user gets one mapping twice, so that each of its regions has addresses of its own. */
+static struct region *find_twin(const struct region *fresh, const void *lost_arg)
+{
+	struct region *view;
+
+	LIST_FOREACH(view, &views, link)
+		if (fresh->source.owner && !view->viewed->is_lost &&
+		    memcmp(&view->viewed->source, &fresh->source, sizeof fresh->source) == 0 &&
+		    !has_view(view->viewed, lost_arg))
+			return view->viewed;
+	return NULL;
+}
+
+/* The file is mapped even if a twin is then used: that proves the descriptor's rights. */
+static int map_guarded(int fd, struct source source, size_t page, void (*lost)(void *), void *arg,
+		       struct core_dma_region **created)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	size_t skip = source.offset % page, whole = core_align_up(skip + source.size, page);
+	struct region *fresh = adopt(mmap(NULL, whole, PROT_READ | PROT_WRITE, MAP_SHARED, fd,
+					  (off_t)(source.offset - skip)),
+				     whole, skip, source.size);
+
+	if (!fresh)
+		return core_fail(-errno, "cannot map %lu bytes of shared memory: %m", source.size);
+
+	struct region *view = calloc(1, sizeof *view);
+
+	fresh->source = source;
+	pthread_once(&once, catch_sigbus);
+	if (view) {
+		CORE_LOCK_SCOPE(&shared_lock);
+
+		view->viewed = find_twin(fresh, arg) ?: fresh;
+		view->public = *core_dma_get(&view->viewed->public);
+		view->references = 1;
+		view->lost = lost;
+		view->lost_arg = arg;
+		LIST_INSERT_HEAD(&views, view, link);
+		*created = &view->public;
+	}
+	core_dma_put(&fresh->public);
+	return view ? 0 : core_fail(-ENOMEM, "out of memory");
+}
+
+int core_dma_map_shared(int fd, pid_t owner, uint64_t offset, uint64_t size, void (*lost)(void *),
+			void *arg, struct core_dma_region **created)
 {
 	struct statfs file_system;
 	struct stat file;
@@ -158,13 +205,15 @@ int core_dma_map_shared(int fd, uint64_t offset, uint64_t size, void (*lost)(voi
 	size_t page = file_system.f_type == HUGETLBFS_MAGIC ? (size_t)file_system.f_bsize
 							    : core_page_size();
 
-	return map_guarded(fd, offset, size, page, lost, arg, created);
+	return map_guarded(fd, (struct source){ owner, file.st_dev, file.st_ino, offset, size },
+			   page, lost, arg, created);
 }
 
 int core_dma_map_device(int fd, uint64_t offset, uint64_t size, void (*lost)(void *), void *arg,
 			struct core_dma_region **created)
 {
-	return map_guarded(fd, offset, size, core_page_size(), lost, arg, created);
+	return map_guarded(fd, (struct source){ .offset = offset, .size = size }, core_page_size(),
+			   lost, arg, created);
 }
 
 struct core_dma_region *core_dma_get(struct core_dma_region *public)
@@ -182,10 +231,20 @@ void core_dma_put(struct core_dma_region *public)
 
 	if (--region->references > 0)
 		return;
-	if (region->lost) {
-		CORE_LOCK_SCOPE(&shared_lock);
+	if (region->viewed) {
+		pthread_mutex_lock(&shared_lock);
 		LIST_REMOVE(region, link);
+		pthread_mutex_unlock(&shared_lock);
+		core_dma_put(&region->viewed->public);
+	} else {
+		munmap(region->mapping, region->mapping_size);
 	}
-	munmap(region->mapping, region->mapping_size);
 	free(region);
+}
+
+struct core_dma_region *core_dma_origin(struct core_dma_region *public)
+{
+	struct region *viewed = CORE_CONTAINER_OF(public, struct region, public)->viewed;
+
+	return viewed ? &viewed->public : public;
 }

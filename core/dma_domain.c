@@ -102,6 +102,7 @@ static struct table *publish(struct core_dma_domain *domain, struct table *table
 int core_dma_domain_map(struct core_dma_domain *domain, struct core_dma_region *region)
 {
 	CORE_LOCK_SCOPE(&domain->change_lock);
+	struct core_dma_region *origin = core_dma_origin(region);
 	struct entry entry = { .start = (uintptr_t)region->addr, .size = region->size, .maps = 1 };
 	struct table *old = domain->table;
 	size_t at = rank(old, entry.start);
@@ -112,14 +113,14 @@ int core_dma_domain_map(struct core_dma_domain *domain, struct core_dma_region *
 	}
 
 	struct table *table = table_alloc(old->count + 1);
-	int rc = table ? domain->ops->map(domain->arg, region, &entry.key)
+	int rc = table ? domain->ops->map(domain->arg, origin, &entry.key)
 		       : core_fail(-ENOMEM, "out of memory for a table of DMA regions");
 
 	if (rc < 0) {
 		free(table);
 		return rc;
 	}
-	core_dma_get(region);
+	core_dma_get(origin);
 	table->count = old->count + 1;
 	for (size_t i = 0; i < table->count; i++)
 		table->entries[i] = i == at ? entry : old->entries[i - (i > at)];
@@ -141,8 +142,8 @@ void core_dma_domain_unmap(struct core_dma_domain *domain, struct core_dma_regio
 	for (size_t i = 0; i < table->count; i++)
 		table->entries[i] = old->entries[i + (i >= at)];
 	domain->spare = publish(domain, table);
-	domain->ops->unmap(domain->arg, region, old->entries[at].key);
-	core_dma_put(region);
+	domain->ops->unmap(domain->arg, core_dma_origin(region), old->entries[at].key);
+	core_dma_put(core_dma_origin(region));
 }
 
 void core_dma_cursor_init(struct core_dma_cursor *cursor, struct core_dma_domain *domain)

@@ -71,9 +71,9 @@ class Agent:
         done = subprocess.run(words, capture_output=True, text=True, check=False, timeout=120)
         return done.returncode, done.stdout + done.stderr
 
-    def connect(self, name, queues=1):
-        """Plays the guest of a disk, and returns the disk's configuration."""
-        memory = GuestMemory(Region(MIB, 16 * MIB))
+    def connect(self, name, queues=1, beside=None):
+        """Plays the guest of a disk, or that of `beside` too, and returns its configuration."""
+        memory = self.disks[beside].memory if beside else GuestMemory(Region(MIB, 16 * MIB))
         self.disks[name] = Disk(self.server.socket(name), queues, memory=memory)
         return self.disks[name].config()._asdict()
 

@@ -203,18 +203,53 @@ def test_each_request_becomes_its_own_kind_of_command(machine, agent):
     assert (machine.folder / "main1").read_bytes()[: 128 * KIB] == expected
 
 
+def pinned(machine):
+    lines = machine.guest.run("for pid in $(pidof ferrule); do grep VmLck /proc/$pid/status; done")
+    return max(int(line.split()[1]) for line in lines.splitlines()) * KIB
+
+
+@pytest.mark.slow
+def test_a_guest_with_two_disks_on_a_drive_is_pinned_once(machine, agent):
+    agent.start("--disk", f"main1=pcie://{MAIN},nsid=1", "--disk", f"main2=pcie://{MAIN},nsid=2")
+    agent.connect("main1")
+    once = pinned(machine)
+    agent.connect("main2", beside="main1")
+    assert agent.status("main2", Op.WRITE, 0, 4096) == Status.OK
+    assert pinned(machine) == once + MIB  # its bounce memory
+
+
+# As /proc shows a killed server whose guests are being unpinned: only its first thread has ended.
+DYING = """
+import ctypes, os, sys, threading, time
+group = os.path.basename(os.readlink(f"/sys/bus/pci/devices/{sys.argv[1]}/iommu_group"))
+os.open(f"/dev/vfio/{group}", os.O_RDWR)
+open("/proc/self/comm", "w").write("ferrule")
+threading.Thread(target=lambda: (time.sleep(8), os._exit(0))).start()
+open("/run/dying", "w")
+ctypes.CDLL(None).syscall(60, 0)
+"""
+
+
+@pytest.mark.slow
+def test_a_server_that_is_slow_to_die_is_waited_for(machine, agent):
+    machine.guest.start(shlex.join(["python3", "-c", DYING, MAIN]))
+    machine.guest.run("until [ -e /run/dying ]; do sleep 0.1; done")
+    agent.start("--disk", f"main1=pcie://{MAIN},nsid=1")
+    wait_for(lambda: agent.rpc("bdev_get_bdevs"), "the drive")
+    agent.connect("main1")
+    agent.work("main1", 10)
+    machine.check_image("main1")
+
+
 @pytest.mark.slow
 def test_copy_pins_none_of_the_guest(machine, agent):
-    def pinned():
-        return int(machine.guest.run("grep VmLck /proc/$(pidof ferrule)/status").split()[1]) * KIB
-
     machine.serve(main1=f"{MAIN},nsid=1,copy")
     agent.work("main1", 40)
     machine.check_image("main1")
-    copying = pinned()
+    copying = pinned(machine)
     agent.end()
     machine.serve(main1=f"{MAIN},nsid=1")
-    assert pinned() == copying + 16 * MIB
+    assert pinned(machine) == copying + 16 * MIB
 
 
 def test_a_generated_config_attaches_every_bound_drive(machine, agent):

@@ -17,8 +17,9 @@
 #define CONTAINER_PATH "/dev/vfio/vfio"
 #define LOWEST_IOVA CORE_MIB	  /* so that a null pointer in a command reaches nothing */
 #define HIGHEST_IOVA (1ULL << 62) /* so that no sum wraps */
-/* A killed server keeps the group until the kernel has unpinned its guests. */
 #define BUSY_PATIENCE_NS (3 * CORE_SEC)
+/* A killed server keeps the group until the kernel has unpinned its guests. */
+#define EXIT_PATIENCE_NS (120 * CORE_SEC)
 
 struct open_device {
 	LIST_ENTRY(open_device) link;
@@ -258,13 +259,18 @@ static int try_open_device(unsigned number, const char *address, struct nvme_iom
 
 int nvme_iommu_open_device(unsigned number, const char *address, struct nvme_iommu_group **group)
 {
-	uint64_t deadline_ns = core_clock() + BUSY_PATIENCE_NS;
+	uint64_t start_ns = core_clock();
 	struct nvme_iommu_group *found = NULL;
 	int rc;
 
-	while ((rc = try_open_device(number, address, &found)) == -EBUSY &&
-	       core_clock() < deadline_ns)
-		usleep(20 * 1000);
+	for (bool patient = true; patient; usleep(20 * 1000)) {
+		uint64_t waited_ns = core_clock() - start_ns;
+
+		patient = waited_ns < BUSY_PATIENCE_NS ||
+			  (waited_ns < EXIT_PATIENCE_NS && core_namesake_is_exiting());
+		if ((rc = try_open_device(number, address, &found)) != -EBUSY)
+			break;
+	}
 	if (rc >= 0)
 		*group = found;
 	return rc;

@@ -238,7 +238,8 @@ static int ns_record(struct nvme_ctrlr *ctrlr, const struct nvme_ns *found)
 	if ((ns = *at) && ns->nsid == found->nsid) {
 		const char *change = ns_mismatch(ns, found);
 		bool news = ns->info.absent || ns->info.size != found->info.size ||
-			    ns->info.ana_group != found->info.ana_group;
+			    ns->info.ana_group != found->info.ana_group ||
+			    ns->info.read_only != found->info.read_only;
 
 		if (!change) {
 			ns->info.size = found->info.size;

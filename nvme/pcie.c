@@ -3,6 +3,7 @@
 #include <regex.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -27,6 +28,11 @@ struct pcie_link {
 	pthread_mutex_t map_lock;
 	LIST_HEAD(, mapping) mappings; /* for a drive that is put back, which has a new domain */
 	struct nvme_pci_device *device;
+	/*
+	 * The memory of closed queues stays mapped, or a reset would have to wait while a large
+	 * guest is pinned. For the controller's thread.
+	 */
+	LIST_HEAD(, mapping) spares;
 
 	bool starting; /* CC.EN may be set, and CSTS.RDY not yet */
 	bool leaving;  /* unplugged, or wanted back by the kernel */
@@ -108,6 +114,13 @@ static void pcie_destroy(struct nvme_link *link)
 
 	if (!pcie->device)
 		return;
+	while (!LIST_EMPTY(&pcie->spares)) {
+		struct mapping *spare = LIST_FIRST(&pcie->spares);
+
+		LIST_REMOVE(spare, link);
+		nvme_link_free(link, spare->region);
+		free(spare);
+	}
 	release(pcie);
 	pcie->device->ops->free(pcie->device);
 }
@@ -322,6 +335,22 @@ static uint64_t iova_of(struct nvme_pcie_queue *queue, const void *address)
 	return nvme_pcie_iova(queue, address);
 }
 
+static int take_memory(struct nvme_link *link, size_t size, struct core_dma_region **memory)
+{
+	struct mapping *spare;
+
+	LIST_FOREACH(spare, &pcie_link(link)->spares, link)
+		if (spare->region->size == core_align_up(size, core_page_size()))
+			break;
+	if (!spare)
+		return nvme_link_alloc(link, size, memory);
+	*memory = spare->region;
+	memset(spare->region->addr, 0, size);
+	LIST_REMOVE(spare, link);
+	free(spare);
+	return 0;
+}
+
 static int lay_out(struct nvme_pcie_queue *queue)
 {
 	struct nvme_link *link = queue->base.link;
@@ -334,8 +363,8 @@ static int lay_out(struct nvme_pcie_queue *queue)
 
 	if (NVME_PCI_DOORBELLS + (2 * id + 2) * stride > device->registers_size)
 		return core_fail(-EIO, "%s: its doorbells lie outside its registers", link->name);
-	if ((rc = nvme_link_alloc(link, sq_size + cq_size + queue->base.depth * NVME_PCI_LIST_SIZE,
-				  &queue->memory)) < 0)
+	if ((rc = take_memory(link, sq_size + cq_size + queue->base.depth * NVME_PCI_LIST_SIZE,
+			      &queue->memory)) < 0)
 		return rc;
 	core_dma_cursor_init(&queue->cursor, device->domain);
 	queue->sq = queue->memory->addr;
@@ -421,7 +450,15 @@ static int pcie_delete_queue(struct nvme_queue *queue)
 
 static void pcie_close_queue(struct nvme_queue *queue)
 {
-	nvme_link_free(queue->link, nvme_pcie_queue(queue)->memory);
+	struct core_dma_region *memory = nvme_pcie_queue(queue)->memory;
+	struct mapping *spare = memory ? malloc(sizeof(*spare)) : NULL;
+
+	if (!spare) {
+		nvme_link_free(queue->link, memory);
+		return;
+	}
+	spare->region = memory;
+	LIST_INSERT_HEAD(&pcie_link(queue->link)->spares, spare, link);
 }
 
 const struct nvme_transport nvme_pcie_transport = {

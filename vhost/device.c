@@ -8,7 +8,11 @@
 void vhost_device_init(struct vhost_device *device, const struct vhost_controller_info *disk,
 		       struct core_ratelimit *log_limit, int socket)
 {
+	struct ucred peer = { 0 };
+
+	getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof peer });
 	*device = (struct vhost_device){
+		.front_end = peer.pid,
 		.disk = disk,
 		.log_limit = log_limit,
 		.socket = socket,
@@ -29,7 +33,8 @@ static void lose_memory(void *arg)
 int vhost_device_map(struct vhost_device *device, int fd, uint64_t offset, uint64_t size,
 		     struct core_dma_region **region)
 {
-	return core_dma_map_shared(fd, offset, size, lose_memory, device, region);
+	return core_dma_map_shared(fd, device->front_end, offset, size, lose_memory, device,
+				   region);
 }
 
 bool vhost_device_is_read_only(const struct vhost_device *device)

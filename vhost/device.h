@@ -30,6 +30,7 @@ struct vhost_device {
 	const _Atomic struct vhost_coalescing *coalescing;
 	struct bdev_handle *handle;
 	int socket;
+	pid_t front_end; /* 0 if it is outside our pid namespace */
 
 	struct bdev *bdev;  /* a reference to the handle's, as last seen; NULL until it has one */
 	bool has_guest;	    /* the front end has started a ring, even one that waits for the bdev */

@@ -2,22 +2,19 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/socket.h>
 
 /*
  * With share=off QEMU passes the memory's file all the same, and the guest writes to a private
  * copy. Only the front end's own mappings show that, and only its user or root may read them.
  */
-static bool is_mapped_privately(int socket, uint64_t address)
+static bool is_mapped_privately(pid_t front_end, uint64_t address)
 {
-	struct ucred peer = { 0 };
 	CORE_AUTO_FREE char *line = NULL;
 	bool private = false;
 	size_t room = 0;
 	char path[32];
 
-	getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof peer });
-	snprintf(path, sizeof path, "/proc/%d/maps", peer.pid);
+	snprintf(path, sizeof path, "/proc/%d/maps", front_end);
 
 	FILE *maps = fopen(path, "re");
 
@@ -39,7 +36,7 @@ void vhost_sharing_check(const struct vhost_device *device, const struct vhost_v
 	uint64_t address = ring->addresses.avail;
 
 	if (!ring->has_addresses || (vhost_memory_from_user(device->memory, address, 1) &&
-				     !is_mapped_privately(device->socket, address)))
+				     !is_mapped_privately(device->front_end, address)))
 		return;
 	if (core_ratelimit_pass(device->log_limit))
 		core_log(CORE_LOG_ERROR,

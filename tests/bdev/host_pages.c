@@ -51,7 +51,7 @@ UNIT_TEST(test_shared_memory_may_start_inside_a_page)
 		uint64_t stored = 0;
 
 		CU_ASSERT_FATAL(
-			!core_dma_map_shared(fd, offset, STEP, count_loss, &losses, &region));
+			!core_dma_map_shared(fd, 0, offset, STEP, count_loss, &losses, &region));
 		*(uint64_t *)region->addr = ~offset;
 		CU_ASSERT(pread(fd, &stored, sizeof stored, (off_t)offset) > 0 &&
 			  stored == ~offset);

@@ -81,9 +81,9 @@ UNIT_TEST(test_truncated_shared_memory_is_reported_and_reads_as_zeroes)
 	volatile int losses = 0;
 
 	CU_ASSERT_EQUAL(pwrite(fd, "x", 1, 20000), 1);
-	CU_ASSERT_EQUAL(core_dma_map_shared(fd, 100, 20000, count_loss, NULL, &region), -EINVAL);
-	CU_ASSERT_FATAL(core_dma_map_shared(fd, 100, 19901, count_loss, (void *)&losses, &region) ==
-			0);
+	CU_ASSERT_EQUAL(core_dma_map_shared(fd, 0, 100, 20000, count_loss, NULL, &region), -EINVAL);
+	CU_ASSERT_FATAL(
+		core_dma_map_shared(fd, 0, 100, 19901, count_loss, (void *)&losses, &region) == 0);
 
 	volatile char *last = (char *)region->addr + region->size - 1;
 
@@ -92,6 +92,54 @@ UNIT_TEST(test_truncated_shared_memory_is_reported_and_reads_as_zeroes)
 	CU_ASSERT_EQUAL(*last, 0);
 	CU_ASSERT_EQUAL(losses, 1);
 	core_dma_put(region);
+}
+
+static int count_pin(void *pins, struct core_dma_region *region, uint64_t *key)
+{
+	++*(int *)pins;
+	return 0;
+}
+
+static void count_unpin(void *pins, struct core_dma_region *region, uint64_t key)
+{
+	--*(int *)pins;
+}
+
+UNIT_TEST(test_the_disks_of_one_guest_pin_it_once_and_each_hears_of_its_loss)
+{
+	static const struct core_dma_domain_ops ops = { count_pin, count_unpin };
+	static const pid_t owners[] = { 7, 7, 7, 8 };
+	CORE_AUTO_CLOSE int fd = memfd_create("guest", 0);
+	struct core_dma_region *regions[5];
+	volatile int losses[5] = { 0 };
+	int pins = 0;
+	struct core_dma_domain *domain = core_dma_domain_create(&ops, &pins);
+
+	CU_ASSERT_EQUAL(ftruncate(fd, 4096), 0);
+	for (int i = 0; i < 4; i++) {
+		CU_ASSERT_FATAL(core_dma_map_shared(fd, owners[i], 0, 4096, count_loss,
+						    (void *)&losses[i], &regions[i]) == 0);
+		CU_ASSERT_EQUAL(core_dma_domain_map(domain, regions[i]), 0);
+	}
+	CU_ASSERT_EQUAL(pins, 2);
+	core_dma_domain_unmap(domain, regions[0]);
+	core_dma_put(regions[0]);
+	CU_ASSERT_EQUAL(ftruncate(fd, 0), 0);
+	CU_ASSERT_EQUAL(*(volatile char *)regions[1]->addr, 0);
+	CU_ASSERT(losses[0] == 0 && losses[1] == 1 && losses[2] == 1 && losses[3] == 0);
+
+	/* What stands in for lost memory is given to no newcomer. */
+	CU_ASSERT_EQUAL(pwrite(fd, "x", 1, 4095), 1);
+	CU_ASSERT_FATAL(core_dma_map_shared(fd, 7, 0, 4096, count_loss, (void *)&losses[4],
+					    &regions[4]) == 0);
+	CU_ASSERT_EQUAL(((char *)regions[4]->addr)[4095], 'x');
+	core_dma_put(regions[4]);
+	for (int i = 1; i < 4; i++) {
+		core_dma_domain_unmap(domain, regions[i]);
+		core_dma_put(regions[i]);
+	}
+	CU_ASSERT_EQUAL(pins, 0);
+	core_dma_domain_destroy(domain);
 }
 
 UNIT_TEST(test_an_unread_log_drops_lines_and_says_so)

@@ -118,8 +118,8 @@ class GuestMemory:
             address, data = address + len(view), data[len(view) :]
 
     def close(self):
-        for region in self.regions:
-            region.close()
+        while self.regions:
+            self.regions.pop().close()
 
 
 class InflightQueue:

@@ -140,6 +140,45 @@ UNIT_TEST(drive_that_never_answers_a_queue_deletion_delays_no_other)
 	sim_destroy(other);
 }
 
+static void *map_region(void *region)
+{
+	CU_ASSERT_EQUAL(bdev_map(rig.disk.bdev, region), 0);
+	return NULL;
+}
+
+UNIT_TEST(reset_does_not_wait_while_a_guest_is_pinned)
+{
+	struct core_dma_region *guest;
+	pthread_t session;
+
+	attach((struct sim_state){ 0 }, NULL);
+	CU_ASSERT_FATAL(core_dma_alloc(CORE_MIB, -1, &guest) == 0);
+	SIM_SET(rig.sim, slow_to_pin, true);
+	pthread_create(&session, NULL, map_region, guest);
+	UNIT_AWAIT(SIM_GET(rig.sim, pinning));
+	SIM_SET(rig.sim, fatal, true);
+	UNIT_AWAIT(rig_info().resets > 0);
+	CU_ASSERT_EQUAL(rig_do(&rig, BDEV_OP_WRITE), 0);
+	SIM_SET(rig.sim, slow_to_pin, false);
+	pthread_join(session, NULL);
+	bdev_unmap(rig.disk.bdev, guest);
+	core_dma_put(guest);
+	rig_destroy(&rig);
+}
+
+UNIT_TEST(write_protection_is_followed_both_ways)
+{
+	attach((struct sim_state){ 0 }, NULL);
+	for (int protect = 1; protect >= 0; protect--) {
+		SIM_SET(rig.sim, namespaces[0].write_protected, protect);
+		SIM_SET(rig.sim, namespaces_changed, true);
+		UNIT_AWAIT(rig_do(&rig, BDEV_OP_WRITE) == (protect ? -EROFS : 0));
+		bdev_get_info(rig.disk.bdev, &rig.disk.info);
+		CU_ASSERT_EQUAL(rig.disk.info.read_only, protect);
+	}
+	rig_destroy(&rig);
+}
+
 /* ---- Hot-plug ---- */
 
 static void pull(bool surprise)

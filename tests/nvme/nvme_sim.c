@@ -80,6 +80,12 @@ void sim_unlock(struct sim *sim)
 static int iommu_map(void *arg, struct core_dma_region *region, uint64_t *key)
 {
 	struct sim *sim = arg;
+
+	while (SIM_GET(sim, slow_to_pin)) {
+		SIM_SET(sim, pinning, true);
+		usleep(1000);
+	}
+
 	CORE_LOCK_SCOPE(&sim->lock);
 	unsigned i = 0;
 
@@ -281,6 +287,7 @@ static uint16_t identify(struct sim *sim, const struct nvme_sqe *sqe)
 			.nlbaf = 1,
 			.flbas = 1,
 			.noiob = ns->boundary,
+			.nsattr = ns->write_protected,
 			.lbaf[1] = { .ms = ns->metadata, .ds = ns->block_shift },
 		};
 	} else if (sqe->cdw10 == NVME_IDENTIFY_CNS_NS_DESC_LIST && ns) {

@@ -19,6 +19,7 @@ struct sim_namespace {
 	uint8_t identity; /* fills its UUID */
 	uint16_t boundary;
 	bool unidentifiable;
+	bool write_protected;
 	uint8_t *media; /* the test's, so that two controllers can share it */
 };
 
@@ -60,6 +61,7 @@ struct sim_state {
 	bool silent;	      /* it takes no command */
 	bool unreachable;     /* as a fabric: connections are refused */
 	bool unsent;	      /* as a fabric: no command has left the host */
+	bool slow_to_pin;     /* the IOMMU maps nothing until this is cleared */
 	bool namespaces_changed;
 
 	/* What it has seen. */
@@ -67,7 +69,7 @@ struct sim_state {
 	unsigned fua, sgls, aborts, keep_alives, enables, shutdowns, function_resets;
 	unsigned pending, most_pending, late_writes;
 	uint64_t last_write_ns, last_enable_ns, last_shutdown_ns;
-	bool released;
+	bool released, pinning;
 };
 
 struct sim;

@@ -159,8 +159,9 @@ static void set_route(struct bdev_nvme_disk *disk, const struct bdev_nvme_ctrlr 
 	struct nvme_ns_info info;
 
 	nvme_ns_get_info(ns, &info);
-	disk->paths[index] = (struct bdev_nvme_disk_path){ controller->paths[index]->ctrlr, ns,
-							   info.size, controller->ranks[index] };
+	disk->paths[index] =
+		(struct bdev_nvme_disk_path){ controller->paths[index]->ctrlr, ns, info.size,
+					      info.read_only, controller->ranks[index] };
 }
 
 static void tell_driver_of_routes(struct bdev_nvme_disk *disk)
@@ -462,4 +463,17 @@ static int take_size(struct bdev *bdev, void *device, void *size)
 void bdev_nvme_disk_resize(struct bdev_nvme_disk *disk, uint64_t size)
 {
 	bdev_control(disk->name, &module, take_size, &size);
+}
+
+static int take_protection(struct bdev *bdev, void *device, void *read_only)
+{
+	bdev_set_read_only(bdev, *(bool *)read_only);
+	return 0;
+}
+
+void bdev_nvme_disk_protect(struct bdev_nvme_disk *disk, bool read_only)
+{
+	core_log(CORE_LOG_WARNING, "bdev %s: its namespace is %s write-protected", disk->name,
+		 read_only ? "now" : "no longer");
+	bdev_control(disk->name, &module, take_protection, &read_only);
 }

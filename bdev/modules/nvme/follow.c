@@ -107,6 +107,8 @@ static int follow_ns(struct bdev_nvme_ctrlr *controller, unsigned index, const s
 	if (!disk->paths[index].ctrlr)
 		return add_route(controller, disk, index, ns, &info);
 	/* Each path reports a change once, so one that has yet to hear of it undoes nothing. */
+	if (disk->paths[index].ns == ns && disk->paths[index].read_only != info.read_only)
+		bdev_nvme_disk_protect(disk, disk->paths[index].read_only = info.read_only);
 	if (disk->paths[index].ns == ns && disk->paths[index].size != info.size) {
 		bdev_nvme_disk_resize(disk, disk->paths[index].size = info.size);
 

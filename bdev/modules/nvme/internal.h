@@ -59,7 +59,8 @@ struct bdev_nvme_disk {
 	struct bdev_nvme_disk_path {
 		struct nvme_ctrlr *ctrlr; /* NULL: no route here */
 		const struct nvme_ns *ns;
-		uint64_t size; /* as this path last reported it */
+		uint64_t size; /* as this path last reported it, and likewise: */
+		bool read_only;
 		uint64_t rank;
 	} paths[BDEV_NVME_MAX_PATHS];
 	LIST_HEAD(, bdev_nvme_channel) channels;
@@ -143,6 +144,7 @@ int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, const struct bdev_nvme
 void bdev_nvme_disk_remove_route(struct bdev_nvme_disk *disk, unsigned index);
 /* Tells the layer whether every path lacks the namespace. */
 void bdev_nvme_disk_report(struct bdev_nvme_disk *disk);
+void bdev_nvme_disk_protect(struct bdev_nvme_disk *disk, bool read_only);
 void bdev_nvme_disk_resize(struct bdev_nvme_disk *disk, uint64_t size);
 
 /* io.c, on the channel's reactor. */
