@@ -6,7 +6,9 @@
  */
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <stdio.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -59,6 +61,16 @@ static void report_cut(struct file_device *file, uint64_t cut)
 		bdev_announce_cut(file->watch.name);
 }
 
+/* On a block device, lseek() would wait behind a discard or zeroing that is stuck. */
+static off_t find_end(const struct file_device *file)
+{
+	uint64_t size;
+
+	if (!file->is_block)
+		return lseek(file->fd, 0, SEEK_END);
+	return ioctl(file->fd, BLKGETSIZE64, &size) < 0 ? -1 : (off_t)size;
+}
+
 /*
  * `write` has just ended, or is NULL. If a write has grown the file since
  * it was cut, ours or that of a program such as cp, the cut may have been anywhere.
@@ -67,7 +79,7 @@ static void look_at_size(struct file_device *file, const struct bdev_io *write)
 {
 	CORE_LOCK_SCOPE(&file->watch.lock);
 	const struct bdev_file_history *known = &file->watch.known;
-	off_t end = lseek(file->fd, 0, SEEK_END);
+	off_t end = find_end(file);
 	uint64_t size = (uint64_t)end, cut = known->cut;
 	bool ends_in_write = write && size > write->offset && size <= write->offset + write->length;
 
