@@ -7,6 +7,8 @@
 #include "bdev/snapshot.h"
 
 #define TOGETHER_MAX 256
+#define UNLOCK_NS (60 * CORE_SEC)
+#define UNLOCK_POLL_US 5000
 
 static int find_named(struct control_call *call, struct bdev **bdev)
 {
@@ -75,6 +77,45 @@ static int check_no_guest(const char *bdev, bool force)
 	return 0;
 }
 
+/* Returns the serial of the encrypted bdev on this one, and its name; or 0. */
+static uint64_t find_envelope(const char *bdev, char name[BDEV_NAME_MAX + 1])
+{
+	CONTROL_LOCK_SCOPE();
+	const struct control_object *layer = control_user_find(bdev, 1 << CONTROL_TAKES_OVER, NULL);
+
+	return layer && layer->kind->is_envelope ? control_find_bdev(layer->name, name) : 0;
+}
+
+/* Whether it has failed, or its users have let go of the bdev that it had. */
+static bool has_restarted(const char *name, uint64_t serial)
+{
+	CONTROL_LOCK_SCOPE();
+	const struct control_object *layer = control_object_find(NULL, "bdev", name);
+
+	if (!layer || layer->state == CONTROL_FAILED || control_waits_ended())
+		return true;
+	CONTROL_FOREACH_OBJECT(user)
+		if (user->need_serial == serial || (user->busy && is_built_on(user, name)))
+			return false;
+	return layer->state == CONTROL_UP && !layer->must_restart;
+}
+
+/*
+ * The header has gone back too. If the key no longer opens it, that must show now, and not at the
+ * next start, under a guest.
+ */
+static void unlock_again(const char *bdev)
+{
+	uint64_t deadline_ns = core_clock() + UNLOCK_NS;
+	char name[BDEV_NAME_MAX + 1];
+	uint64_t serial = find_envelope(bdev, name);
+
+	if (serial)
+		control_provider_restart(name, serial);
+	while (serial && !has_restarted(name, serial) && core_clock() < deadline_ns)
+		usleep(UNLOCK_POLL_US);
+}
+
 static int roll_back(struct control_call *call)
 {
 	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = NULL;
@@ -85,8 +126,11 @@ static int roll_back(struct control_call *call)
 	if (rc < 0)
 		return rc;
 	bdev_get_info(keeper, &info);
-	return check_no_guest(info.name, control_get_bool(call->params, "force"))
-		       ?: bdev_snapshot_rollback(keeper, snapshot_name(call));
+	rc = check_no_guest(info.name, control_get_bool(call->params, "force"))
+		     ?: bdev_snapshot_rollback(keeper, snapshot_name(call));
+	if (rc == 0)
+		unlock_again(info.name);
+	return rc;
 }
 
 static int list_snapshots(struct control_call *call)

@@ -1,0 +1,82 @@
+"""Encrypted volumes of a pool, with all that can be done to a volume."""
+
+import random
+
+import pytest
+
+from harness import luks
+from harness.luks import HEADER
+from harness.memory import MIB
+from harness.model import assert_same
+from harness.pool import Pooled, patched
+from harness.server import wait_for
+from harness.state import cause, disks, image
+
+SIZE = MIB
+DATA = random.Random(1).randbytes(SIZE)
+
+
+@pytest.fixture
+def key(workdir):
+    return luks.key_file(workdir / "key")
+
+
+@pytest.fixture
+def pooled(serve, workdir, key):
+    """It has the encrypted disk "vm", which holds DATA."""
+    pooled = Pooled(serve, workdir)
+    source = f"pool://fast/vm,size={HEADER + SIZE}"
+    pooled.rpc("ferrule_luks_format", source=source, key_file=str(key), key_is_random=True)
+    pooled.add("vm", f"luks-key={key}")
+    pooled.write("vm", 0, DATA)
+    return pooled
+
+
+def test_snapshots_clones_and_a_rollback_carry_ciphertext(pooled, workdir, key):
+    pooled.snapshot("vm", "first")
+    pooled.rpc("ferrule_disk_resize", name="vm", size="+1M")
+    pooled.write("vm", SIZE - 512, b"v" * 1024)
+    pooled.add("clone", f"base=pool://fast/vm@first,luks-key={key}")
+    pooled.write("clone", 512, b"c" * 512)
+    pooled.rpc("ferrule_disk_add", disk=f"then=pool://fast/vm@first,luks-key={key}")
+    pooled.restart(kill=True)
+    assert_same(pooled.read("then"), DATA, "the snapshot")
+    assert_same(pooled.read("clone"), patched(DATA, 512, b"c" * 512), "the clone")
+    assert_same(pooled.read("vm")[: SIZE + 512], DATA[:-512] + b"v" * 1024, "the grown disk")
+    pooled.rpc("ferrule_snapshot_rollback", name="vm", snapshot="first")
+    assert_same(pooled.read("vm"), DATA, "the disk")
+
+    pooled.remove("then")
+    pooled.rpc("ferrule_disk_add", disk="stored=pool://fast/vm@first")
+    (copy := workdir / "copy").write_bytes(pooled.read("stored"))
+    assert_same(luks.cryptsetup_decrypt(copy, key), DATA, "what cryptsetup reads")
+    assert DATA[:16] not in pooled.file.read_bytes()
+
+
+def test_a_rollback_to_other_key_slots_shows_at_once(pooled, workdir, key):
+    pooled.snapshot("vm", "old")
+    pooled.remove("vm")
+    params = {"source": "pool://fast/vm", "key_file": str(key), "force": True}
+    assert "has snapshots" in cause(pooled.server, "ferrule_luks_format", **params)
+    old_key = key.read_bytes()
+    header = luks.luks_format(workdir / "other", luks.key_file(key, b"new")).read_bytes()[:HEADER]
+    pooled.add("vm")
+    pooled.write("vm", 0, header)
+    pooled.remove("vm")
+    pooled.add("vm", f"luks-key={key}")
+    pooled.rpc("ferrule_snapshot_rollback", name="vm", snapshot="old")
+    assert "wrong key" in disks(pooled.server)["vm"]["cause"]
+    luks.key_file(key, old_key)
+    wait_for(lambda: pooled.rpc("vhost_get_controllers")[0]["backend_specific"]["block"]["bdev"])
+    assert_same(pooled.read("vm"), DATA, "the disk")
+
+
+def test_a_plaintext_base_is_refused(serve, workdir, key):
+    pooled, base = Pooled(serve, workdir), image(workdir / "base", 4 * MIB, b"plain")
+    source = f"pool://fast/vm,base={base}"
+    assert "no LUKS header" in cause(
+        pooled.server, "ferrule_disk_add", disk=f"vm={source},luks-key={key}"
+    )
+    params = {"source": source, "key_file": str(key)}
+    assert "not encrypted" in cause(pooled.server, "ferrule_luks_format", **params)
+    assert pooled.volumes() == {}
