@@ -137,7 +137,8 @@ static int list_snapshots(struct control_call *call)
 {
 	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = NULL;
 	CORE_AUTO_FREE struct bdev_snapshot *snapshots = NULL;
-	int count = find_named(call, &bdev) ?: bdev_snapshot_list(bdev, &snapshots);
+	int rc = find_named(call, &bdev);
+	int count = rc < 0 ? rc : bdev_snapshot_list(bdev, &snapshots);
 
 	if (count < 0)
 		return count;

@@ -139,7 +139,8 @@ def test_zeroes_are_written_and_discards_pass_only_if_asked(server, workdir, key
     with Disk(add(server, path, key, ",luks-discard" * passes)) as disk:
         disk.write_zeroes(0, SIZE, unmap=True)
         assert read_all(disk) == bytes(SIZE)
-        assert bytes(16) not in (stored := path.read_bytes()[HEADER:])
+        stored = path.read_bytes()[HEADER:]
+        assert bytes(16) not in stored
         disk.discard(0, MIB)
     assert_same(
         path.read_bytes(), header + (bytes(MIB) + stored[MIB:] if passes else stored), "the image"
@@ -315,7 +316,7 @@ def test_a_damaged_header_opens_or_is_refused(server, workdir, key, kind):
         try:
             add(server, path, key)
         except RpcError as error:
-            assert error.data.startswith("bdev vm: ")  # noqa: PT017
+            assert error.data.startswith("bdev vm: ")
         else:
             server.rpc("ferrule_disk_remove", name="vm")
 

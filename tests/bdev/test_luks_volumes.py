@@ -71,6 +71,22 @@ def test_a_rollback_to_other_key_slots_shows_at_once(pooled, workdir, key):
     assert_same(pooled.read("vm"), DATA, "the disk")
 
 
+def test_the_command_says_how_to_add_what_it_made(serve, workdir):
+    pooled = Pooled(serve, workdir)
+    made = pooled.ctl.json("luks-format", "pool://fast/vm,size=3M", workdir / "key")
+    assert pooled.ctl.json("add", f"vm={made['source']}")[0]["size"] == SIZE
+
+
+def test_an_encrypted_image_is_cloned_and_flattened(serve, workdir, key):
+    pooled, base = Pooled(serve, workdir), luks.cryptsetup_encrypt(workdir / "base", key, DATA)
+    pooled.add("vm", f"base={base},luks-key={key}")
+    pooled.write("vm", 512, b"c" * 512)
+    pooled.ctl("flatten", "vm")
+    base.unlink()
+    pooled.restart()
+    assert_same(pooled.read("vm")[:SIZE], patched(DATA, 512, b"c" * 512), "the clone")
+
+
 def test_a_plaintext_base_is_refused(serve, workdir, key):
     pooled, base = Pooled(serve, workdir), image(workdir / "base", 4 * MIB, b"plain")
     source = f"pool://fast/vm,base={base}"

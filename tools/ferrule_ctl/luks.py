@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import shlex
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from ferrule_ctl.command import Commands, Run
 from ferrule_ctl.rpc import Refused
 
 KEY_BYTES = 32
+CREATES = re.compile(r" *(size|base|backing|reserve)(=.*)?", re.IGNORECASE)  # a pool's volume
 
 
 def create_key(path: Path, owner: int) -> None:
@@ -51,7 +53,8 @@ def format_source(run: Run) -> None:
             sector_size=run.sector_size,
             force=run.force,
         )
-    source += ",luks-key=" + str(key).replace(",", ",,")
+    kept = [field for field in disks.FIELD.findall(source) if not CREATES.fullmatch(field)]
+    source = ",".join([*kept, "luks-key=" + str(key).replace(",", ",,")])
     lines = [f"Made a random key in {key}. Keep a copy: nothing else opens the disk."] * is_new
     lines += [f"Formatted. Serve it with: ferrulectl add {shlex.quote('NAME=' + source)}"]
     run.show(

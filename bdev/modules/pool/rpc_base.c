@@ -116,7 +116,8 @@ static int locate_image(json_object *record, const char *type, const char *path)
 	CORE_AUTO_FREE char *directory = path[0] == '/' ? NULL : getcwd(NULL, 0);
 	const char *format = strcmp(type, "raw") == 0 ? file_format_guess(path) : NULL;
 
-	if (format)
+	/* A clone of LUKS is LUKS, for luks-key to open. */
+	if (format && !strstr(format, "LUKS"))
 		return core_fail(-EINVAL,
 				 "%s is %s, not a raw one; write base=qcow2:PATH, or use "
 				 "qemu-img convert",
