@@ -15,6 +15,7 @@
 #define USUAL_PORT 10809
 #define HANDSHAKES_MAX 64
 #define ACCEPT_PAUSE_MS 100
+#define UNIX_SEND_BUFFER CORE_MIB /* the kernel allows twice net.core.wmem_max at most */
 /* A peer that has vanished is given up after two minutes. */
 #define KEEPALIVE_IDLE_S 60
 #define KEEPALIVE_INTERVAL_S 10
@@ -133,6 +134,9 @@ static int welcome(struct nbd_listener *listener)
 
 	if (!connection)
 		return -ENOMEM;
+	/* TCP tunes its own. */
+	if (listener->address.socket[0])
+		set_option(fd, SOL_SOCKET, SO_SNDBUF, UNIX_SEND_BUFFER);
 	connection->listener = listener;
 	connection->wire.fd = core_take_fd(&fd);
 	connection->wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);

@@ -105,7 +105,8 @@ int nbd_pipeline_open(struct bdev_handle *handle, int wake_fd, struct nbd_pipeli
 	pipeline->wake.run = wake_thread;
 	pipeline->channel.changed = channel_changed;
 	pipeline->channel.is_idle = channel_is_idle;
-	if ((rc = core_dma_reserve(NBD_SLOTS * NBD_SLOT_SIZE, &pipeline->buffers)) < 0 ||
+	if ((rc = core_dma_alloc(NBD_SLOTS * NBD_SLOT_SIZE, info.numa_node, &pipeline->buffers)) <
+		    0 ||
 	    (rc = bdev_handle_channel_open(handle, pipeline->reactor, &pipeline->channel)) < 0) {
 		release(pipeline);
 		return rc;
