@@ -5,7 +5,7 @@ fuzzers = {
   'rpc': [[modules, vhost_control, filtered_calls], 1000],
   'vhost_ring': [[vhost], 40000],
   'vhost_messages': [[vhost], 2000],
-  'nbd': [[nbd], 2000],
+  'nbd': [[nbd], 1500],
   'nvme_logs': [[nvmf_initiator], 100000],
   'nvmf_tcp': [[nvmf_initiator], 100000],
   'qcow2': [[bdev], 5000],

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -27,6 +28,8 @@
 /* An input's first byte chooses one. The export "r" is read-only. */
 static const struct iovec openings[] = {
 	BYTES(""),
+	BYTES(FLAGS),
+	BYTES(FLAGS),
 	BYTES(FLAGS),
 	BYTES(FLAGS GO("r")),
 	BYTES(FLAGS GO("w")),
@@ -66,6 +69,7 @@ static void stop(void)
 
 static void start(void)
 {
+	prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0); /* or most of the time goes on zeroing buffers */
 	core_log_set_level(CORE_LOG_ERROR);
 	assert(mkdtemp(directory) && core_start_unpinned(1) == 0);
 	snprintf(address.sun_path, sizeof(address.sun_path), "%s/nbd", directory);
@@ -91,6 +95,29 @@ static void put_request(FILE *out, const uint8_t *bytes)
 		request[bytes[6] % sizeof(request)] = bytes[7];
 	fwrite(request, sizeof(request), 1, out);
 	fwrite(payload, is_write ? CORE_MIN(request[26] * 256U, sizeof(payload)) : 0, 1, out);
+}
+
+/* Likewise for an option: any of them, with the data of one that is right. */
+static void put_option(FILE *out, const uint8_t *bytes)
+{
+	static const struct iovec samples[] = {
+		BYTES(""),
+		BYTES("w"),
+		BYTES(NAME("r") "\0\1\0\3"),
+		BYTES(NAME("r") "\0\0\0\0"),
+		BYTES(NAME("w") "\0\0\0\2\0\0\0\5base:\0\0\0\x0f"
+				"base:allocation"),
+	};
+	const struct iovec *sample = &samples[bytes[1] % CORE_ARRAY_SIZE(samples)];
+	uint8_t option[64] = {
+		'I', 'H', 'A', 'V', 'E', 'O', 'P', 'T', [11] = bytes[0] % 12, [15] = sample->iov_len
+	};
+
+	memcpy(option + 16, sample->iov_base, sample->iov_len);
+	for (int i = 2; i < 8; i += 2)
+		if (bytes[i] >= 192)
+			option[bytes[i] % sizeof(option)] = bytes[i + 1];
+	fwrite(option, 16 + sample->iov_len, 1, out);
 }
 
 /* The server must end the connection once it has read all, whatever that was. */
@@ -129,8 +156,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	size_t at = 1;
 
 	fwrite(opening->iov_base, opening->iov_len, 1, out);
-	for (; opening >= openings + 2 && data[0] < 192 && at + 8 <= CORE_MIN(size, 80); at += 8)
-		put_request(out, data + at);
+	for (; opening->iov_len && data[0] < 192 && at + 8 <= CORE_MIN(size, 80); at += 8)
+		(opening->iov_len == sizeof(FLAGS) - 1 ? put_option : put_request)(out, data + at);
 	fwrite(data + at, size - at, 1, out);
 	fclose(out);
 	converse(input, length);

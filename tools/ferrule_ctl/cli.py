@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from ferrule_ctl import (
+    backups,
     disks,
     doctor,
     exports,
@@ -224,6 +225,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     exports.declare(command)
     luks.declare(command)
+    backups.declare(command)
 
     option = command("top", show_top, "watch disks, NVMe paths and reactors")
     option("--interval", **seconds, default=1.0, help="between reports (1)")

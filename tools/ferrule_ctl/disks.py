@@ -204,6 +204,13 @@ def bdevs_under(client: Client, name: str) -> list[str]:
     return [details["name"] for _, details in _stack(bdevs, bdev_of(client, name))]
 
 
+def storage_format(client: Client, name: str) -> tuple[int, bool]:
+    """The block size of what is stored for a bdev, and whether that is encrypted."""
+    bdevs = {bdev["name"]: bdev for bdev in client.call("bdev_get_bdevs")}
+    bases = [it["base_bdev_name"] for kind, it in _stack(bdevs, name) if kind in ("luks", "crypto")]
+    return bdevs[bases[-1] if bases else name]["block_size"], bool(bases)
+
+
 def _limits_text(rates: Json) -> str:
     return ",".join(
         f"{name.replace('_', '-')}={rate if name == 'iops' else text.size(rate)}"

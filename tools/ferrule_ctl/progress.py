@@ -37,6 +37,10 @@ class Bar:
         return (done - samples[0][1]) / (now - samples[0][0] or 1)
 
     def update(self, done: int, total: int, note: str | None = None) -> None:
+        self.draw(done, total, note)
+        time.sleep(POLL_SECONDS)
+
+    def draw(self, done: int, total: int, note: str | None = None) -> None:
         """Both are bytes. A note takes the place of the rate and the time left."""
         now = time.monotonic()
         rate, share = self._rate(now, done), done / (total or 1)
@@ -52,7 +56,6 @@ class Bar:
         elif now - self._printed >= LINE_SECONDS:
             print(line, file=sys.stderr, flush=True)
             self._printed = now
-        time.sleep(POLL_SECONDS)
 
     def __enter__(self) -> "Bar":
         return self

@@ -1,0 +1,206 @@
+"""ferrulectl backup and restore, of a pool's volumes."""
+
+import os
+import random
+import shutil
+import signal
+import time
+
+import pytest
+
+from harness import nbd_client as nbd
+from harness.backup import Site
+from harness.ceph import Cluster
+from harness.full import Volume, small_file_system
+from harness.memory import KIB, MIB
+from harness.server import wait_for
+
+
+@pytest.fixture
+def site(serve, workdir):
+    return Site(serve, workdir)
+
+
+def test_a_chain_follows_the_disk_through_a_crash_growth_and_rollback(site, workdir):
+    site.scribble(40)
+    site.ctl("snapshot", "vm", "mine")
+    mine = bytes(site.model)
+    site.scribble(10)
+    site.backup("full.qcow2")
+
+    site.write(4 * MIB + 512, b"x" * 512)
+    site.write(MIB, bytes(128 * KIB))
+    site.restart()
+    assert site.backup("a:1,.qcow2", "--since", "full.qcow2")["copied"] == 64 * KIB
+    assert (workdir / "a:1,.qcow2").stat().st_size < MIB
+
+    site.server.rpc("ferrule_snapshot_rollback", name="vm", snapshot="mine", force=True)
+    site.server.rpc("ferrule_disk_resize", name="vm", size="+1M")
+    site.model = bytearray(mine + bytes(MIB))
+    site.write(len(site.model) - 512, b"e" * 512)
+    last = site.backup("last.qcow2", "--since", "a:1,.qcow2")
+    assert site.snapshots() == ["mine", last["snapshot"]]
+    assert site.server.rpc("ferrule_get_exports") == []
+
+    (moved := workdir / "moved").mkdir()
+    for path in workdir.glob("*.qcow2"):
+        path.rename(moved / path.name)
+    nbd.run("qemu-img", "check", moved / "last.qcow2")
+    [disk] = site.ctl.json("restore", moved / "last.qcow2", "new=pool://p/new,serial=s1")
+    assert (disk["serial"], disk["state"], site.read("new")) == ("s1", "listening", site.model)
+
+
+def test_a_snapshot_is_exported_with_the_changes_since_each_older_one(site, workdir):
+    for index, name in enumerate(["one", "two", "three"]):
+        site.write(index * MIB, b"x" * 64 * KIB)
+        site.server.rpc("ferrule_snapshot_create", names=["vm"], snapshot=name)
+    site.write(0, b"y" * 512)
+    two, live = (f"nbd+unix:///{name}?socket={workdir}/s" for name in ("two", "live"))
+    site.server.rpc("ferrule_export_add", disk="vm", url=f"{two},snapshot=two")
+    site.server.rpc("ferrule_export_add", disk="vm", url=live)
+    site.restart()
+    wait_for(lambda: all(one["state"] == "up" for one in site.server.rpc("ferrule_get_exports")))
+
+    def changes(url, since):
+        listed = nbd.extents(url, f"qemu:dirty-bitmap:{since}")
+        return [(offset, length) for offset, length, dirty in listed if dirty]
+
+    assert nbd.info(two)[0]["contexts"] == ["base:allocation", "qemu:dirty-bitmap:one"]
+    assert nbd.content(two) == (b"x" * 64 * KIB).ljust(MIB, b"\0") * 2 + bytes(6 * MIB)
+    assert changes(two, "one") == [(MIB, 64 * KIB)]
+    assert changes(live, "two") == [(0, 4 * KIB), (2 * MIB, 64 * KIB)]
+    assert "two" in site.ctl.refusal("snapshot", "vm", "two", "--delete")
+
+
+def test_what_would_leave_a_gap_or_wrong_bytes_is_refused(site, workdir):
+    site.scribble(5)
+    site.backup("full.qcow2")
+    site.backup("other.qcow2", "--series", "offsite")
+    site.backup("next.qcow2", "--since", "full.qcow2")
+    site.server.rpc("ferrule_disk_add", disk="ram=ram:1M")
+    before = site.snapshots()
+    assert [name.split(".")[1] for name in before] == ["offsite", "main"]
+
+    assert "exists" in site.refusal("backup", "vm", "full.qcow2")
+    assert "ferrulectl move" in site.refusal("backup", "ram", "x.qcow2")
+    assert "the latest backup" in site.refusal("backup", "vm", "x.qcow2", "--since", "full.qcow2")
+    assert "--force" in site.refusal("restore", "next.qcow2", "new=pool.img")
+    assert "it exists" in site.refusal("restore", "other.qcow2", "new=pool://p/vm")
+    shutil.copy(workdir / "other.qcow2", workdir / "full.qcow2")
+    assert "was made on" in site.refusal("backup", "vm", "x.qcow2", "--since", "next.qcow2")
+    nbd.run("qemu-io", "-c", "write 0 512", workdir / "full.qcow2")
+    assert "written to" in site.refusal("restore", "next.qcow2", "new=new.img")
+    assert (site.snapshots(), site.read("vm")) == (before, site.model)
+    assert not [*workdir.glob("x.*"), *workdir.glob("new.*")]
+
+
+def test_no_kill_leaves_a_file_that_looks_whole_or_a_gap(site, workdir):
+    site.backup("full.qcow2")
+    site.write(0, random.Random(1).randbytes(8 * MIB))
+    for victim in ("ferrulectl", "server"):
+        with site.slow_backup("next.qcow2", "--since", "full.qcow2") as backup:
+            if victim == "server":
+                assert "another backup" in site.refusal("backup", "vm", "x.qcow2")
+                site.restart()
+            else:
+                backup.kill()
+        assert backup.returncode and not (workdir / "next.qcow2").exists()
+        if victim == "ferrulectl":
+            [partial] = workdir.glob("*.partial")
+            assert b"ferrule-backup" not in partial.read_bytes()
+    last = site.backup("next.qcow2", "--since", "full.qcow2")
+    assert site.snapshots() == [last["snapshot"]]
+    assert (site.server.rpc("ferrule_get_exports"), list(workdir.glob("*.partial"))) == ([], [])
+
+
+def test_a_full_file_system_fails_the_backup_alone(site, workdir):
+    first = site.backup("full.qcow2")
+    site.write(0, random.Random(1).randbytes(4 * MIB))
+    with small_file_system("ext4") as root:
+        Volume(root).fill(leave=2 * MIB)
+        words = (root / "next.qcow2", "--since", "full.qcow2")
+        assert "no space left" in site.refusal("backup", "vm", *words)
+        assert sorted(os.listdir(root)) == ["filler", "lost+found"]
+        assert site.snapshots() == [first["snapshot"]]
+        Volume(root).make_room()
+        site.backup(*words)
+
+
+def test_an_encrypted_disks_backup_is_ciphertext(site, workdir):
+    site.server.rpc("ferrule_disk_remove", name="vm")
+    site.ctl("luks-format", "pool://p/vm", workdir / "key")
+    site.server.rpc("ferrule_disk_add", disk="vm=pool://p/vm,luks-key=key")
+    site.write(0, b"a secret" * 512)
+    site.ctl("backup", "vm", workdir / "full.qcow2")
+    site.write(MIB, b"a secret" * 64)
+    site.ctl("backup", "vm", workdir / "next.qcow2", "--since", workdir / "full.qcow2")
+    assert all(b"secret" not in path.read_bytes() for path in workdir.glob("*.qcow2"))
+    assert "luks-key" in site.refusal("restore", "next.qcow2", "new=new.img")
+    site.ctl("restore", "next.qcow2", "new=new.img,luks-key=key", cwd=workdir)
+    assert site.read("new") == site.read("vm")
+
+
+# Each call waits until the test takes it.
+VIRSH = """#!/bin/sh
+echo "$*" >calls
+read -r status <answers
+[ "$status" = 0 ] || { echo "error: no agent" >&2; exit 1; }
+"""
+
+
+@pytest.mark.parametrize("trouble", [None, "no agent", "killed", "no server"])
+def test_a_guest_is_frozen_for_the_snapshot_and_always_thawed(site, workdir, trouble):
+    def answer(call, status=0):
+        assert (workdir / "calls").read_text() == f"{call} --domain a guest\n"
+        snapshots = site.snapshots() if site.server.process.poll() is None else None
+        if call == "domfsfreeze" and trouble == "killed":
+            os.killpg(backup.pid, signal.SIGKILL)
+        if call == "domfsfreeze" and trouble == "no server":
+            site.server.kill()
+        (workdir / "answers").write_text(f"{status}\n")
+        return snapshots
+
+    (workdir / "virsh").write_text(VIRSH)
+    (workdir / "virsh").chmod(0o755)
+    for name in ("calls", "answers"):
+        os.mkfifo(workdir / name)
+    site.ctl.env["PATH"] = f"{workdir}:{os.environ['PATH']}"
+    with site.begin("backup", "vm", "full.qcow2", "--freeze", "a guest") as backup:
+        assert answer("domfsfreeze", int(trouble == "no agent")) == []
+        assert bool(answer("domfsthaw")) == (not trouble)
+        assert ("no agent" in backup.communicate()[1]) == (trouble == "no agent")
+    assert (backup.returncode == 0) == (workdir / "full.qcow2").exists() == (not trouble)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_chain_outlives_kills_at_any_instant(site, workdir, seed):
+    rng, since = random.Random(seed), []
+    for index in range(40):
+        site.scribble(10, rng)
+        name = f"{index}.qcow2"
+        with site.begin("backup", "vm", name, *since) as backup:
+            time.sleep(rng.uniform(0, 0.5 + 0.05 * len(list(workdir.glob("*.qcow2")))))
+            rng.choice([backup.kill, backup.terminate, site.restart])()
+            assert "Traceback" not in backup.communicate()[1] or backup.returncode < 0
+        if (workdir / name).exists():
+            site.check(name)
+            since = ["--since", name]
+    last = site.backup("last.qcow2", *since)
+    assert site.snapshots() == [last["snapshot"]]
+
+
+@pytest.mark.slow
+def test_backups_work_on_ceph(serve, workdir):
+    with Cluster() as ceph:
+        ceph.rbd("create", "vm", "--size=8M")
+        site = Site(serve, workdir, ceph.source("vm"))
+        site.scribble(40)
+        site.backup("full.qcow2")
+        site.scribble(10)
+        last = site.backup("next.qcow2", "--since", "full.qcow2")
+        assert site.snapshots() == [last["snapshot"]]
+        ceph.rbd("create", "new", "--size=8M")
+        site.ctl("restore", workdir / "next.qcow2", f"new={ceph.source('new')}", "--force")
+        assert site.read("new") == site.model
+        site.server.stop()
