@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import xml.etree.ElementTree as ET
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -34,6 +35,7 @@ class Libvirt:
             self._prefix += [f"--reuid={user.pw_uid}", f"--regid={self.gid}", "--clear-groups"]
         self._prefix += ["env", "-i", *(f"{name}={home}" for name in names)]
         self._prefix += ["PATH=/usr/sbin:/usr/bin", "LIBVIRT_AUTOSTART=0"]
+        self.virsh_command = [*self._prefix, "virsh", "-qc", "qemu:///session"]
         self._daemon = subprocess.Popen([*self._prefix, "libvirtd"], cwd=home)
         wait_for((home / "libvirt/libvirt-sock").exists, "libvirtd", TIMEOUT)
 
@@ -43,7 +45,7 @@ class Libvirt:
         return self.home / name
 
     def virsh(self, *words: object) -> str:
-        command = [*self._prefix, "virsh", "-qc", "qemu:///session", *map(str, words)]
+        command = [*self.virsh_command, *map(str, words)]
         return subprocess.check_output(command, cwd=self.home, text=True, timeout=TIMEOUT)
 
     def __enter__(self) -> Self:
@@ -75,11 +77,17 @@ class _Port(Qemu):
 class Domain(Guest):
     """Creates the domain of `xml`, with a kernel, busybox and fio added. It runs commands only."""
 
-    def __init__(self, libvirt: Libvirt, xml: str) -> None:
+    def __init__(
+        self,
+        libvirt: Libvirt,
+        xml: str,
+        more_modules: Sequence[str] = (),
+        programs: Sequence[str] = ("fio",),
+    ) -> None:
         linux, home = Kernel(), libvirt.home
-        modules = linux.module_files(["virtio_pci", "virtio_console", "virtio_blk"])
+        modules = linux.module_files(["virtio_pci", "virtio_console", "virtio_blk", *more_modules])
         config = {"root": "/", "share": "", "modules": "", "directory": "/", "network": ""}
-        write_initramfs(home / "initramfs", config, modules, ["fio"])
+        write_initramfs(home / "initramfs", config, modules, list(programs))
         shutil.copy(linux.elf, home / "kernel")
         for name in ("kernel", "initramfs"):
             (home / name).chmod(0o644)
