@@ -97,7 +97,7 @@ def test_libvirt_freezes_a_file_system_for_the_snapshot():
                 assert "qemu-guest-agent" in ctl.refusal(*words)
                 guest.run(f"mkdir -p /mnt; mount -t ext4 /dev/{guest.disk('vm')} /mnt")
                 port = "$(grep -l guest_agent /sys/class/virtio-ports/*/name | cut -d/ -f5)"
-                guest.start(f"qemu-ga -t /tmp -p /dev/{port}")
+                guest.start(f"{agent} -t /tmp -p /dev/{port}")
                 guest.until("ls /tmp/qga.state")
                 guest.run("echo only in the page cache >/mnt/note")
                 ctl(*words)
