@@ -85,7 +85,9 @@ def test_what_would_leave_a_gap_or_wrong_bytes_is_refused(site, workdir):
     assert "ferrulectl move" in site.refusal("backup", "ram", "x.qcow2")
     assert "the latest backup" in site.refusal("backup", "vm", "x.qcow2", "--since", "full.qcow2")
     assert "--force" in site.refusal("restore", "next.qcow2", "new=pool.img")
+    site.server.rpc("ferrule_disk_remove", name="vm")
     assert "it exists" in site.refusal("restore", "other.qcow2", "new=pool://p/vm")
+    site.server.rpc("ferrule_disk_add", disk="vm=pool://p/vm")
     shutil.copy(workdir / "other.qcow2", workdir / "full.qcow2")
     assert "was made on" in site.refusal("backup", "vm", "x.qcow2", "--since", "next.qcow2")
     nbd.run("qemu-io", "-c", "write 0 512", workdir / "full.qcow2")
@@ -96,7 +98,8 @@ def test_what_would_leave_a_gap_or_wrong_bytes_is_refused(site, workdir):
 
 def test_no_kill_leaves_a_file_that_looks_whole_or_a_gap(site, workdir):
     site.backup("full.qcow2")
-    site.write(0, random.Random(1).randbytes(8 * MIB))
+    site.server.rpc("ferrule_disk_resize", name="vm", size="20M")  # more than is read ahead
+    site.write(0, random.Random(1).randbytes(20 * MIB))
     for victim in ("ferrulectl", "server"):
         with site.slow_backup("next.qcow2", "--since", "full.qcow2") as backup:
             if victim == "server":
@@ -151,7 +154,7 @@ read -r status <answers
 @pytest.mark.parametrize("trouble", [None, "no agent", "killed", "no server"])
 def test_a_guest_is_frozen_for_the_snapshot_and_always_thawed(site, workdir, trouble):
     def answer(call, status=0):
-        assert (workdir / "calls").read_text() == f"{call} --domain a guest\n"
+        assert nbd.run("cat", workdir / "calls").decode() == f"{call} --domain a guest\n"
         snapshots = site.snapshots() if site.server.process.poll() is None else None
         if call == "domfsfreeze" and trouble == "killed":
             os.killpg(backup.pid, signal.SIGKILL)

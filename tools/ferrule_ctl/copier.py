@@ -17,7 +17,7 @@ BITMAP, DIRTY = "qemu:dirty-bitmap:", 1
 CLUSTER = 64 << 10  # qcow2's. To write part of one, qemu would read the backing file
 PIECE = 1 << 20
 SPAN = 1 << 30  # of a request that carries no data
-DEPTH = 16
+DEPTH = 8
 POLL_MS = 200  # libnbd's waits do not see Python's signals
 
 Range = tuple[int, int]  # its start and end
