@@ -177,7 +177,7 @@ def test_a_config_as_spdk_saves_it_loads_and_is_printed_again(serve, workdir):
         assert controller.identify(0, 2)[130] == 12 and controller.log(0x0C)[32] == 3
 
 
-def test_a_front_end_works_through_two_servers_while_the_disk_moves(serve, workdir, image):
+def test_a_front_end_works_through_two_servers(serve, workdir, image):
     port = free_port()
     target = serve()
     ctl = Ctl(target.rpc_path)

@@ -34,17 +34,23 @@ class Sample:
 
 
 def take(client: Client) -> Sample:
-    controllers = client.call("vhost_get_controllers")
+    served = {
+        controller["ctrlr"]: controller["backend_specific"]["block"]["bdev"]
+        for controller in client.call("vhost_get_controllers")
+    }
+    for export in client.call("ferrule_get_exports"):
+        if export["bdev"] not in served.values():
+            served.setdefault(export["bdev"], export["bdev"])
     stats = client.call("bdev_get_iostat")
     bdevs = {bdev["name"]: bdev for bdev in stats["bdevs"]}
     found = {}
-    for controller in controllers:
-        if bdev := bdevs.get(controller["backend_specific"]["block"]["bdev"]):
+    for name, bdev_name in served.items():
+        if bdev := bdevs.get(bdev_name):
             with contextlib.suppress(Refused):  # it has just been removed
                 reply = client.call("bdev_get_histogram", name=bdev["name"])
                 buckets = memoryview(base64.b64decode(reply["histogram"])).cast("Q").tolist()
                 histogram = {"buckets": buckets, "precision": reply["bucket_shift"]}
-                found[controller["ctrlr"]] = bdev | histogram
+                found[name] = bdev | histogram
     return Sample(stats["ticks"], found, client.call("framework_get_reactors")["reactors"])
 
 
