@@ -11,7 +11,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmark import curve, limits, luks, nbd, rbd, report, scaling
+from benchmark import curve, limits, luks, nbd, rbd, report, scaling, targets
 from benchmark.fabrics import TCP_WORKLOADS, TcpBench
 from benchmark.measure import Bench
 from benchmark.process import BenchError
@@ -44,7 +44,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("workloads", nargs="*", metavar="WORKLOAD", help="default: all")
     add("--spdk", metavar="PATH", help="also compare with this SPDK vhost program")
     add("--bdevperf", metavar="PATH", help="SPDK's bdevperf, for bdev-null")
-    add("--nvmf-tgt", metavar="PATH", help="SPDK's target, for the tcp-* workloads")
+    add("--nvmf-tgt", metavar="PATH", help="SPDK's target, for the tcp-* and target-* workloads")
     add("--spdk-perf", metavar="PATH", help="spdk_nvme_perf, for the tcp-* workloads")
     add("--qsd", metavar="PATH", default="qemu-storage-daemon", help="default: the one on PATH")
     add("--build", metavar="DIR", type=Path, default=build, help="Ferrule's build directory")
@@ -58,7 +58,7 @@ def _parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := [name for name in args.workloads if name not in CHOICES]:
         parser.error(f"no workload {unknown[0]}; choose from {', '.join(CHOICES)}")
-    wants_tcp = args.nvmf_tgt or args.spdk_perf or TCP_WORKLOADS.keys() & args.workloads
+    wants_tcp = args.spdk_perf or TCP_WORKLOADS.keys() & args.workloads
     if wants_tcp and not (args.nvmf_tgt and args.spdk_perf):
         parser.error("the tcp-* workloads need both --nvmf-tgt and --spdk-perf")
     if not all(value > 0 for value in (args.rounds, args.round_seconds, args.idle_seconds)):
@@ -114,9 +114,10 @@ def _run(args: argparse.Namespace) -> None:
     )
     remedy = "give the path of the program in SPDK's build directory"
     bdevperf = _program(args.bdevperf, remedy) if args.bdevperf else None
+    nvmf_tgt = _program(args.nvmf_tgt, remedy) if args.nvmf_tgt else None
     tcp = None
-    if args.nvmf_tgt:
-        tcp = TcpBench(bench, _program(args.nvmf_tgt, remedy), _program(args.spdk_perf, remedy))
+    if nvmf_tgt and args.spdk_perf:
+        tcp = TcpBench(bench, nvmf_tgt, _program(args.spdk_perf, remedy))
     machine = report.hardware()
     versions = {server.name: _version(server) for server in servers}
     method = {
@@ -147,6 +148,8 @@ def _run(args: argparse.Namespace) -> None:
     copies = nbd.measure(bench) if nbd.NBD.name in names else {}
     on_ceph = [rbd.RBD_WORKLOADS[it] for it in names if it in rbd.RBD_WORKLOADS]
     images = rbd.compare(bench, on_ceph) if on_ceph else []
+    loads = [load for name, load in targets.TARGET_WORKLOADS.items() if name in names]
+    served = targets.measure(bench, nvmf_tgt, loads) if loads else None
     _progress("")
     if comparisons:
         print(f"\n{report.speed_table(comparisons, list(versions))}")
@@ -164,6 +167,8 @@ def _run(args: argparse.Namespace) -> None:
         print(f"\n{report.accuracy_table(accuracies)}")
     if copies:
         print(f"\n{report.nbd_table(copies)}")
+    if served:
+        print(f"\n{report.target_table(served)}")
     if args.json:
         results = {
             "hardware": machine,
@@ -176,6 +181,7 @@ def _run(args: argparse.Namespace) -> None:
             "rate_limits": accuracies,
             "nbd": copies,
             "rbd": {result.workload.name: result for result in images},
+            "targets": served,
             "initiators": {result.workload.name: result for result in initiators},
         }
         args.json.write_text(json.dumps(results, indent=1, default=dataclasses.asdict) + "\n")

@@ -28,6 +28,21 @@ TCP_WORKLOADS = {
 }
 
 
+def target_calls(port: int) -> list[dict[str, object]]:
+    """The config of a target with one null disk."""
+    null = {"name": "null", "block_size": BLOCK_BYTES, "num_blocks": DISK_BYTES // BLOCK_BYTES}
+    address = {"trtype": "TCP", "adrfam": "IPv4", "traddr": ADDRESS, "trsvcid": str(port)}
+    calls = {
+        "bdev_null_create": null,
+        # A queue of 128 entries would hold only 127 commands.
+        "nvmf_create_transport": {"trtype": "TCP", "max_queue_depth": 256},
+        "nvmf_create_subsystem": {"nqn": NQN, "allow_any_host": True},
+        "nvmf_subsystem_add_ns": {"nqn": NQN, "namespace": {"bdev_name": "null"}},
+        "nvmf_subsystem_add_listener": {"nqn": NQN, "listen_address": address},
+    }
+    return [{"method": method, "params": params} for method, params in calls.items()]
+
+
 @dataclass
 class Initiators:
     workload: Workload
@@ -56,17 +71,7 @@ class TcpBench:
     spdk_perf: Path
 
     def _target_command(self, target: Instance, port: int) -> list[object]:
-        null = {"name": "null", "block_size": BLOCK_BYTES, "num_blocks": DISK_BYTES // BLOCK_BYTES}
-        address = {"trtype": "TCP", "adrfam": "IPv4", "traddr": ADDRESS, "trsvcid": str(port)}
-        calls = {
-            "bdev_null_create": null,
-            # A queue of 128 entries would hold only 127 commands.
-            "nvmf_create_transport": {"trtype": "TCP", "max_queue_depth": 256},
-            "nvmf_create_subsystem": {"nqn": NQN, "allow_any_host": True},
-            "nvmf_subsystem_add_ns": {"nqn": NQN, "namespace": {"bdev_name": "null"}},
-            "nvmf_subsystem_add_listener": {"nqn": NQN, "listen_address": address},
-        }
-        config = target.write_config(nvmf=[{"method": m, "params": p} for m, p in calls.items()])
+        config = target.write_config(nvmf=target_calls(port))
         places = ["-r", target.rpc_socket, "-c", config]
         return [self.nvmf_tgt, "-m", f"[{target.cpu}]", *places, *SPDK_UNPRIVILEGED]
 

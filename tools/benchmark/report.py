@@ -10,6 +10,7 @@ from benchmark.fabrics import Initiators
 from benchmark.limits import Accuracy
 from benchmark.measure import Comparison, Footprint
 from benchmark.stats import Figure, Spread
+from benchmark.targets import Targets
 
 REQUESTS_FOR_P99 = 500
 
@@ -80,6 +81,19 @@ def initiator_table(results: list[Initiators]) -> str:
             rows.append(
                 [result.workload.title, unit, *medians, *map(_ratio, figure.ratios.values())]
             )
+    return _table(rows)
+
+
+def target_table(results: Targets) -> str:
+    idle = results.idle_cpu_percent
+    names = list(idle or next(iter(results.speeds.values()))["IOPS"].medians)
+    rows = [["NVMe/TCP target, null disk", "", *names, "ratio (quartiles)"]]
+    for title, figures in results.speeds.items():
+        for unit, figure in figures.items():
+            medians = map(_iops, figure.medians.values())
+            rows.append([title, unit, *medians, _ratio(figure.ratios.get(names[-1]))])
+    if idle:
+        rows.append(["idle", "% of a core", *(f"{it:.2f}" for it in idle.values()), ""])
     return _table(rows)
 
 

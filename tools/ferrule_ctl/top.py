@@ -38,9 +38,10 @@ def take(client: Client) -> Sample:
         controller["ctrlr"]: controller["backend_specific"]["block"]["bdev"]
         for controller in client.call("vhost_get_controllers")
     }
-    for export in client.call("ferrule_get_exports"):
-        if export["bdev"] not in served.values():
-            served.setdefault(export["bdev"], export["bdev"])
+    with contextlib.suppress(Refused):  # an older server has no exports
+        for export in client.call("ferrule_get_exports"):
+            if export["bdev"] not in served.values():
+                served.setdefault(export["bdev"], export["bdev"])
     stats = client.call("bdev_get_iostat")
     bdevs = {bdev["name"]: bdev for bdev in stats["bdevs"]}
     found = {}
