@@ -105,7 +105,7 @@ def test_linux_discovers_uses_and_follows_the_namespaces(chain):
 @pytest.mark.parametrize("kills", [1, pytest.param(10, marks=pytest.mark.slow)])
 def test_both_hosts_verify_while_the_target_is_killed(chain, kills):
     with chain.connected():
-        loads = [Load(chain.guest, "vm"), Load(chain.guest, name="nvme0n1", path="nvme0c0n1")]
+        loads = [Load(chain.guest, "vm"), Load(chain.guest, "nvme0n1", path="nvme0c0n1")]
         for _ in range(kills):
             chain.target.kill()
             chain.start()

@@ -24,8 +24,10 @@ def verify_command(path: str, options: str) -> str:
 class Load:
     """Verified I/O at depth 32 from each vCPU, until it is stopped. Give it a large sparse disk."""
 
-    def __init__(self, guest: Guest, serial: str, more_options: str = "") -> None:
-        self._guest, self._disk = guest, guest.disk(serial)
+    def __init__(self, guest: Guest, serial: str, more_options: str = "", path: str = "") -> None:
+        """For an NVMe disk, give its name as `serial`, and the `path` that counts its requests."""
+        name = serial if path else guest.disk(serial)
+        self._guest, self._disk = guest, path or name
         self._cpus = int(guest.run("nproc"))
         share = f"{100 // self._cpus}%"
         options = (
@@ -33,7 +35,7 @@ class Load:
             f"--numjobs={self._cpus} --cpus_allowed=0-{self._cpus - 1} --cpus_allowed_policy=split "
             f"--thread --group_reporting --output-format=json {more_options}"
         )
-        self.job = guest.start("exec " + verify_command(f"/dev/{self._disk}", options))
+        self.job = guest.start("exec " + verify_command(f"/dev/{name}", options))
         self.advance()
 
     def advance(self) -> None:

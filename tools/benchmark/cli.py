@@ -29,6 +29,7 @@ from benchmark.workloads import (
 ROOT = Path(__file__).resolve().parents[2]
 OTHERS = (BDEV_ALONE, SCALING, IDLE_DISKS, *CURVES, FOOTPRINT, RATE_LIMITS, luks.LUKS, nbd.NBD)
 CHOICES = {**WORKLOADS, **{it.name: it for it in OTHERS}, **TCP_WORKLOADS, **rbd.RBD_WORKLOADS}
+CHOICES |= targets.TARGET_WORKLOADS
 
 
 def _parse_arguments() -> argparse.Namespace:

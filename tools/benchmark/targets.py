@@ -58,7 +58,8 @@ class Target:
     @contextlib.contextmanager
     def _client(self, load: Load, *flags: object) -> Iterator[None]:
         """Runs the load, from its first request. The target is paused before and after."""
-        drives = ["--nvme", f"nvme+tcp://{ADDRESS}:{self.port}/{NQN}"] * load.connections
+        uri = f"nvme+tcp://{ADDRESS}:{self.port}/{NQN}"
+        drives = [f"--nvme={uri},hostnqn={NQN}{host}" for host in range(load.connections)]
         cores = ["-m", f"[{self.bench.client_cpu}]"]
         command = [self.bench.perf, *load.client_flags, "-o", load.size, *cores, *flags, *drives]
         with self.instance.resumed():
