@@ -201,6 +201,7 @@ struct control_object {
 	enum control_state state;
 	int error; /* of the last step that failed, which `cause` explains */
 	char cause[CONTROL_CAUSE_MAX];
+	bool uuid_is_random; /* this server chose it, so only a state file would bring it back */
 	bool is_new_disk;  /* an operator is adding it, so no guest of ours has written its bytes */
 	bool is_connected; /* an export's guest, now; its fact "guest" also outlives the server */
 

@@ -113,9 +113,11 @@ static void choose_uuid(struct control_object *object, const char *flag)
 	char text[UUID_STR_LEN];
 	uuid_t uuid;
 
+	object->uuid_is_random =
+		!flag && (!given || uuid_parse(given, uuid) < 0 || uuid_is_null(uuid));
 	if (flag)
 		uuid_generate_sha1(uuid, *uuid_get_template("url"), flag, strlen(flag));
-	else if (!given || uuid_parse(given, uuid) < 0 || uuid_is_null(uuid))
+	else if (object->uuid_is_random)
 		uuid_generate_random(uuid);
 	uuid_unparse_lower(uuid, text);
 	control_set_string(object->spec.facts, "uuid", text);

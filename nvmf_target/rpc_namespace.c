@@ -189,11 +189,29 @@ static int check_unique(const char *nqn, json_object *params)
 	return 0;
 }
 
+/* A config's file would have another UUID at each start, and its hosts would drop the namespace. */
+static void settle_uuid(struct control_call *call, const struct control_object *provider)
+{
+	const char *path = control_get_string(provider->spec.params, "filename");
+	const char *nqn = control_get_string(call->params, "nqn");
+	char text[UUID_STR_LEN];
+	uuid_t of_subsystem, uuid;
+
+	if (call->origin != CONTROL_FROM_CONFIG || !provider->uuid_is_random || !path ||
+	    control_get_string(call->params, "uuid"))
+		return;
+	uuid_generate_sha1(of_subsystem, *uuid_get_template("url"), nqn, strlen(nqn));
+	uuid_generate_sha1(uuid, of_subsystem, path, strlen(path));
+	uuid_unparse_lower(uuid, text);
+	control_set_string(call->params, "uuid", text);
+}
+
 static int add_flat(struct control_call *call, const struct control_object *subsystem)
 {
 	const char *nqn = control_get_string(call->params, "nqn");
 	int64_t nsid = control_get_int(call->params, "nsid", 0);
 	char bdev[CONTROL_NAME_MAX + 1], name[NVMF_PART_NAME_MAX];
+	const struct control_object *provider;
 	struct nvmf_ns_options options;
 	int rc;
 
@@ -201,8 +219,11 @@ static int add_flat(struct control_call *call, const struct control_object *subs
 		while (find_namespace(call, nqn, ++nsid))
 			continue;
 	control_set_int(call->params, "nsid", nsid);
-	if (control_provider_find(call, control_get_string(call->params, "bdev_name"), bdev))
+	provider = control_provider_find(call, control_get_string(call->params, "bdev_name"), bdev);
+	if (provider) {
 		control_set_string(call->params, "bdev_name", bdev);
+		settle_uuid(call, provider);
+	}
 	if ((rc = read_options(call->params, NULL, &options)) < 0 ||
 	    (rc = check_id("nsid", nsid, subsystem)) < 0 ||
 	    (rc = check_id("anagrpid", options.ana_group, subsystem)) < 0 ||

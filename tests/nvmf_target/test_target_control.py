@@ -4,12 +4,13 @@ import json
 import os
 import socket
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from harness.blk import Disk
 from harness.ctl import Ctl
-from harness.model import compare_with_model
+from harness.model import Workload, assert_same
 from harness.nvme_host import BLOCK, DISCOVERY, HOST, NQN, Controller, Queue, address, free_port
 from harness.server import RpcError, Server, wait_for
 
@@ -19,6 +20,10 @@ UUID = "0f8fad5b-d9cb-469f-a165-70867728950e"
 
 def url(port, nqn=NQN):
     return f"nvme+tcp://127.0.0.1:{port}/{nqn}"
+
+
+def as_calls(calls):
+    return [{"method": method, "params": params} for method, params in calls.items()]
 
 
 def is_closed(port):
@@ -146,8 +151,12 @@ def test_a_config_as_spdk_saves_it_loads_and_is_printed_again(serve, workdir):
         "nvmf_set_max_subsystems": {"max_subsystems": 1024},
         "nvmf_set_crdt": {"crdt1": 0, "crdt2": 0, "crdt3": 0},
         "nvmf_create_transport": {
-            **{"trtype": "TCP", "max_queue_depth": 256, "in_capsule_data_size": 4096},
-            **{"io_unit_size": 131072, "buf_cache_size": 4294967295, "c2h_success": True},
+            "trtype": "TCP",
+            "max_queue_depth": 256,
+            "in_capsule_data_size": 4096,
+            "io_unit_size": 131072,
+            "buf_cache_size": 4294967295,
+            "c2h_success": True,
         },
         "nvmf_subsystem_add_listener": nqn | {"listen_address": address(port)},
         "nvmf_create_subsystem": nqn | {"max_namespaces": 8, "ana_reporting": True},
@@ -160,9 +169,6 @@ def test_a_config_as_spdk_saves_it_loads_and_is_printed_again(serve, workdir):
         listed = [{"subsystem": name, "config": calls} for name, calls in subsystems.items()]
         (workdir / "config").write_text(json.dumps({"subsystems": listed}))
         return serve("-c", workdir / "config")
-
-    def as_calls(calls):
-        return [{"method": method, "params": params} for method, params in calls.items()]
 
     with load(bdev=as_calls(bdevs), nvmf=as_calls(nvmf)) as server:
         change = {"listen_address": address(port), "ana_state": "inaccessible", "anagrpid": 1}
@@ -177,15 +183,40 @@ def test_a_config_as_spdk_saves_it_loads_and_is_printed_again(serve, workdir):
         assert controller.identify(0, 2)[130] == 12 and controller.log(0x0C)[32] == 3
 
 
-def test_a_front_end_works_through_two_servers(serve, workdir, image):
-    port = free_port()
-    target = serve()
-    ctl = Ctl(target.rpc_path)
-    ctl("add", f"d={image},no-socket")
-    ctl("export", "d", f"{url(port)},any-host")
+def test_a_configs_file_keeps_its_identity_with_no_state_file(serve, workdir, image):
+    calls = {
+        "bdev_aio_create": {"name": "d", "filename": str(image)},
+        "nvmf_create_subsystem": {"nqn": NQN},
+        "nvmf_subsystem_add_ns": {"nqn": NQN, "namespace": {"bdev_name": "d"}},
+    }
+    (workdir / "config").write_text(json.dumps({"subsystem": "nvmf", "config": as_calls(calls)}))
+    seen = []
+    for _ in range(2):
+        with serve("-c", workdir / "config") as server:
+            seen += server.rpc("nvmf_get_subsystems", nqn=NQN)[0]["namespaces"]
+    assert len(seen) == 2 and seen[0] == seen[1]
+
+
+def test_a_front_end_works_through_two_servers_while_the_disk_moves(serve, workdir, image):
+    port, state = free_port(), ("--state-file", workdir / "state")
+    target = serve(*state)
+    target.rpc("ferrule_disk_add", disk=f"d={image},no-socket")
+    target.rpc("ferrule_export_add", disk="d", url=f"{url(port)},any-host")
+    [before] = target.rpc("nvmf_get_subsystems", nqn=NQN)[0]["namespaces"]
     (near := workdir / "near").mkdir()
     with (
         Server(near, "--disk", f"vm={url(port)},hdgst,ddgst") as initiator,
         Disk(initiator.socket("vm")) as disk,
+        ThreadPoolExecutor() as threads,
     ):
-        compare_with_model(disk, seed=1)
+        load = Workload(disk, seed=1)
+        load.run(100)
+        move = threads.submit(Ctl(target.rpc_path), "move", "d", workdir / "moved")
+        while not move.done():
+            load.run(20)
+        move.result()
+        load.run(100)
+        assert_same(load.finish(), (workdir / "moved").read_bytes(), "the new image")
+    target.kill()
+    [after] = serve(*state).rpc("nvmf_get_subsystems", nqn=NQN)[0]["namespaces"]
+    assert after["uuid"] == before["uuid"] and after["bdev_name"] != before["bdev_name"]
