@@ -204,7 +204,9 @@ static void io_done(struct bdev_io *io)
 
 static uint16_t check_ana(const struct nvmf_qpair *qpair, const struct nvmf_ns *ns)
 {
-	switch (qpair->ana_states[ns->ana_group]) {
+	uint8_t state = qpair->ana_states[ns->ana_group];
+
+	switch (state) {
 	case NVME_ANA_STATE_INACCESSIBLE:
 		return PATH_ERROR(NVME_SC_ANA_INACCESSIBLE);
 	case NVME_ANA_STATE_PERSISTENT_LOSS:

@@ -58,6 +58,8 @@ void nvmf_qpair_hang_up(struct nvmf_qpair *qpair)
 	qpair->closing = true;
 	qpair->drained = qpair->executing == 0;
 	nvmf_qpair_wake(qpair);
+	if (qpair->subsystem && qpair->sq_id == 0)
+		nvmf_target_wake();
 }
 
 void nvmf_qpair_fail(struct nvmf_qpair *qpair, const char *format, ...)

@@ -1,4 +1,4 @@
-/* The target's start and stop, and the thread that watches the bdevs under its namespaces. */
+/* The target's start and stop, and the thread that watches its bdevs and controllers. */
 #include "nvmf_target/target.h"
 
 #include <semaphore.h>
@@ -65,6 +65,18 @@ static void refresh_namespaces(void)
 				nvmf_ns_refresh(subsystem, subsystem->namespaces[nsid]);
 }
 
+/* The command quiesce time must hold even while an admin queue's own thread is busy. */
+static void end_lost_ctrlrs(void)
+{
+	struct nvmf_subsystem *subsystem;
+	struct nvmf_ctrlr *ctrlr;
+
+	TAILQ_FOREACH(subsystem, &nvmf_subsystems, link)
+		LIST_FOREACH(ctrlr, &subsystem->ctrlrs, link)
+			if (ctrlr->admin && ctrlr->admin->closing)
+				nvmf_ctrlr_end(ctrlr);
+}
+
 static void await_news(bool for_a_second)
 {
 	struct timespec until;
@@ -84,6 +96,7 @@ static void *watch(void *unused)
 	NVMF_LOCK_SCOPE();
 
 	while (watching) {
+		end_lost_ctrlrs();
 		refresh_namespaces();
 
 		bool must_retry = nvmf_listeners_open();

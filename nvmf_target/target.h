@@ -70,7 +70,7 @@ void nvmf_subsystem_put_at(struct nvmf_subsystem **subsystem);
 
 /* ---- target.c ---- */
 
-/* Has the watcher look at every namespace's bdev, and at closed listeners. Any thread, any lock. */
+/* Has the watcher look at bdevs, controllers and closed listeners. Any thread, any lock. */
 void nvmf_target_wake(void);
 
 /* ---- namespace.c ---- */

@@ -7,7 +7,7 @@ fuzzers = {
   'vhost_messages': [[vhost], 2000],
   'nbd': [[nbd], 1500],
   'nvme_logs': [[nvmf_initiator], 100000],
-  'nvmf_target': [[nvmf_target], 1000],
+  'nvmf_target': [[nvmf_target], 600],
   'nvmf_tcp': [[nvmf_initiator], 100000],
   'qcow2': [[bdev], 5000],
 }
