@@ -167,6 +167,14 @@ static int try_out(struct control_call *call)
 /* Begins the stops together, so that no path of a drive takes over the requests of another. */
 static void stop_removed(struct control_call *call)
 {
+	/* These are stopped before what they stand on, also when a call is taken back. */
+	FOREACH_HELD(object, call) {
+		if (object->spec.removed && object->kind->stop_may_fail &&
+		    control_object_action(object) == CONTROL_STOP) {
+			control_object_act(object, CONTROL_STOP, false);
+			control_object_wait(object, UINT64_MAX);
+		}
+	}
 	FOREACH_HELD(object, call)
 		if (object->spec.removed && control_object_action(object) == CONTROL_STOP)
 			control_object_act(object, CONTROL_STOP, false);

@@ -34,10 +34,9 @@ class Killer:
             self.loads[name] = Workload(disk, self.rng.getrandbits(32), holds=GOLDEN)
 
     def take_snapshots(self):
-        """A discard leaves zeroes in a pool, so the model knows every byte."""
         name = f"kept{self.counts['snapshots']}"
         for load in self.loads.values():
-            load.disk.drain()
+            load.finish()
         self.fast.rpc("ferrule_snapshot_create", names=list(self.loads), snapshot=name)
         self.snapshots.extend((disk, name, bytes(load.model)) for disk, load in self.loads.items())
         self.counts["snapshots"] += 1

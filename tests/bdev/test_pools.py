@@ -148,8 +148,8 @@ def test_volumes_wait_for_a_pool_that_comes_late(fast, workdir):
 
 
 def test_only_blank_storage_becomes_a_pool(fast, workdir):
-    def refused(name):
-        return cause(fast.server, "ferrule_pool_create", name="p", source=f"{name},raw")
+    def refused(file, name="p"):
+        return cause(fast.server, "ferrule_pool_create", name=name, source=f"{file},raw")
 
     subprocess.run(["mkfs.ext4", "-q", image(workdir / "ext4", 64 * MIB)], check=True)
     assert "the signature of ext4" in refused("ext4")
@@ -179,6 +179,12 @@ def test_only_blank_storage_becomes_a_pool(fast, workdir):
     assert saved(workdir) == []
     assert "no pool" in fast.ctl.refusal("pool", "check", f"fast={fast.file}")
     fast.ctl("pool", "create", f"p={workdir}/ext4", "--force")
+
+    (workdir / "state.json").unlink()
+    (workdir / "state.json").mkdir()  # so that no call can be saved
+    assert "state file" in refused("pool.img", "q")
+    (workdir / "state.json").rmdir()
+    fast.rpc("ferrule_pool_create", name="q", source="pool.img")
 
 
 def test_a_base_that_has_changed_is_refused(fast, workdir):
