@@ -112,6 +112,7 @@ static int open_image(struct ceph_device *device)
 	if (rc < 0)
 		return ceph_fail(device, rc, "open it");
 	device->image = image;
+	snprintf(device->header, sizeof(device->header), "rbd_header.%s", device->id);
 	rc = snapshot ? ceph.rbd_snap_get_id(image, snapshot, &device->snapshot_id) : 0;
 	return rc < 0 ? ceph_fail(device, rc, "find its snapshot") : 0;
 }
@@ -164,7 +165,7 @@ static void free_device(struct ceph_device *device)
 static void serve(struct ceph_device *device)
 {
 	uint64_t handle;
-	int rc = ceph.rbd_update_watch(device->image, &handle, ceph_hear_update, device);
+	int rc = ceph.rbd_update_watch(device->image, &handle, ceph_wake_keeper, device);
 
 	pthread_mutex_lock(&device->lock);
 	device->state = CEPH_OPEN;
@@ -364,6 +365,7 @@ int ceph_device_create(struct ceph_connection *connection, const struct bdev_rbd
 		.is_view = id != NULL,
 		.connection = connection,
 		.lock = PTHREAD_MUTEX_INITIALIZER,
+		.sole_lock = PTHREAD_MUTEX_INITIALIZER,
 		.may_submit = PTHREAD_COND_INITIALIZER,
 		.changed = PTHREAD_COND_INITIALIZER,
 		.in_flight = TAILQ_HEAD_INITIALIZER(device->in_flight),
@@ -454,6 +456,7 @@ const struct bdev_module ceph_module = {
 	.check = ceph_check,
 	.get_extent = ceph_get_extent,
 	.snapshots = &ceph_snapshot_ops,
+	.exclude = ceph_writers_exclude,
 	.open_channel = ceph_channel_open,
 	.close_channel = ceph_channel_close,
 	.destroy = destroy,

@@ -3,6 +3,7 @@
 
 /* Without an object map, the library asks about every object of a range. This bounds one call. */
 #define RANGE_MAX CORE_GIB
+#define STALLED_RANGE (4 * CORE_MIB)
 #define ENOUGH (-ECANCELED)
 
 /* Finds the first run of the ranges that the library lists, which come in order. */
@@ -33,15 +34,21 @@ int ceph_get_extent(void *context, const char *since, uint64_t offset, struct bd
 	struct ceph_device *device = context;
 	struct search search = { .offset = offset, .wants_changes = since != NULL };
 	uint64_t length = CORE_MIN(extent->length, RANGE_MAX), stripe_count;
-	int rc = ceph_check_usable(device);
 
-	if (rc < 0)
-		return rc;
+	if (ceph_is_fenced(device))
+		return ceph_check_usable(device);
+	/* A move or a backup then waits in a read, where it can be cancelled. */
+	if (ceph_is_stalled(device)) {
+		extent->length = CORE_MIN(length, STALLED_RANGE);
+		return 0;
+	}
 	/* The ranges of a striped image do not come in order. */
 	if (ceph.rbd_get_stripe_count(device->image, &stripe_count) < 0 || stripe_count > 1)
 		return 0;
-	rc = ceph.rbd_diff_iterate2(device->image, since, offset, length, true, !since, hear_range,
+
+	int rc = ceph.rbd_diff_iterate2(device->image, since, offset, length, true, !since, hear_range,
 				    &search);
+
 	if (rc == -ENOENT && since)
 		return core_fail(rc, "%s has no snapshot %s", device->uri, since);
 	if (rc < 0 && rc != ENOUGH)

@@ -87,6 +87,11 @@ struct ceph_device {
 	char cookie[128]; /* of its record as a writer; empty if it has none */
 	char header[sizeof("rbd_header.") + CEPH_ID_SIZE]; /* the object that has the records */
 
+	/* While anything excludes other writers, a second record says so. */
+	atomic_uint exclusions;
+	pthread_mutex_t sole_lock; /* held across the library */
+	bool has_sole_record;
+
 	_Atomic uint64_t size;
 	struct bdev_monitor monitor;
 	struct core_ratelimit log_limit;
@@ -153,6 +158,7 @@ void ceph_writers_leave(struct ceph_device *device);
 int ceph_writers_review(struct ceph_device *device);
 /* -EBUSY if there is another. */
 int ceph_writers_check_sole(struct ceph_device *device);
+int ceph_writers_exclude(void *device, bool on);
 
 /* ---- watch.c ---- */
 
@@ -160,8 +166,8 @@ int ceph_writers_check_sole(struct ceph_device *device);
 int ceph_look_up(struct ceph_device *device, char id[CEPH_ID_SIZE]);
 /* The keeper's work from when the image is open until it must close. */
 void ceph_watch(struct ceph_device *device);
-/* For the library to call when the image's header has changed. */
-void ceph_hear_update(void *device);
+/* Has the keeper look soon. The library calls it when the image's header has changed. */
+void ceph_wake_keeper(void *device);
 void ceph_check(void *device);
 bool ceph_is_stalled(struct ceph_device *device);
 /* Fails if the device is stalled or fenced, so that a call need not find that out by hanging. */

@@ -108,7 +108,7 @@ void ceph_watch(struct ceph_device *device)
 
 /* ---- On other threads ---- */
 
-void ceph_hear_update(void *context)
+void ceph_wake_keeper(void *context)
 {
 	struct ceph_device *device = context;
 	CORE_LOCK_SCOPE(&device->lock);

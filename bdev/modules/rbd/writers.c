@@ -19,6 +19,7 @@
 #define RBD_LOCK "rbd_lock"
 #define AUTOMATIC_COOKIE "auto " /* of RBD's lock, unless an operator has added that */
 #define COOKIE_VERSION "1"
+#define SOLE " sole" /* ends the cookie of a second record, which keeps even `shared` writers out */
 #define HOLDERS_MAX 64
 
 /* What a dead process sent is soon gone. A silent one may come back with its writes much later. */
@@ -76,7 +77,11 @@ static bool is_on_our_connection(const struct ceph_device *device, const struct 
 
 static bool is_own(const struct ceph_device *device, const struct holder *record)
 {
-	return strcmp(record->cookie, device->cookie) == 0 && is_on_our_connection(device, record);
+	size_t length = strlen(device->cookie);
+
+	return length && strncmp(record->cookie, device->cookie, length) == 0 &&
+	       (!record->cookie[length] || strcmp(record->cookie + length, SOLE) == 0) &&
+	       is_on_our_connection(device, record);
 }
 
 /* ---- Who is dead ---- */
@@ -196,6 +201,8 @@ static int settle_with(struct ceph_device *device, const struct holder *record)
 
 	if (lives <= 0)
 		return lives ?: fence_if_listed(device, record);
+	if (strstr(record->cookie, SOLE))
+		return refuse(device, record, "it is moving the disk, so wait for that to end");
 	return device->allow_shared ? 0 : refuse(device, record, OR_SHARE);
 }
 
@@ -215,19 +222,41 @@ static int check_owner(struct ceph_device *device, const char *remedy)
 	return rc;
 }
 
+/* ---- Our own records ---- */
+
+static int add_record(struct ceph_device *device, const char *cookie)
+{
+	int rc = ceph.rados_lock_shared(device->pool, device->header, RECORDS, cookie, "", "", NULL, 0);
+
+	return rc < 0 ? ceph_fail(device, rc, "record this server as its writer") : 0;
+}
+
+/* Adds or removes the second record, as the count of exclusions asks. */
+static int update_sole_record(struct ceph_device *device)
+{
+	CORE_LOCK_SCOPE(&device->sole_lock);
+	char cookie[sizeof(device->cookie) + sizeof(SOLE)];
+	bool is_wanted = device->exclusions > 0;
+
+	if (is_wanted == device->has_sole_record)
+		return 0;
+	snprintf(cookie, sizeof(cookie), "%s" SOLE, device->cookie);
+
+	int rc = is_wanted ? add_record(device, cookie)
+			   : ceph.rados_unlock(device->pool, device->header, RECORDS, cookie);
+
+	device->has_sole_record = is_wanted && rc == 0;
+	return rc;
+}
+
 /* Record first and look second, so that of two servers that start at once, one sees the other. */
 int ceph_writers_join(struct ceph_device *device)
 {
 	struct holders records;
-	int rc = make_cookie(device);
+	int rc = make_cookie(device) ?: add_record(device, device->cookie);
 
 	if (rc < 0)
 		return rc;
-	snprintf(device->header, sizeof(device->header), "rbd_header.%s", device->id);
-	rc = ceph.rados_lock_shared(device->pool, device->header, RECORDS, device->cookie, "", "",
-				    NULL, 0);
-	if (rc < 0)
-		return ceph_fail(device, rc, "record this server as its writer");
 	rc = list_holders(device, RECORDS, &records);
 	FOREACH_HOLDER(record, &records)
 	if (rc == 0 && !is_own(device, record))
@@ -242,8 +271,11 @@ int ceph_writers_join(struct ceph_device *device)
 
 void ceph_writers_leave(struct ceph_device *device)
 {
-	if (device->cookie[0])
-		ceph.rados_unlock(device->pool, device->header, RECORDS, device->cookie);
+	if (!device->cookie[0])
+		return;
+	device->exclusions = 0;
+	update_sole_record(device);
+	ceph.rados_unlock(device->pool, device->header, RECORDS, device->cookie);
 }
 
 int ceph_writers_review(struct ceph_device *device)
@@ -253,6 +285,7 @@ int ceph_writers_review(struct ceph_device *device)
 
 	if (device->read_only || list_holders(device, RECORDS, &records) < 0)
 		return 0;
+	update_sole_record(device);
 	FOREACH_HOLDER(record, &records)
 	{
 		is_listed |= is_own(device, record);
@@ -271,4 +304,25 @@ int ceph_writers_check_sole(struct ceph_device *device)
 	if (!is_own(device, record))
 		return refuse(device, record, "stop that first");
 	return rc ?: check_owner(device, "stop that first");
+}
+
+/* The keeper removes the record, so that a move can give up on a cluster that is down. */
+int ceph_writers_exclude(void *context, bool on)
+{
+	struct ceph_device *device = context;
+	int rc = 0;
+
+	if (device->address.snapshot[0])
+		return 0;
+	if (device->read_only)
+		return on ? ceph_check_usable(device) ?: ceph_writers_check_sole(device) : 0;
+	if (on) {
+		device->exclusions++;
+		rc = ceph_check_usable(device) ?: update_sole_record(device) ?: ceph_writers_check_sole(device);
+	}
+	if (!on || rc < 0) {
+		device->exclusions--;
+		ceph_wake_keeper(device);
+	}
+	return rc;
 }
