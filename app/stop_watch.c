@@ -28,6 +28,7 @@ static bool log_busy_bdevs(void)
 	bool found = false;
 
 	for (struct bdev **bdev = list; bdev && *bdev; bdev++) {
+		struct bdev_health health;
 		struct bdev_stats stats;
 		struct bdev_info info;
 
@@ -35,12 +36,19 @@ static bool log_busy_bdevs(void)
 		if (!next_server_waits_or_fences(info.module))
 			continue;
 		bdev_get_stats(*bdev, &stats);
+		bdev_get_health(*bdev, &health);
+
+		bool is_stalled = health.troubles & 1U << BDEV_TROUBLE_STALLED;
+
 		if (stats.in_flight)
 			core_log(CORE_LOG_WARNING,
 				 "bdev %s: its storage still holds %llu requests; stopping without "
 				 "them, for the next server to send again",
 				 info.name, (unsigned long long)stats.in_flight);
-		found |= stats.in_flight != 0;
+		else if (is_stalled) /* a call, such as for a snapshot, may be waiting for it */
+			core_log(CORE_LOG_WARNING,
+				 "bdev %s: its storage is stalled; stopping without it", info.name);
+		found |= stats.in_flight || is_stalled;
 	}
 	if (list)
 		bdev_list_free(list);

@@ -38,7 +38,7 @@ bool bdev_image_is_cut(struct bdev *image)
 	struct bdev_health health;
 
 	bdev_get_health(image, &health);
-	return health.troubles & 1U << BDEV_TROUBLE_TRUNCATED;
+	return health.troubles & (1U << BDEV_TROUBLE_TRUNCATED | 1U << BDEV_TROUBLE_FENCED);
 }
 
 bool bdev_image_has_moved(const struct bdev *image)

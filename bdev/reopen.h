@@ -26,7 +26,7 @@ enum bdev_image_state {
 
 /* As it has been seen after `since_ns`. It waits until a second after that at most. */
 enum bdev_image_state bdev_image_look(struct bdev *image, uint64_t since_ns);
-/* As last seen, whatever is at its path. */
+/* Whether it was truncated or fenced when last seen, whatever is at its path. */
 bool bdev_image_is_cut(struct bdev *image);
 
 /* Whether its users have gone on to a copy. */

@@ -4,7 +4,7 @@
 
 #define RETRY_NS (200 * CORE_MSEC)
 
-/* This bit of an identity is clear in the inflight area while the image is truncated. */
+/* This bit of an identity is clear in the inflight area while the image is truncated or fenced. */
 #define WHOLE 1ULL
 
 #define OR_ACCEPT "ferrulectl rpc ferrule_disk_accept name=DISK"
@@ -19,8 +19,9 @@ static const char doubtful[] =
 	"or "
 	"shut the guest down and start it; if it ran on the new one, run " OR_ACCEPT;
 static const char cut_off[] =
-	"its image was truncated while the guest ran, and where is no longer known; shut the guest "
-	"down, restore the image, and start the guest";
+	"its image was truncated while the guest ran, or its server was fenced; shut the guest "
+	"down, restore a truncated image, and start the guest; if nobody else has written a fenced "
+	"one, run " OR_ACCEPT;
 static const char rewritten[] =
 	"its image was truncated or copied over, and the guest has run before; shut the guest "
 	"down, restore the image, and start the guest; if the file is now right for it, "

@@ -46,8 +46,8 @@ int ceph_get_extent(void *context, const char *since, uint64_t offset, struct bd
 	if (ceph.rbd_get_stripe_count(device->image, &stripe_count) < 0 || stripe_count > 1)
 		return 0;
 
-	int rc = ceph.rbd_diff_iterate2(device->image, since, offset, length, true, !since, hear_range,
-				    &search);
+	int rc = ceph.rbd_diff_iterate2(device->image, since, offset, length, true, !since,
+					hear_range, &search);
 
 	if (rc == -ENOENT && since)
 		return core_fail(rc, "%s has no snapshot %s", device->uri, since);

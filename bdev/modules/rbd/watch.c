@@ -23,6 +23,9 @@ int ceph_look_up(struct ceph_device *device, char id[CEPH_ID_SIZE])
 
 void ceph_note_blocklisted(struct ceph_device *device)
 {
+	if (__atomic_load_n(&device->monitor.troubles, __ATOMIC_RELAXED) &
+	    1U << BDEV_TROUBLE_FENCED)
+		return;
 	device->connection->is_blocklisted = true;
 	bdev_trouble_set(
 		&device->monitor, BDEV_TROUBLE_FENCED,
@@ -30,6 +33,7 @@ void ceph_note_blocklisted(struct ceph_device *device)
 		"Ceph has blocklisted this server, so another may have written %s; every "
 		"request fails",
 		device->uri);
+	bdev_announce_cut(device->name); /* so that the next server does not let its guest go on */
 }
 
 /* ---- On the keeper ---- */

@@ -19,7 +19,8 @@
 #define RBD_LOCK "rbd_lock"
 #define AUTOMATIC_COOKIE "auto " /* of RBD's lock, unless an operator has added that */
 #define COOKIE_VERSION "1"
-#define SOLE " sole" /* ends the cookie of a second record, which keeps even `shared` writers out */
+#define SOLE " sole" /* ends the cookie of a second record, which keeps even `shared` writers out \
+		      */
 #define HOLDERS_MAX 64
 
 /* What a dead process sent is soon gone. A silent one may come back with its writes much later. */
@@ -226,7 +227,8 @@ static int check_owner(struct ceph_device *device, const char *remedy)
 
 static int add_record(struct ceph_device *device, const char *cookie)
 {
-	int rc = ceph.rados_lock_shared(device->pool, device->header, RECORDS, cookie, "", "", NULL, 0);
+	int rc = ceph.rados_lock_shared(device->pool, device->header, RECORDS, cookie, "", "", NULL,
+					0);
 
 	return rc < 0 ? ceph_fail(device, rc, "record this server as its writer") : 0;
 }

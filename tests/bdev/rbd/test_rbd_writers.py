@@ -120,6 +120,16 @@ def test_blocklisted_server_says_so_and_never_writes_again(cluster, image, host,
     idle.write(0, NEW)
     assert health(server, "idle")["state"] == "ok"
 
+    successor.stop()
+    server.stop()
+    server = host("a", flags[0])
+    disk.reconnect()
+    request = disk.submit(Op.READ, 0, 4096)
+    wait_for(lambda: "its server was fenced" in (disks(server)["vm"]["cause"] or ""))
+    assert disk.reap() == []
+    server.rpc("ferrule_disk_accept", name="vm")
+    assert disk.finish(request) == NEW
+
 
 def test_stalled_cluster_is_a_bounded_pause_for_its_own_disks(cluster, image, host, attach):
     source = cluster.source(image(size="128M"))
