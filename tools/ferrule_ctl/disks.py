@@ -110,7 +110,7 @@ def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
         *layers, (module, bottom) = _stack(bdevs, bdev["name"])
         trids = [path["trid"] for path in bottom.get("nvme", ())]
         source = bottom.get("filename") or " ".join(map(uri, trids))
-        source = f"qcow2:{source}" if module == "qcow2" else source
+        source = f"qcow2:{source}" if module == "qcow2" else source or bottom.get("source")
         source = source or {"malloc": "ram"}.get(module, module)
         disk["source"] = " on ".join([*(_layer_text(*layer) for layer in layers), source])
         disk["size"] = bdev["num_blocks"] * bdev["block_size"]

@@ -23,7 +23,7 @@ struct ceph_channel {
 };
 
 /* It lies in a request's scratch space. */
-struct __attribute__((may_alias)) ceph_request {
+struct ceph_request {
 	struct ceph_channel *channel;
 	TAILQ_ENTRY(ceph_request) link;
 	uint64_t sent_ns;

@@ -19,8 +19,8 @@
 #define RBD_LOCK "rbd_lock"
 #define AUTOMATIC_COOKIE "auto " /* of RBD's lock, unless an operator has added that */
 #define COOKIE_VERSION "1"
-#define SOLE " sole" /* ends the cookie of a second record, which keeps even `shared` writers out \
-		      */
+/* It ends the cookie of a second record, which keeps even `shared` writers out. */
+#define SOLE " sole"
 #define HOLDERS_MAX 64
 
 /* What a dead process sent is soon gone. A silent one may come back with its writes much later. */
