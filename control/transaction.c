@@ -164,17 +164,23 @@ static int try_out(struct control_call *call)
 	return 0;
 }
 
+/* For a call that has failed: a new layer that must stop first does, while its base is held. */
+static void stop_new_layers(struct control_call *call)
+{
+	FOREACH_HELD(object, call) {
+		if (!is_new(object) || !object->kind->stop_may_fail ||
+		    object->kind->role != CONTROL_TAKES_OVER || object->state != CONTROL_UP ||
+		    object->busy)
+			continue;
+		object->is_taken_back = !call->keeps_storage;
+		control_object_act(object, CONTROL_STOP, false);
+		control_object_wait(object, UINT64_MAX);
+	}
+}
+
 /* Begins the stops together, so that no path of a drive takes over the requests of another. */
 static void stop_removed(struct control_call *call)
 {
-	/* These are stopped before what they stand on, also when a call is taken back. */
-	FOREACH_HELD(object, call) {
-		if (object->spec.removed && object->kind->stop_may_fail &&
-		    control_object_action(object) == CONTROL_STOP) {
-			control_object_act(object, CONTROL_STOP, false);
-			control_object_wait(object, UINT64_MAX);
-		}
-	}
 	FOREACH_HELD(object, call)
 		if (object->spec.removed && control_object_action(object) == CONTROL_STOP)
 			control_object_act(object, CONTROL_STOP, false);
@@ -284,6 +290,7 @@ int control_transact(struct control_call *call, int (*plan)(struct control_call 
 		rc = change(call, finish);
 	if (rc < 0) {
 		snprintf(cause, sizeof(cause), "%s", core_error());
+		stop_new_layers(call);
 		take_back(call);
 	}
 	if (!call->place)
