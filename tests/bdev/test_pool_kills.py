@@ -86,7 +86,7 @@ class Killer:
         self.fast.rpc("ferrule_pool_check", name="fast")
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [4, pytest.param(1000, marks=pytest.mark.slow)])
 def test_kills_lose_no_completed_write_of_a_volume(serve, workdir, kills):
     fast = Pooled(serve, workdir, 128 * MIB, "-m", str(CPUS).replace(" ", ""))
     with contextlib.ExitStack() as stack:

@@ -162,11 +162,11 @@ def test_only_blank_storage_becomes_a_pool(fast, workdir):
         (workdir / "used").unlink(missing_ok=True)
         image(workdir / "used", 64 * MIB, start)
         assert words in refused("used")
-    assert "no pool, but" in fast.ctl.refusal("pool", "open", f"p={workdir}/ext4")
+    assert "no pool, but" in cause(fast.server, "ferrule_pool_open", name="p", source="ext4")
 
     fast.add("a", "size=1M")
     fast.write("a", 0, b"a" * 512)
-    assert "is in use, as a" in fast.ctl.refusal("pool", "close", "fast")
+    assert "is in use, as a" in cause(fast.server, "ferrule_pool_close", name="fast")
     fast.remove("a")
     fast.ctl("pool", "close", "fast")
     assert fast.rpc("bdev_get_bdevs") == []
@@ -174,7 +174,7 @@ def test_only_blank_storage_becomes_a_pool(fast, workdir):
     assert "has the pool fast" in fast.ctl.refusal("pool", "open", f"slow={fast.file}")
     assert fast.ctl.json("pool", "check", f"fast={fast.file}")["closed"]
     fast.ctl("pool", "open", f"fast={fast.file}")
-    assert "has 1 volumes" in fast.ctl.refusal("pool", "destroy", "fast")
+    assert "has 1 volumes" in cause(fast.server, "ferrule_pool_destroy", name="fast")
     fast.ctl("pool", "destroy", "fast", "--force")
     assert saved(workdir) == []
     assert "no pool" in fast.ctl.refusal("pool", "check", f"fast={fast.file}")
@@ -199,6 +199,7 @@ def test_a_base_that_has_changed_is_refused(fast, workdir):
     shutil.copy2(base, workdir / "original")
     with base.open("r+b") as file:
         file.write(b"other")
+    fast.rpc("ferrule_get_health", check=True)
     assert "has changed since it was opened" in fast.cause("a")
     fast.restart()
     assert "has changed since the clone" in fast.cause("a")
@@ -238,7 +239,7 @@ def test_a_full_pool_is_a_pause(serve, workdir):
         assert fast.pool()["state"] == "low"
         held = disk.submit(Op.WRITE, room, data)
         wait_for(lambda: fast.pool()["state"] == "full", "a full pool")
-        wait_for(lambda: "a: full" in fast.ctl("list"), "the disk's trouble")
+        assert "a: full" in fast.ctl.attempt("doctor").stdout
         fast.write("kept", 0, bytes([1]) * MIB)
         disk.write(0, data)
         assert held.status is None

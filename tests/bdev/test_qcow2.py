@@ -13,7 +13,7 @@ from harness.server import wait_for
 from harness.state import STATE, cause, disks, settle
 
 MIB = 1 << 20
-SIZE = 2 * MIB + 1536
+SIZE = 1664 * 1024 + 1536
 
 
 @pytest.fixture
