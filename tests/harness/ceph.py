@@ -9,6 +9,7 @@ import json
 import signal
 import socket
 import subprocess
+import sysconfig
 import tempfile
 import uuid
 from pathlib import Path
@@ -47,6 +48,8 @@ log_file = {folder}/osd.log
 osd_objectstore = memstore
 memstore_device_bytes = 8G
 osd_class_update_on_start = false
+osd_class_dir = {classes}
+osd_op_queue = wpq
 """
 HASTE = "paxos_propose_interval = 0.02\npaxos_min_wait = 0.01"
 USERS = {
@@ -82,6 +85,8 @@ class Cluster:
     def _create(self, haste):
         fsid, osd_id, monmap = uuid.uuid4(), uuid.uuid4(), self.folder / "monmap"
         places = {"folder": self.folder, "monitor": self.monitor}
+        # Debian 13's default for it is a relative path.
+        places["classes"] = f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}/rados-classes"
         self.conf.write_text(CONFIGURATION.format(fsid=fsid, haste=haste, **places))
         self.keyring.write_text("".join(map(self._make_key, USERS)))
         self.run(
