@@ -11,7 +11,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmark import curve, limits, luks, nbd, rbd, report, scaling, targets
+from benchmark import curve, limits, luks, nbd, pools, rbd, report, scaling, targets
 from benchmark.fabrics import TCP_WORKLOADS, TcpBench
 from benchmark.measure import Bench
 from benchmark.process import BenchError
@@ -27,7 +27,17 @@ from benchmark.workloads import (
 )
 
 ROOT = Path(__file__).resolve().parents[2]
-OTHERS = (BDEV_ALONE, SCALING, IDLE_DISKS, *CURVES, FOOTPRINT, RATE_LIMITS, luks.LUKS, nbd.NBD)
+OTHERS = (
+    BDEV_ALONE,
+    SCALING,
+    IDLE_DISKS,
+    *CURVES,
+    FOOTPRINT,
+    RATE_LIMITS,
+    *pools.WORKLOADS,
+    luks.LUKS,
+    nbd.NBD,
+)
 CHOICES = {**WORKLOADS, **{it.name: it for it in OTHERS}, **TCP_WORKLOADS, **rbd.RBD_WORKLOADS}
 CHOICES |= targets.TARGET_WORKLOADS
 
@@ -139,9 +149,11 @@ def _run(args: argparse.Namespace) -> None:
         BDEV_ALONE: partial(scaling.bdev_alone, bench, bdevperf),
         SCALING: partial(scaling.two_reactors, bench),
         IDLE_DISKS: partial(scaling.idle_disks, bench),
+        **pools.contests(bench),
     }
     figures = {it.name: measure() for it, measure in contests.items() if it.name in names}
     figures |= luks.measure(bench) if luks.LUKS.name in names else {}
+    pauses = pools.pause(bench) if pools.PAUSE.name in names else {}
     curves = {it.name: curve.measure(bench, it) for it in CURVES if it.name in names}
     footprints = {it.name: bench.footprint(it) for it in servers if FOOTPRINT.name in names}
     initiators = [tcp.compare(TCP_WORKLOADS[it]) for it in names if tcp and it in TCP_WORKLOADS]
@@ -156,6 +168,8 @@ def _run(args: argparse.Namespace) -> None:
         print(f"\n{report.speed_table(comparisons, list(versions))}")
     for name, figure in figures.items():
         print(f"\n{report.figure_table(CHOICES[name].title if name in CHOICES else name, figure)}")
+    if pauses:
+        print(f"\n{report.pause_table(pauses)}")
     for name, points in curves.items():
         print(f"\n{report.curve_table(CHOICES[name].title, points)}")
     if footprints:
@@ -177,6 +191,7 @@ def _run(args: argparse.Namespace) -> None:
             "method": method,
             "workloads": {result.workload.name: result for result in comparisons},
             "contests": figures,
+            "snapshot_pause_ms": pauses,
             "curves": curves,
             "footprint": footprints,
             "rate_limits": accuracies,

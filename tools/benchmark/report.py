@@ -103,6 +103,14 @@ def figure_table(title: str, figure: Figure) -> str:
     return _table(rows)
 
 
+def pause_table(longest: dict[str, Spread]) -> str:
+    rows = [["The longest write of a round, ms", "median (quartiles)"]]
+    rows += [
+        [name, f"{it.median:.1f} ({it.low:.1f} to {it.high:.1f})"] for name, it in longest.items()
+    ]
+    return _table(rows)
+
+
 def nbd_table(figures: dict[str, Figure]) -> str:
     rows = [
         ["A whole disk over NBD, MiB/s", *next(iter(figures.values())).medians, "ratio (quartiles)"]

@@ -94,11 +94,14 @@ class Instance:
         mappings = re.findall(r"^([0-9a-f]+-[^\n]*).*?^Rss: +(\d+) kB", smaps, re.M | re.S)
         return sum(int(kib) << 10 for title, kib in mappings if GUEST_MEMORY not in title)
 
-    def rpc(self, method: str) -> Any:
+    def rpc(self, method: str, **params: object) -> Any:
+        call = {"jsonrpc": "2.0", "id": 1, "method": method} | (
+            {"params": params} if params else {}
+        )
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(TIMEOUT)
             connection.connect(str(self.rpc_socket))
-            connection.sendall(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method}).encode())
+            connection.sendall(json.dumps(call).encode())
             with connection.makefile() as replies:
                 return json.loads(replies.readline())["result"]
 
