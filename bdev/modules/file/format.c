@@ -34,17 +34,30 @@ static const struct {
 	{ "compressed with 7-Zip", MAGIC(0, "7z\xbc\xaf\x27\x1c") },
 };
 
+/* While a file has any page in the cache, the kernel ends each direct write on a worker thread. */
+static ssize_t read_sector(int fd, char *sector, off_t offset)
+{
+	off_t page = (off_t)core_page_size();
+
+	posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+
+	ssize_t length = pread(fd, sector, BDEV_SECTOR_SIZE, offset);
+
+	posix_fadvise(fd, offset / page * page, 2 * page, POSIX_FADV_DONTNEED);
+	return length;
+}
+
 const char *file_format_guess(const char *path)
 {
 	CORE_AUTO_CLOSE int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
 	char ends[2 * BDEV_SECTOR_SIZE] = ""; /* the first sector, and the last */
 
-	if (fd < 0 || pread(fd, ends, BDEV_SECTOR_SIZE, 0) < 0)
+	if (fd < 0 || read_sector(fd, ends, 0) < 0)
 		return NULL;
 
 	off_t last = lseek(fd, 0, SEEK_END) - BDEV_SECTOR_SIZE;
 
-	if (last > 0 && pread(fd, ends + BDEV_SECTOR_SIZE, BDEV_SECTOR_SIZE, last) < 0)
+	if (last > 0 && read_sector(fd, ends + BDEV_SECTOR_SIZE, last) < 0)
 		return NULL;
 	for (size_t i = 0; i < CORE_ARRAY_SIZE(formats); i++)
 		if (memcmp(ends + formats[i].offset, formats[i].magic, formats[i].length) == 0)
