@@ -34,12 +34,25 @@ DEEP_BYTES = 64 * MIB
 RAW, POOL, QCOW2 = "raw disk", "pool", "qcow2 with extended L2, in qemu-storage-daemon"
 
 
+def _uncache(path: Path) -> None:
+    """While a file has any page in the cache, each direct write to it costs more."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _blank(path: Path) -> None:
+    with path.open("r+b") as file:
+        file.write(bytes(LABEL_BYTES))
+    _uncache(path)
+
+
 @contextlib.contextmanager
 def _file(bench: Bench, size: int) -> Iterator[Path]:
     with tempfile.NamedTemporaryFile(prefix="bench-", dir=bench.image_directory) as file:
         file.writelines([os.urandom(MIB)] * (size // MIB))
         file.flush()
-        os.fsync(file.fileno())
+        _uncache(Path(file.name))
         yield Path(file.name)
 
 
@@ -90,6 +103,7 @@ def _qcow2(
 ) -> contextlib.AbstractContextManager[Instance]:
     create = ["qemu-img", "create", "-q", "-f", "qcow2", "-o", "extended_l2=on,cluster_size=128k"]
     subprocess.run([*create, str(image), *map(str, more)], check=True)
+    _uncache(image)
     return _running(bench, workload, partial(_daemon, bench, image))
 
 
@@ -131,11 +145,10 @@ def _first_writes(bench: Bench, workload: Workload) -> Figure:
         return float(bench.drive(instance, *workload.client_flags, "--ios", FIRST_WRITES)["iops"])
 
     def pool_turn() -> float:
-        with pool.open("r+b") as file:
-            if workload is SPARSE:
-                file.truncate(0)
-                file.truncate(POOL_BYTES)
-            file.write(bytes(LABEL_BYTES))
+        if workload is SPARSE:
+            os.truncate(pool, 0)
+            os.truncate(pool, POOL_BYTES)
+        _blank(pool)
         with _volume(bench, workload, pool, DISK_BYTES) as instance:
             _snapshot(instance, 0)
             return write(instance)
@@ -190,12 +203,8 @@ def pause(bench: Bench) -> dict[str, Spread]:
             return float(bench.total(instance, client)["latency_ns"]["max"]) / 1e6
 
     size = 16 * MIB
-    with (
-        _file(bench, (bench.rounds + 4) * size) as pool,
-        contextlib.ExitStack() as stack,
-    ):
-        with pool.open("r+b") as file:
-            file.write(bytes(LABEL_BYTES))
-        instance = stack.enter_context(_volume(bench, PAUSE, pool, size))
-        turns = {"with a snapshot": partial(turn, True), "without": partial(turn, False)}
-        return {name: spread(it) for name, it in bench.alternate(PAUSE.name, turns).items()}
+    with _file(bench, (bench.rounds + 4) * size) as pool:
+        _blank(pool)
+        with _volume(bench, PAUSE, pool, size) as instance:
+            turns = {"with a snapshot": partial(turn, True), "without": partial(turn, False)}
+            return {name: spread(it) for name, it in bench.alternate(PAUSE.name, turns).items()}
