@@ -140,7 +140,7 @@ static void count_layer(struct pool_table *table, const struct pool_layer *layer
 		layer->parent->children += sign;
 }
 
-static struct pool_layer *add_layer(struct pool_table *table, uint32_t id)
+static struct pool_layer *add_layer(struct pool_table *table, uint32_t id, uint64_t size)
 {
 	struct pool_layer **layers =
 		reallocarray(table->layers, table->count + 1, sizeof(struct pool_layer *));
@@ -151,6 +151,10 @@ static struct pool_layer *add_layer(struct pool_table *table, uint32_t id)
 	table->layers = layers;
 	if (!(layer = calloc(1, sizeof *layer)))
 		return NULL;
+	if (pool_map_grow(layer, size) < 0) {
+		free(layer);
+		return NULL;
+	}
 	layer->spec.id = table->last_id = id;
 	count_layer(table, layer, 1);
 	return layers[table->count++] = layer;
@@ -203,11 +207,14 @@ static int apply_layer(struct pool_table *table, struct pool_layer *layer,
 	     (is->kind == POOL_VOLUME || is->size != layer->spec.is.size)))
 		return -EUCLEAN;
 
-	char *copy = NULL;
+	char *copy = *base ? strdup(base) : NULL;
 
-	if ((!layer && !(layer = add_layer(table, record->header.layer))) ||
-	    pool_map_grow(layer, is->size) < 0 || (*base && !(copy = strdup(base))))
+	if ((*base && !copy) ||
+	    (layer ? pool_map_grow(layer, is->size) < 0
+		   : !(layer = add_layer(table, record->header.layer, is->size)))) {
+		free(copy);
 		return -ENOMEM;
+	}
 	count_layer(table, layer, -1);
 	free(layer->spec.base);
 	layer->spec.base = copy;

@@ -80,13 +80,13 @@ static void apply(struct pool_transaction *transaction)
 	struct pool_volume *volume;
 
 	core_reactor_call(pool->home, apply_at_home, transaction);
-	if (transaction->rc < 0)
-		return;
 	LIST_FOREACH(volume, &pool->volumes, link) {
 		const struct pool_layer_fields *is = &volume->layer->spec.is;
 
+		/* If memory ran out half way, it stays on a frozen layer, and so is read-only. */
 		if (is->kind == POOL_DELETED || uuid_compare(is->uuid, volume->uuid) != 0)
-			volume->layer = pool_table_find_uuid(&pool->image.table, volume->uuid);
+			volume->layer = pool_table_find_uuid(&pool->image.table, volume->uuid)
+						?: volume->layer;
 		is = &volume->layer->spec.is;
 		volume->is_read_only = is->kind != POOL_VOLUME || is->flags & POOL_READ_ONLY;
 	}

@@ -8,8 +8,8 @@ int pool_layer_find(struct pool *pool, const char *name, struct pool_layer **lay
 {
 	if (!(*layer = pool_table_find(&pool->image.table, name)))
 		return core_fail(-ENOENT,
-				 "pool %s has no volume or snapshot %s; ferrulectl pool list shows "
-				 "what it has",
+				 "pool %s has no volume or snapshot %s; ferrulectl volumes lists "
+				 "those that it has",
 				 pool->image.root.name, name);
 	return 0;
 }
