@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from benchmark.fabrics import TCP_WORKLOADS, TcpBench
 from benchmark.measure import Bench
 from benchmark.process import BenchError
 from benchmark.servers import Ferrule, QemuStorageDaemon, Server, Spdk
+from benchmark.stats import Figure
 from benchmark.workloads import (
     BDEV_ALONE,
     CURVES,
@@ -24,6 +26,7 @@ from benchmark.workloads import (
     RATE_LIMITS,
     SCALING,
     WORKLOADS,
+    Workload,
 )
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -145,7 +148,7 @@ def _run(args: argparse.Namespace) -> None:
 
     names = list(dict.fromkeys(args.workloads or CHOICES))
     comparisons = [bench.compare(WORKLOADS[name]) for name in names if name in WORKLOADS]
-    contests = {
+    contests: dict[Workload, Callable[[], Figure]] = {
         BDEV_ALONE: partial(scaling.bdev_alone, bench, bdevperf),
         SCALING: partial(scaling.two_reactors, bench),
         IDLE_DISKS: partial(scaling.idle_disks, bench),
