@@ -21,15 +21,15 @@ class Rig:
         self.client = Client(guest)
         self.network = roce.Network(guest)
 
-    def export(self, **keys):
-        self.target = FerruleTarget(self.guest, "rdma", roce.TARGET, keys)
+    def export(self, timeout_ms=120_000, **keys):
+        self.target = FerruleTarget(self.guest, "rdma", roce.TARGET, keys, timeout_ms=timeout_ms)
         return self.target
 
-    def attach(self, keep_alive_ms=120_000, **keys):
+    def attach(self, **keys):
         """Ferrule's initiator, with rdma_faults.c. `keys` name the target's own files."""
         preload = {"LD_PRELOAD": str(self.faults_library)}
         self.client.start(ASAN_OPTIONS="verify_asan_link_order=0", **preload)
-        self.client.rpc("bdev_nvme_set_options", keep_alive_timeout_ms=keep_alive_ms)
+        self.client.rpc("bdev_nvme_set_options", keep_alive_timeout_ms=120_000)
         for name in keys:
             self.client.rpc("keyring_file_add_key", name=name, path=f"/run/target/{name}")
         return self.client.rpc("bdev_nvme_attach_controller", **PATH, **{n: n for n in keys})[0]
@@ -81,9 +81,9 @@ def test_ferrule_authenticates_and_a_bad_command_harms_no_data(rig):
 def test_linux_loses_no_write_when_the_target_is_killed(rig):
     target, guest = rig.export(), rig.guest
     device = target.connect()
-    load = guest.start(verify_command(device, "--size=48M --bssplit=4k/80:32k/20"))
+    load = guest.start(verify_command(device, "--size=24M --bssplit=4k/80:32k/20"))
     for kill in range(1, 4):
-        guest.until(f"[ $(du -k {IMAGE} | cut -f1) -ge {kill * 8000} ] || {load.ended}", 600)
+        guest.until(f"[ $(du -k {IMAGE} | cut -f1) -ge {kill * 4000} ] || {load.ended}", 600)
         assert load.running(), load.output()
         target.job.signal("KILL")
         target.job.wait()
@@ -94,12 +94,12 @@ def test_linux_loses_no_write_when_the_target_is_killed(rig):
 
 @pytest.mark.slow
 def test_host_that_takes_no_responses_is_dropped_alone(rig):
-    target = rig.export()
+    target = rig.export(timeout_ms=8000)
     device = target.connect()
     rig.client.plug(rig.attach())
     rig.client.read_without_receives(f"{FAULTS}/no-receives")
     rig.guest.run(verify_command(device, "--size=1M --bs=4k"))
-    target.await_log("it takes no responses")
+    target.await_log("it takes no responses", timeout=100)
     rig.guest.run(f"rm {FAULTS}/no-receives")
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,19 +31,21 @@ class FerruleTarget:
         keys: dict[str, str] | None = None,
         null: bool = False,
         prefix: Sequence[str] = (),
+        timeout_ms: int = 120_000,
     ) -> None:
         self.guest, self.transport, self.address = guest, transport, address
         self.uri = f"nvme+{transport}://{address}:{PORT}/{NQN}"
         self._prefix, keys = prefix, keys or {}
         where = {"trtype": transport, "traddr": address, "trsvcid": str(PORT)}
+        namespace = {"bdev_name": "disk", "uuid": str(uuid.uuid4())}
         calls: list[Call] = [
             *(("keyring_file_add_key", {"name": n, "path": f"/run/target/{n}"}) for n in keys),
             ("bdev_null_create", {"name": "disk", "num_blocks": 1 << 20, "block_size": 512})
             if null
             else ("bdev_aio_create", {"name": "disk", "filename": IMAGE, "block_size": 512}),
-            ("nvmf_create_transport", {"trtype": transport}),
+            ("nvmf_create_transport", {"trtype": transport, "host_timeout_ms": timeout_ms}),
             ("nvmf_create_subsystem", {"nqn": NQN}),
-            ("nvmf_subsystem_add_ns", {"nqn": NQN, "namespace": {"bdev_name": "disk"}}),
+            ("nvmf_subsystem_add_ns", {"nqn": NQN, "namespace": namespace}),
             ("nvmf_subsystem_add_host", {"nqn": NQN, "host": HOST, **{n: n for n in keys}}),
             (
                 "nvmf_subsystem_add_listener",
