@@ -70,7 +70,7 @@ def test_linux_authenticates_one_way_both_ways_and_again(guest, export):
     target.connect(f"dhchap_secret={ours}")
     target.disconnect()
     device = target.connect(f"dhchap_secret={ours},dhchap_ctrl_secret={theirs}")
-    guest.run(f"dmesg -C; printf {ours} >/sys/class/nvme/nvme?/dhchap_secret")
+    guest.run(f"dmesg -C; printf {ours} >$(echo /sys/class/nvme/nvme?/dhchap_secret)")
     guest.until("dmesg | grep -q 'qid 0: controller authenticated'")
     verify(guest, device)
 
