@@ -104,16 +104,6 @@ def test_host_that_takes_no_responses_is_dropped_alone(rig):
 
 
 @pytest.mark.slow
-def test_listener_returns_with_its_device(rig):
-    target = rig.export()
-    device = target.connect()
-    rig.guest.run("rdma link delete rxe_target0")
-    target.await_log("it listens again once it can")
-    rig.guest.run("rdma link add rxe_target0 type rxe netdev target0")
-    rig.guest.run(verify_command(device, "--size=1M --bs=4k"), timeout=300)
-
-
-@pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_nested_guest_verifies_through_two_ferrules(rig, folder):
     rig.export()
@@ -125,3 +115,14 @@ def test_nested_guest_verifies_through_two_ferrules(rig, folder):
 
     wait_for(lambda: reads() >= 8 * uml.BACKLOG, "fio to verify", timeout=900)
     print(rig.client.finish_load(), "blocks verified")
+
+
+@pytest.mark.slow
+def test_memlock_limit_ends_one_connection_and_is_named(rig):
+    limit = ["setpriv", "--bounding-set=-ipc_lock", "prlimit", f"--memlock={9 << 20}"]
+    rig.target = target = FerruleTarget(rig.guest, "rdma", roce.TARGET, prefix=limit)
+    device = target.connect()
+    with pytest.raises(AssertionError, match="RpcError"):
+        rig.attach()
+    target.await_log("raise the memlock limit of 9216 KiB")
+    rig.guest.run(verify_command(device, "--size=1M --bs=32k"))

@@ -169,6 +169,11 @@ void nvmf_qpair_set_keep_alive(struct nvmf_qpair *qpair, uint32_t milliseconds)
 
 void nvmf_qpair_admit(struct nvmf_qpair *qpair)
 {
+	if (qpair->transport->admit && qpair->transport->admit(qpair) < 0) {
+		nvmf_qpair_log(qpair, "%s", core_error());
+		core_reactor_call(qpair->reactor, close_on_reactor, qpair);
+		return;
+	}
 	if (qpair->id && !qpair->mapped)
 		nvmf_ns_map_all(qpair->ctrlr->subsystem, qpair);
 

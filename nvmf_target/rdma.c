@@ -181,6 +181,7 @@ const struct nvmf_transport nvmf_target_rdma = {
 	.unbind = port_unbind,
 	.accept = port_accept,
 	.open = nvmf_target_rdma_open,
+	.admit = nvmf_target_rdma_admit,
 	.event = nvmf_target_rdma_event,
 	.close = nvmf_target_rdma_close,
 	.fetch = nvmf_target_rdma_fetch,

@@ -7,6 +7,10 @@
 #include "nvmf_common/rdma.h"
 #include "nvmf_target/transport.h"
 
+/* Until a host is admitted only this many requests receive, and only their capsules are pinned. The
+ * smallest queue has as many. */
+#define RDMA_STRANGER_REQUESTS 4
+
 /* Its work requests are filled in once, and only what differs is set for each command. */
 struct rdma_request {
 	struct nvmf_request base;
@@ -39,7 +43,7 @@ struct rdma_qpair {
 	struct rdma_cm_id *id;
 	struct rdma_event_channel *events;
 	struct ibv_pd *pd;
-	struct ibv_mr *data_mr, *request_mr;
+	struct ibv_mr *request_mr, *stranger_mr, *data_mr;
 	unsigned entries;   /* of the host's submission queue */
 	uint8_t most_reads; /* that the host serves at once */
 	bool is_admin;
@@ -56,17 +60,20 @@ static inline struct rdma_request *rdma_request_of(struct nvmf_request *request)
 	return CORE_CONTAINER_OF(request, struct rdma_request, base);
 }
 
-/* ---- rdma_qpair.c: the transport's `open`, `event` and `close` ---- */
+/* ---- rdma_qpair.c: the transport's `open`, `admit`, `event` and `close` ---- */
 
 int nvmf_target_rdma_open(struct nvmf_qpair *qpair);
+int nvmf_target_rdma_admit(struct nvmf_qpair *qpair);
 int nvmf_target_rdma_event(struct nvmf_qpair *qpair);
 void nvmf_target_rdma_close(struct nvmf_qpair *qpair);
 void nvmf_target_rdma_reject(struct rdma_cm_id *id, enum nvmf_rdma_rejection rejection);
 
 /* ---- rdma_io.c ---- */
 
-/* On the thread, once memory is registered: fills in the requests, and posts their receives. */
+/* On the thread, once there is a `stranger_mr`: gets ready for the first commands. */
 int nvmf_target_rdma_prepare(struct rdma_qpair *qpair);
+/* On the reactor, once there is a `data_mr`: lets all requests receive, and use every buffer. */
+void nvmf_target_rdma_widen(void *qpair);
 
 /* The transport's calls of the same names. */
 void nvmf_target_rdma_fetch(struct nvmf_request *request);

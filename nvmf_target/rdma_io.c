@@ -233,27 +233,42 @@ static void arm(struct core_poller *poller)
 
 /* ---- Before the first command ---- */
 
-static void prepare_request(const struct rdma_qpair *qpair, struct rdma_request *request)
+static void prepare_request(const struct rdma_qpair *qpair, struct rdma_request *request,
+			    uint32_t data_key)
 {
 	struct nvmf_request *base = &request->base;
-	uint32_t data_key = qpair->data_mr->lkey, own_key = qpair->request_mr->lkey;
-	uint32_t capsule_data = qpair->base.limits.capsule_data;
+	uint32_t own_key = qpair->request_mr->lkey;
 
 	request->capsule[0] = (struct ibv_sge){ (uintptr_t)&base->sqe, sizeof base->sqe, own_key };
-	request->capsule[1] = (struct ibv_sge){ (uintptr_t)base->capsule, capsule_data, data_key };
+	request->capsule[1] = (struct ibv_sge){ (uintptr_t)base->capsule,
+						qpair->base.limits.capsule_data, data_key };
 	request->receive = (struct ibv_recv_wr){ .wr_id = (uintptr_t)request,
 						 .sg_list = request->capsule,
-						 .num_sge = capsule_data ? 2 : 1 };
+						 .num_sge = 2 };
 	request->buffer.lkey = data_key;
 	request->transfer = (struct ibv_send_wr){ .sg_list = &request->buffer, .num_sge = 1 };
 	request->completion = (struct ibv_sge){ (uintptr_t)&base->cqe, sizeof base->cqe, own_key };
 	request->send = (struct ibv_send_wr){ .sg_list = &request->completion, .num_sge = 1 };
 }
 
+/* Puts the requests from `first` to before `end` into service. Returns 0 or an errno. */
+static int start_requests(struct rdma_qpair *qpair, unsigned first, unsigned end, uint32_t data_key)
+{
+	struct ibv_recv_wr *receives = NULL, *refused;
+
+	for (unsigned i = first; i < end; i++) {
+		struct rdma_request *request = rdma_request_of(nvmf_qpair_request(&qpair->base, i));
+
+		prepare_request(qpair, request, data_key);
+		request->receive.next = receives;
+		receives = &request->receive;
+	}
+	return receives ? ibv_post_recv(qpair->qp, receives, &refused) : 0;
+}
+
 int nvmf_target_rdma_prepare(struct rdma_qpair *qpair)
 {
 	struct nvmf_qpair *base = &qpair->base;
-	struct ibv_recv_wr *receives = NULL, *refused;
 
 	base->poller = (struct core_poller){ .poll = poll_completions,
 					     .arm = arm,
@@ -261,14 +276,18 @@ int nvmf_target_rdma_prepare(struct rdma_qpair *qpair)
 	qpair->commit.run = commit;
 	qpair->timer.expire = check_progress;
 	STAILQ_INIT(&qpair->posted);
-	for (unsigned i = 0; i < base->request_count; i++) {
-		struct rdma_request *request = rdma_request_of(nvmf_qpair_request(base, i));
-
-		prepare_request(qpair, request);
-		request->receive.next = receives;
-		receives = &request->receive;
-	}
-	if ((errno = ibv_post_recv(qpair->qp, receives, &refused)))
+	if ((errno = start_requests(qpair, 0, RDMA_STRANGER_REQUESTS, qpair->stranger_mr->lkey)))
 		return nvmf_rdma_explain(base->port->name, "post a receive");
 	return 0;
+}
+
+void nvmf_target_rdma_widen(void *arg)
+{
+	struct rdma_qpair *qpair = arg;
+	uint32_t key = qpair->data_mr->lkey;
+
+	for (unsigned i = 0; i < RDMA_STRANGER_REQUESTS; i++)
+		rdma_request_of(nvmf_qpair_request(&qpair->base, i))->buffer.lkey = key;
+	if (start_requests(qpair, RDMA_STRANGER_REQUESTS, qpair->base.request_count, key))
+		nvmf_qpair_fail(&qpair->base, "the RDMA device refuses to receive");
 }

@@ -55,20 +55,18 @@ static int create_queue_pair(struct rdma_qpair *qpair, unsigned requests)
 	return fail(qpair, "make a queue pair");
 }
 
-static int register_memory(struct rdma_qpair *qpair)
+static int pin(struct rdma_qpair *qpair, void *start, size_t size, int access, struct ibv_mr **mr)
 {
-	const struct nvmf_qpair *base = &qpair->base;
+	*mr = ibv_reg_mr(qpair->pd, start, size, IBV_ACCESS_LOCAL_WRITE | access);
+	return *mr ? 0 : fail(qpair, "pin a queue's memory");
+}
+
+static int pin_data(struct rdma_qpair *qpair, size_t size, struct ibv_mr **mr)
+{
 	/* iWARP answers a read with a write. */
 	bool iwarp = qpair->id->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
-	int access = IBV_ACCESS_LOCAL_WRITE | (iwarp ? IBV_ACCESS_REMOTE_WRITE : 0);
 
-	if (!(qpair->data_mr =
-		      ibv_reg_mr(qpair->pd, base->memory->addr, base->memory->size, access)) ||
-	    !(qpair->request_mr = ibv_reg_mr(qpair->pd, base->requests,
-					     base->request_count * sizeof(struct rdma_request),
-					     IBV_ACCESS_LOCAL_WRITE)))
-		return fail(qpair, "pin a queue's memory");
-	return 0;
+	return pin(qpair, qpair->base.memory->addr, size, iwarp ? IBV_ACCESS_REMOTE_WRITE : 0, mr);
 }
 
 static int equip(struct rdma_qpair *qpair)
@@ -89,7 +87,11 @@ static int equip(struct rdma_qpair *qpair)
 	if ((rc = nvmf_qpair_alloc(base, requests,
 				   qpair->is_admin ? NVMF_TRANSFER_MAX
 						   : base->limits.buffer_bytes)) < 0 ||
-	    (rc = create_queue_pair(qpair, requests)) < 0 || (rc = register_memory(qpair)) < 0)
+	    (rc = create_queue_pair(qpair, requests)) < 0 ||
+	    (rc = pin(qpair, base->requests, requests * sizeof(struct rdma_request), 0,
+		      &qpair->request_mr)) < 0 ||
+	    (rc = pin_data(qpair, (size_t)RDMA_STRANGER_REQUESTS * base->limits.capsule_data,
+			   &qpair->stranger_mr)) < 0)
 		return rc;
 	return nvmf_target_rdma_prepare(qpair);
 }
@@ -158,6 +160,20 @@ int nvmf_target_rdma_open(struct nvmf_qpair *base)
 	return 0;
 }
 
+int nvmf_target_rdma_admit(struct nvmf_qpair *base)
+{
+	struct rdma_qpair *qpair = rdma_qpair_of(base);
+
+	if (qpair->data_mr)
+		return 0;
+
+	int rc = pin_data(qpair, base->memory->size, &qpair->data_mr);
+
+	if (rc == 0)
+		core_reactor_call(base->reactor, nvmf_target_rdma_widen, qpair);
+	return rc;
+}
+
 void nvmf_target_rdma_close(struct nvmf_qpair *base)
 {
 	struct rdma_qpair *qpair = rdma_qpair_of(base);
@@ -171,6 +187,8 @@ void nvmf_target_rdma_close(struct nvmf_qpair *base)
 	nvmf_rdma_cq_destroy(&qpair->completions);
 	if (qpair->request_mr)
 		ibv_dereg_mr(qpair->request_mr);
+	if (qpair->stranger_mr)
+		ibv_dereg_mr(qpair->stranger_mr);
 	if (qpair->data_mr)
 		ibv_dereg_mr(qpair->data_mr);
 	if (qpair->pd)

@@ -180,6 +180,8 @@ struct nvmf_transport {
 
 	/* Makes the connection ready for its reactor. `close` follows even if it fails. */
 	int (*open)(struct nvmf_qpair *qpair);
+	/* Optional. The host is admitted: commit what a stranger is not worth. It may run twice. */
+	int (*admit)(struct nvmf_qpair *qpair);
 	/* Optional. A failure closes the queue pair; -ECONNRESET does so quietly. */
 	int (*event)(struct nvmf_qpair *qpair);
 	/* Once it returns, nothing touches `memory`. It may also be called with no `open`. */
