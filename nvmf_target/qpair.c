@@ -284,6 +284,8 @@ static void serve(struct nvmf_qpair *qpair)
 		drained = qpair->drained;
 		if (watched[1].revents)
 			take_event(qpair);
+		if (qpair->closing && qpair->transport->tell_host)
+			qpair->transport->tell_host(qpair);
 		empty_inbox(qpair);
 		tend_ctrlr(qpair);
 	}

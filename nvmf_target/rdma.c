@@ -183,6 +183,7 @@ const struct nvmf_transport nvmf_target_rdma = {
 	.open = nvmf_target_rdma_open,
 	.admit = nvmf_target_rdma_admit,
 	.event = nvmf_target_rdma_event,
+	.tell_host = nvmf_target_rdma_tell_host,
 	.close = nvmf_target_rdma_close,
 	.fetch = nvmf_target_rdma_fetch,
 	.respond = nvmf_target_rdma_respond,

@@ -1,6 +1,6 @@
 /*
  * NVMe over RDMA. The device moves data straight between the host and the buffers that the bdev
- * uses. Each connection has its own protection domain, and the host is given no key to any of it.
+ * uses. Each connection has its own protection domain, so a host can reach no other's.
  */
 #pragma once
 
@@ -47,7 +47,7 @@ struct rdma_qpair {
 	unsigned entries;   /* of the host's submission queue */
 	uint8_t most_reads; /* that the host serves at once */
 	bool is_admin;
-	bool accepted;
+	bool accepted, told; /* of its end */
 };
 
 static inline struct rdma_qpair *rdma_qpair_of(struct nvmf_qpair *qpair)
@@ -60,11 +60,12 @@ static inline struct rdma_request *rdma_request_of(struct nvmf_request *request)
 	return CORE_CONTAINER_OF(request, struct rdma_request, base);
 }
 
-/* ---- rdma_qpair.c: the transport's `open`, `admit`, `event` and `close` ---- */
+/* ---- rdma_qpair.c: the transport's calls on the queue pair's thread ---- */
 
 int nvmf_target_rdma_open(struct nvmf_qpair *qpair);
 int nvmf_target_rdma_admit(struct nvmf_qpair *qpair);
 int nvmf_target_rdma_event(struct nvmf_qpair *qpair);
+void nvmf_target_rdma_tell_host(struct nvmf_qpair *qpair);
 void nvmf_target_rdma_close(struct nvmf_qpair *qpair);
 void nvmf_target_rdma_reject(struct rdma_cm_id *id, enum nvmf_rdma_rejection rejection);
 

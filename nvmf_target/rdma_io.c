@@ -103,7 +103,7 @@ void nvmf_target_rdma_respond(struct nvmf_request *base)
 	await_device(qpair, request, false);
 }
 
-/* The host hears of it when the thread closes the connection, since that call may sleep. */
+/* The thread tells the host, since that call may sleep. */
 void nvmf_target_rdma_disconnect(struct nvmf_qpair *base)
 {
 	core_task_cancel(&rdma_qpair_of(base)->commit);

@@ -174,14 +174,25 @@ int nvmf_target_rdma_admit(struct nvmf_qpair *base)
 	return rc;
 }
 
+/* Storage may keep the queue pair for any time, and the host should try another path meanwhile. */
+void nvmf_target_rdma_tell_host(struct nvmf_qpair *base)
+{
+	struct rdma_qpair *qpair = rdma_qpair_of(base);
+
+	if (qpair->told || !qpair->id)
+		return;
+	qpair->told = true;
+	if (qpair->accepted)
+		rdma_disconnect(qpair->id);
+	else
+		nvmf_target_rdma_reject(qpair->id, NVMF_RDMA_NO_RESOURCES);
+}
+
 void nvmf_target_rdma_close(struct nvmf_qpair *base)
 {
 	struct rdma_qpair *qpair = rdma_qpair_of(base);
 
-	if (qpair->accepted)
-		rdma_disconnect(qpair->id);
-	else if (qpair->id)
-		nvmf_target_rdma_reject(qpair->id, NVMF_RDMA_NO_RESOURCES);
+	nvmf_target_rdma_tell_host(base);
 	if (qpair->qp)
 		rdma_destroy_qp(qpair->id);
 	nvmf_rdma_cq_destroy(&qpair->completions);

@@ -184,6 +184,8 @@ struct nvmf_transport {
 	int (*admit)(struct nvmf_qpair *qpair);
 	/* Optional. A failure closes the queue pair; -ECONNRESET does so quietly. */
 	int (*event)(struct nvmf_qpair *qpair);
+	/* Optional. It is closed: tells the host, if `disconnect` could not. It may run often. */
+	void (*tell_host)(struct nvmf_qpair *qpair);
 	/* Once it returns, nothing touches `memory`. It may also be called with no `open`. */
 	void (*close)(struct nvmf_qpair *qpair);
 
