@@ -110,7 +110,8 @@ def derivations(server):
     return sum(thread["Name"] == "luks-kdf" for thread in threads(server))
 
 
-def test_slow_unlocks_are_bounded_and_delay_no_other_disk_nor_the_exit(serve, workdir):
+@pytest.mark.parametrize("end", ["kill", pytest.param("stop", marks=pytest.mark.slow)])
+def test_slow_unlocks_are_bounded_and_delay_no_other_disk_nor_the_exit(serve, workdir, end):
     server, key = serve(STATE), luks.key_file(workdir / "key")
     paths = [
         luks.luks_format(workdir / f"{name}.img", key, "--type", "luks1", size=MIB)
@@ -127,9 +128,10 @@ def test_slow_unlocks_are_bounded_and_delay_no_other_disk_nor_the_exit(serve, wo
         disk.write(0, b"q" * 512)
     assert [disks(server)[name]["state"] for name in "abcq"] == ["starting"] * 3 + ["up"]
     assert derivations(server) == 2
-    server.stop()
+    getattr(server, end)()
 
 
+@pytest.mark.slow  # it waits for retries
 def test_a_wrong_key_is_derived_once_and_the_right_one_is_taken_up(serve, workdir):
     server, key = serve(STATE), luks.key_file(workdir / "key", b"right")
     kdf = "--pbkdf", "pbkdf2", "--pbkdf-force-iterations", 20000

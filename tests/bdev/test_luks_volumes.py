@@ -4,13 +4,15 @@ import random
 
 import pytest
 
-from harness import luks
+from harness import luks, move
+from harness.backup import backup_ctl
 from harness.luks import HEADER
 from harness.memory import MIB
-from harness.model import assert_same
-from harness.pool import Pooled, patched
+from harness.model import Workload, assert_same
+from harness.pool import Pooled, guest, patched
 from harness.server import wait_for
 from harness.state import cause, disks, image
+from harness.views import names
 
 SIZE = MIB
 DATA = random.Random(1).randbytes(SIZE)
@@ -45,12 +47,32 @@ def test_snapshots_clones_and_a_rollback_carry_ciphertext(pooled, workdir, key):
     assert_same(pooled.read("vm")[: SIZE + 512], DATA[:-512] + b"v" * 1024, "the grown disk")
     pooled.rpc("ferrule_snapshot_rollback", name="vm", snapshot="first")
     assert_same(pooled.read("vm"), DATA, "the disk")
-
-    pooled.remove("then")
-    pooled.rpc("ferrule_disk_add", disk="stored=pool://fast/vm@first")
-    (copy := workdir / "copy").write_bytes(pooled.read("stored"))
-    assert_same(luks.cryptsetup_decrypt(copy, key), DATA, "what cryptsetup reads")
     assert DATA[:16] not in pooled.file.read_bytes()
+
+
+@pytest.mark.parametrize("sector", [pytest.param(512, marks=pytest.mark.slow), 4096])
+def test_it_moves_into_a_pool_is_backed_up_and_restored(serve, workdir, key, sector):
+    pooled = Pooled(serve, workdir)
+    path = luks.luks_format(workdir / "vm.img", key, "--sector-size", sector, size=SIZE)
+    pooled.rpc("ferrule_disk_add", disk=f"vm={path},luks-key={key}")
+    ctl = backup_ctl(pooled.server)
+    full, later = workdir / "full.qcow2", workdir / "later.qcow2"
+    with guest(pooled.server, "vm") as disk:
+        workload = Workload(disk, seed=2)
+        move.move(pooled.server, "pool://fast/vm", workload=workload)
+        ctl("backup", "vm", full)
+        workload.run(50)
+        workload.finish()
+        disk.write(0, DATA[:4096])
+    model = pooled.read("vm")
+    ctl("backup", "vm", later, "--since", full)
+    assert DATA[:16] not in later.read_bytes() + pooled.file.read_bytes()
+    ctl("restore", later, f"copy=pool://fast/copy,luks-key={key}")
+    pooled.restart(kill=True)
+    for name in "vm", "copy":
+        assert_same(pooled.read(name), model, name)
+        pooled.remove(name)
+    assert [name for name in names(pooled.server) if "~base" in name or name.startswith("vm")] == []
 
 
 def test_a_rollback_to_other_key_slots_shows_at_once(pooled, workdir, key):
@@ -77,6 +99,7 @@ def test_the_command_says_how_to_add_what_it_made(serve, workdir):
     assert pooled.ctl.json("add", f"vm={made['source']}")[0]["size"] == SIZE
 
 
+@pytest.mark.slow
 def test_an_encrypted_image_is_cloned_and_flattened(serve, workdir, key):
     pooled, base = Pooled(serve, workdir), luks.cryptsetup_encrypt(workdir / "base", key, DATA)
     pooled.add("vm", f"base={base},luks-key={key}")
