@@ -11,7 +11,7 @@ from harness.blk import Disk, Op
 from harness.cli import refusal
 from harness.memory import KIB, MIB
 from harness.model import assert_same
-from harness.pool import Pooled, guest, patched, read, write
+from harness.pool import Pooled, give_to_another_host, guest, patched, read, write
 from harness.qcow2 import content, convert
 from harness.server import wait_for
 from harness.state import STATE, cause, config, disks, image, saved, settle
@@ -145,6 +145,19 @@ def test_volumes_wait_for_a_pool_that_comes_late(fast, workdir):
     assert disks(fast.server)["a"]["state"] == "waiting"
     (workdir / "away").rename(fast.file)
     assert fast.read("a")[:512] == b"a" * 512
+
+
+def test_a_pool_of_the_state_file_can_be_taken_over_once(fast):
+    fast.add("a", "size=1M")
+    fast.write("a", 0, b"a" * 512)
+    assert "not kept closed" in fast.ctl.refusal("pool", "take-over", "fast")
+    for _ in range(2):
+        fast.server.stop()
+        give_to_another_host(fast.file)
+        fast.start()
+        assert "belongs to host elsewhere" in fast.cause("a")
+        fast.ctl("pool", "take-over", "fast")
+        assert fast.read("a")[:512] == b"a" * 512
 
 
 def test_only_blank_storage_becomes_a_pool(fast, workdir):

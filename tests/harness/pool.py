@@ -5,6 +5,7 @@ import contextlib
 from harness.blk import Disk
 from harness.ctl import Ctl
 from harness.memory import MIB
+from harness.nvme_host import digest
 from harness.server import wait_for
 from harness.state import STATE, disks, image, settle
 
@@ -74,6 +75,16 @@ def write(server, name, offset, data):
     with guest(server, name) as disk:
         for at in range(0, len(data), PIECE):
             disk.write(offset + at, data[at : at + PIECE])
+
+
+def give_to_another_host(file):
+    """Changes the boot and the host's name in each root, as docs/pool-format.md lays them out."""
+    with file.open("r+b") as pool:
+        for at in (0, 4096, 65536, 69632):
+            pool.seek(at)
+            root = patched(patched(pool.read(4096), 152, bytes(16)), 200, b"elsewhere\0")
+            pool.seek(at)
+            pool.write(patched(root, 8, digest(root[12:])))
 
 
 def patched(data, offset, part):

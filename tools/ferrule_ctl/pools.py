@@ -48,6 +48,11 @@ def open_pool(run: Run) -> None:
     show_pools(run, [place(run.spec)["name"]])
 
 
+def take_over(run: Run) -> None:
+    run.client.call("ferrule_pool_take_over", name=run.pool)
+    print("true" if run.json else "It opens within seconds; see `ferrulectl pool list`.")
+
+
 def close(run: Run) -> None:
     run.client.call("ferrule_pool_close", name=run.pool)
     if run.json:
@@ -157,6 +162,9 @@ def declare_pool(command: Commands) -> None:
     option = command("open", open_pool, "open a pool that exists")
     option("spec", **spec)
     option("--take-over", action="store_true", help="from another host that no longer uses it")
+
+    option = command("take-over", take_over, "the same, for a pool that the state file has")
+    option("pool", **pool)
 
     command("close", close, "let go of a pool; its data stays")("pool", **pool)
 

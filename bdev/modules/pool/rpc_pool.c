@@ -1,6 +1,6 @@
 /*
  * Pools as objects. The fact "pool" is the UUID of the one that was found or made, after which the
- * object takes no other, and makes none.
+ * object takes no other, and makes none. The fact "take_over" serves for one opening.
  */
 #include <errno.h>
 #include <stdio.h>
@@ -113,7 +113,7 @@ static int start_pool(const struct control_step *step)
 	bool is_volatile = is_in_ram(device), creates = control_get_bool(step->params, "create");
 	const char *known = is_volatile && creates ? NULL : control_get_string(step->facts, "pool");
 	struct pool_options options = {
-		.take_over = !known && control_get_bool(step->params, "take_over"),
+		.take_over = control_get_bool(known ? step->facts : step->params, "take_over"),
 		.is_cancelled = is_cancelled,
 	};
 	int created = creates && !known ? create(step, device) : 0;
@@ -124,16 +124,19 @@ static int start_pool(const struct control_step *step)
 		     ?: pool_rpc_publish(step->name, pool, is_volatile);
 
 	if (rc == -EREMOTE)
-		return core_fail(rc, "%s (`ferrulectl pool open --take-over`)", core_error());
+		return core_fail(rc, "%s (`ferrulectl pool %s`)", core_error(),
+				 known ? "take-over" : "open --take-over");
 	if (rc < 0 && created > 0) {
 		CONTROL_AUTO_PUT json_object *cause = control_new_text("%s", core_error());
 
 		pool_rpc_erase(device);
 		return core_fail(rc, "%s", json_object_get_string(cause) ?: "out of memory");
 	}
-	if (rc == 0)
-		control_fact_save(POOL_NOUN, step->name, "pool", control_new_text("%s", uuid));
-	return rc;
+	if (rc < 0)
+		return rc;
+	control_fact_save(POOL_NOUN, step->name, "pool", control_new_text("%s", uuid));
+	control_fact_save(POOL_NOUN, step->name, "take_over", NULL);
+	return 0;
 }
 
 static int stop_pool(const struct control_step *step)
@@ -234,6 +237,21 @@ static int plan_open_or_trust(struct control_call *call)
 	if (rc == 0)
 		control_set_bool(pool->spec.params, "untrusted",
 				 control_get_bool(call->params, "untrusted"));
+	return rc;
+}
+
+static int plan_take_over(struct control_call *call)
+{
+	struct control_object *pool;
+	int rc = pool_rpc_find_object(call, control_get_string(call->params, "name"), &pool);
+
+	if (rc == 0 && pool->error != -EREMOTE)
+		return core_fail(-EINVAL,
+				 "pool %s is not kept closed by another host; see `ferrulectl "
+				 "pool list`",
+				 pool->name);
+	if ((rc = rc ?: control_object_hold(call, pool)) == 0)
+		control_set_bool(pool->spec.facts, "take_over", true);
 	return rc;
 }
 
@@ -362,6 +380,13 @@ const struct control_method pool_methods[] = {
 			CONTROL_PARAM("take_over", BOOL, OPTIONAL, "from another host, which no longer uses it"),
 			CONTROL_PARAM("untrusted", BOOL, OPTIONAL, "open none of the bases that it names")),
 	}, {
+		.name = "ferrule_pool_take_over",
+		.help = "Lets a pool of the state file's open within seconds, although it is another host's. That host must no longer use it.",
+		.plan = plan_take_over,
+		.phase = CONTROL_PHASE_ADJUST,
+		.params_code = CONTROL_INVALID_PARAMS,
+		.params = CONTROL_PARAMS(POOL_NAME_PARAM),
+	}, {
 		.name = "ferrule_pool_close",
 		.help = "Lets go of a pool whose volumes are not in use, and of its source. The data stays.",
 		.plan = plan_close,
@@ -380,6 +405,7 @@ const struct control_module bdev_pool_module = {
 	.metrics = pool_metrics,
 	.put_metrics = pool_put_metrics,
 	.seek = pool_seek,
+	.end_waits = pool_end_waits,
 	.stop = stop,
 };
 /* clang-format on */
