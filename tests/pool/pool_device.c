@@ -70,10 +70,12 @@ static void submit(void *opened, struct bdev_io *io)
 	CORE_LOCK_SCOPE(&sim->lock);
 	int error = io->op == BDEV_OP_WRITE_ZEROES ? -EOPNOTSUPP : sim->errors[io->op];
 
-	if (error) {
+	if (error && (!sim->error_length || io->length == sim->error_length)) {
+		sim->error_count++;
 		bdev_io_complete(io, error);
 		return;
 	}
+	sim->cached_writes += io->op == BDEV_OP_WRITE && !(io->flags & BDEV_IO_FUA);
 	*logged(io) = NULL;
 	if (sim->is_logging && io->op != BDEV_OP_READ) {
 		*logged(io) = log_sent(sim, io->op, io->offset, io->length);
@@ -155,23 +157,25 @@ static void destroy(void *device)
 {
 }
 
-static const struct bdev_module sim_module = {
-	.name = "sim",
-	.product = "Simulated device",
-	.submit = submit,
-	.open_channel = open_channel,
-	.close_channel = close_channel,
-	.destroy = destroy,
-};
+#define MODULE(name_)                     \
+	{ .name = (name_),                \
+	  .product = "Simulated device",  \
+	  .submit = submit,               \
+	  .open_channel = open_channel,   \
+	  .close_channel = close_channel, \
+	  .destroy = destroy }
+
+static const struct bdev_module sim_module = MODULE("sim"), drive_module = MODULE("nvme");
 
 struct sim_device *sim_create(const char *name, uint64_t size, uint64_t fence_ns)
 {
 	struct sim_device *sim = calloc(1, sizeof *sim);
+	bool is_drive = strcmp(name, drive_module.name) == 0;
 	struct bdev_definition definition = {
-		.module = &sim_module,
+		.module = is_drive ? &drive_module : &sim_module,
 		.device = sim,
 		.info = { .name = name, .size = size, .block_size = 512, .numa_node = -1 },
-		.limits.fence_ns = fence_ns,
+		.limits = { .fence_ns = fence_ns, .native_fua = is_drive },
 	};
 
 	sim->size = size;

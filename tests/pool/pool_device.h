@@ -32,9 +32,12 @@ struct sim_device {
 	uint64_t size; /* the most that it can grow to */
 
 	_Atomic int errors[BDEV_OP_COUNT]; /* such requests end with this, and have no effect */
-	atomic_uint stalled_ops;	   /* a mask: these do not end yet */
-	_Atomic uint64_t stalled_length;   /* only those of this length, if it is not 0 */
-	atomic_uint stalled_count;	   /* of the times that it has found only those */
+	_Atomic uint64_t error_length;	   /* only those of this length, if it is not 0 */
+	atomic_uint error_count;
+	atomic_uint cached_writes;	 /* those without FUA */
+	atomic_uint stalled_ops;	 /* a mask: these do not end yet */
+	_Atomic uint64_t stalled_length; /* only those of this length, if it is not 0 */
+	atomic_uint stalled_count;	 /* of the times that it has found only those */
 
 	pthread_mutex_t lock;
 	bool is_logging;
@@ -43,6 +46,7 @@ struct sim_device {
 	uint64_t random;
 };
 
+/* One that is named "nvme" passes for a drive. */
 struct sim_device *sim_create(const char *name, uint64_t size, uint64_t fence_ns);
 void sim_destroy(struct sim_device *sim);
 void sim_resize(struct sim_device *sim, uint64_t size);

@@ -197,6 +197,82 @@ UNIT_TEST(test_what_a_failed_flush_may_have_dropped_is_never_trusted)
 	rig_stop(&rig);
 }
 
+static void *snapshot(void *pool)
+{
+	int rc;
+
+	while ((rc = pool_snapshot(pool, "a", "s", NULL)) == -ETIMEDOUT) {
+	}
+	MUST(rc);
+	return NULL;
+}
+
+/* From now, requests of this kind and length fail. */
+static void start_trouble(struct sim_device *sim, enum bdev_op op, uint64_t length, int status)
+{
+	sim->error_count = 0;
+	sim->error_length = length;
+	sim->errors[op] = status;
+}
+
+static void end_trouble(struct sim_device *sim)
+{
+	UNIT_AWAIT(sim->error_count > 0);
+	sim_fail_all(sim, 0);
+}
+
+UNIT_TEST(test_trouble_that_passes_never_fails_a_pool)
+{
+	static const struct {
+		enum bdev_op op;
+		uint64_t length;
+		int status;
+	} troubles[] = {
+		{ BDEV_OP_WRITE, BLOCK, -ENOLINK }, /* the journal */
+		{ BDEV_OP_WRITE, BLOCK, -ENOSPC },
+		{ BDEV_OP_WRITE, POOL_SLOT_SIZE, -ETIMEDOUT },
+		{ BDEV_OP_WRITE, POOL_SLOT_SIZE, -EDQUOT },
+		{ BDEV_OP_FLUSH, 0, -ENOLINK },
+	};
+
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(troubles); i++) {
+		struct rig rig = rig_start(4 * CORE_MIB);
+		struct unit_disk disk = rig_add(&rig, THIN("a"));
+		pthread_t thread;
+
+		start_trouble(rig.sim, troubles[i].op, troubles[i].length, troubles[i].status);
+		MUST(core_thread_start(&thread, "snapshot", snapshot, rig.pool));
+		end_trouble(rig.sim);
+		pthread_join(thread, NULL);
+		MUST(rig_write(&disk, 0, BLOCK, 1));
+		MUST(unit_disk_do(&disk, BDEV_OP_FLUSH, 0, 0, NULL, 0));
+		rig_detach(&disk);
+		rig_stop(&rig);
+	}
+}
+
+UNIT_TEST(test_a_flush_waits_for_room_for_the_root_until_the_server_stops)
+{
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+
+	for (int stops = false; stops <= true; stops++) {
+		struct unit_request flush = { .io.op = BDEV_OP_FLUSH };
+
+		start_trouble(rig.sim, BDEV_OP_WRITE, POOL_SLOT_SIZE, -ENOSPC);
+		MUST(rig_write(&disk, stops * BLOCK, BLOCK, 1));
+		unit_disk_start(&disk, &flush);
+		if (stops)
+			pool_end_waits();
+		else
+			end_trouble(rig.sim);
+		CU_ASSERT_EQUAL(unit_disk_finish(&flush), stops ? -ENOLINK : 0);
+	}
+	end_trouble(rig.sim);
+	rig_detach(&disk);
+	rig_stop(&rig);
+}
+
 static void *settle(void *pool)
 {
 	MUST(pool_settle(pool));
@@ -223,6 +299,96 @@ UNIT_TEST(test_a_cluster_is_not_reused_under_a_stalled_request)
 	CU_ASSERT_EQUAL(stamp_of(stalled.bytes, 0), 1);
 	pthread_join(thread, NULL);
 	CU_ASSERT_EQUAL(rig_info(&rig).used, 0);
+	rig_detach(&disk);
+	rig_stop(&rig);
+}
+
+UNIT_TEST(test_a_snapshot_waits_for_an_overwrite_in_flight)
+{
+	static uint64_t bytes[3 * BLOCK / sizeof(uint64_t)];
+	struct iovec iov = { bytes, sizeof bytes };
+	struct unit_request write = { .io = { NULL, &iov, 0, sizeof bytes, 1, BDEV_OP_WRITE } };
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+	pthread_t thread;
+
+	MUST(rig_write(&disk, 0, sizeof bytes, 1));
+	rig.sim->stalled_length = sizeof bytes;
+	rig.sim->stalled_ops = 1U << BDEV_OP_WRITE;
+	unit_disk_start(&disk, &write);
+	MUST(core_thread_start(&thread, "snapshot", snapshot, rig.pool));
+	UNIT_AWAIT(rig.sim->stalled_count > 50);
+	CU_ASSERT_EQUAL(rig_info(&rig).snapshots, 0);
+	rig.sim->stalled_ops = 0;
+	MUST(unit_disk_finish(&write));
+	pthread_join(thread, NULL);
+	rig_detach(&disk);
+	rig_stop(&rig);
+}
+
+UNIT_TEST(test_records_that_a_power_cut_voided_never_come_back)
+{
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+
+	rig.sim->errors[BDEV_OP_FLUSH] = -ENOLINK; /* so that nothing commits it */
+	MUST(rig_write(&disk, 0, BLOCK, 1));
+	rig_detach(&disk);
+	for (int opening = 0; opening < 2; opening++) {
+		rig_kill(rig.sim, rig.pool);
+		MUST(rig_open_pool(rig.sim->bdev, 7, &rig.pool));
+		disk = rig_attach(rig.pool, "a", NULL, 0);
+		CU_ASSERT(rig_holds(&disk, 0, BLOCK, 0));
+		rig_detach(&disk);
+	}
+	rig_stop(&rig);
+}
+
+UNIT_TEST(test_a_write_beside_a_checkpoint_is_kept)
+{
+	const uint64_t size = 300 * CLUSTER; /* whose records take three blocks */
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+
+	MUST(bdev_null_create(&(struct bdev_memory_options){
+		"base", .num_blocks = size / SECTOR, .block_size = SECTOR, .numa_node = -1 }));
+
+	struct unit_disk zeroed = rig_add(
+		&rig, (struct pool_volume_options){ "zeroed", .base = "base", .base_size = size });
+
+	MUST(unit_disk_do(&zeroed, BDEV_OP_WRITE_ZEROES, 0, size, NULL, 0));
+	rig_detach(&zeroed);
+	rig.sim->stalled_length = 3 * BLOCK;
+	rig.sim->stalled_ops = 1U << BDEV_OP_WRITE;
+	for (unsigned i = 0; i < 48; i++) /* enough for a checkpoint, and too few to wait for it */
+		MUST(rig_write(&disk, i * BLOCK, BLOCK, 1));
+	UNIT_AWAIT(rig.sim->stalled_count > 0);
+	MUST(rig_write(&disk, CLUSTER, BLOCK, 2));
+	rig.sim->stalled_ops = 0;
+	rig_detach(&disk);
+	rig_reopen(&rig);
+	disk = rig_attach(rig.pool, "a", NULL, 0);
+	CU_ASSERT(rig_holds(&disk, 0, 48 * BLOCK, 1) && rig_holds(&disk, CLUSTER, BLOCK, 2));
+	rig_detach(&disk);
+	MUST(bdev_delete("base", NULL));
+	rig_stop(&rig);
+}
+
+UNIT_TEST(test_on_a_drive_only_overwrites_stay_in_its_cache)
+{
+	struct rig rig = { .sim = sim_create("nvme", 4 * CORE_MIB, 0) };
+
+	MUST(pool_format(rig.sim->bdev, "test", NULL));
+	rig.sim->cached_writes = 0;
+	MUST(rig_open_pool(rig.sim->bdev, 0, &rig.pool));
+
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+
+	for (unsigned i = 0; i < POOL_JOURNAL_BLOCKS_MIN; i++)
+		MUST(rig_write(&disk, i * BLOCK, i % 2 ? BLOCK : SECTOR, 1));
+	CU_ASSERT_EQUAL(rig.sim->cached_writes, 0);
+	MUST(rig_write(&disk, 0, BLOCK, 2));
+	CU_ASSERT_EQUAL(rig.sim->cached_writes, 1);
 	rig_detach(&disk);
 	rig_stop(&rig);
 }

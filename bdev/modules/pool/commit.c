@@ -11,9 +11,21 @@ static void begin_round(struct pool *pool);
 static void step_done(struct bdev_io *io)
 {
 	struct pool *pool = CORE_CONTAINER_OF(io, struct pool, commit.io);
+	struct pool_commit *commit = &pool->commit;
 
 	pool_link_done(&pool->home_port->device);
-	pool->commit.then(pool, io->status);
+	/* An edit cannot be given up. A guest's flush can, when its path is down. */
+	if ((commit->is_edit || io->op == BDEV_OP_WRITE) &&
+	    pool_retry_later(pool, io, &commit->retry))
+		return;
+	commit->then(pool, io->status);
+}
+
+static void submit_step(struct core_timer *timer)
+{
+	struct pool *pool = CORE_CONTAINER_OF(timer, struct pool, commit.retry);
+
+	pool_link_submit(&pool->home_port->device, &pool->commit.io);
 }
 
 /* A read or write is of the slot that the next root goes to. */
@@ -30,7 +42,7 @@ static void step(struct pool *pool, enum bdev_op op, void (*then)(struct pool *p
 		commit->io.length = POOL_SLOT_SIZE;
 		commit->io.flags = BDEV_IO_COPY | (op == BDEV_OP_WRITE ? pool->write_flags : 0);
 	}
-	pool_link_submit(&pool->home_port->device, &commit->io);
+	submit_step(&commit->retry);
 }
 
 static void end_round(struct pool *pool, int status)
@@ -172,6 +184,7 @@ int pool_commit_init(struct pool *pool)
 
 	commit->durable = pool->image.root;
 	commit->position = commit->durable.committed;
+	commit->retry.expire = submit_step;
 	STAILQ_INIT(&commit->waiting);
 	STAILQ_INIT(&commit->served);
 	commit->iov = (struct iovec){ pool_buffer_alloc(POOL_SLOT_SIZE), POOL_SLOT_SIZE };

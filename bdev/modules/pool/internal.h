@@ -73,6 +73,11 @@ int pool_port_open(struct pool *pool, unsigned reactor);
 void pool_await_requests(struct pool *pool);
 /* Returns once no reactor is in a lookup that it began before this call. */
 void pool_await_lookups(void);
+/*
+ * At home, when a request for the journal or the root has ended: if its trouble may pass, this
+ * starts the timer, which is to send it again. If nobody may wait, the status becomes -ENOLINK.
+ */
+bool pool_retry_later(struct pool *pool, struct bdev_io *io, struct core_timer *timer);
 /* One request to the device, for a control thread. `buffer` is from pool_buffer_alloc(). */
 int pool_device_do(struct pool *pool, enum bdev_op op, uint64_t offset, uint64_t length,
 		   void *buffer);
@@ -205,6 +210,7 @@ struct pool_commit {
 	struct pool_change_queue waiting, served;
 	bool is_edit; /* this round changes more of the root than the commit */
 	void (*then)(struct pool *pool, int status);
+	struct core_timer retry;
 	struct iovec iov;
 	struct bdev_io io;
 };
@@ -272,6 +278,7 @@ struct pool {
 	_Atomic int failure;
 	_Atomic uint8_t write_flags; /* of what changes a map */
 	atomic_bool is_closing;
+	atomic_bool must_not_wait;
 
 	_Alignas(CORE_CACHE_LINE) struct pool_space space;
 	struct pool_journal journal;

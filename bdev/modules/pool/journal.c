@@ -8,7 +8,6 @@
 
 /* Changes of clusters leave this to transactions, so that a volume can always be deleted. */
 #define SPARE_BLOCKS 48
-#define RETRY_NS (100 * CORE_MSEC)
 
 _Static_assert(sizeof(struct pool_batch) + POOL_TRANSACTION_MAX +
 			       2 * sizeof(struct pool_entry_record) * POOL_CHANGES_MAX <=
@@ -100,11 +99,8 @@ static void batch_written(struct bdev_io *io)
 	struct pool *pool = CORE_CONTAINER_OF(io, struct pool, journal.io);
 
 	pool_link_done(&pool->home_port->device);
-	/* A file system that copies on write needs room even for this. */
-	if ((io->status == -ENOSPC || io->status == -EDQUOT) && !pool->is_closing) {
-		core_timer_start(&pool->journal.retry, core_now() + RETRY_NS);
+	if (pool_retry_later(pool, io, &pool->journal.retry))
 		return;
-	}
 	if (io->status < 0)
 		pool_set_failed(pool, io->status, "its journal cannot be written");
 	end_batch(pool, pool->failure);

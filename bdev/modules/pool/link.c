@@ -2,6 +2,7 @@
 #include "bdev/modules/pool/internal.h"
 
 #define POLL_US 200
+#define RETRY_NS (100 * CORE_MSEC)
 
 static struct pool_link *link_of(struct bdev_handle_channel *channel)
 {
@@ -102,6 +103,21 @@ void pool_await_lookups(void)
 {
 	for (unsigned i = 0; i < core_reactor_count(); i++)
 		core_reactor_call(core_reactor_at(i), do_nothing, NULL);
+}
+
+bool pool_retry_later(struct pool *pool, struct bdev_io *io, struct core_timer *timer)
+{
+	/* A file system that copies on write needs room even to overwrite. */
+	bool is_full = io->op == BDEV_OP_WRITE && (io->status == -ENOSPC || io->status == -EDQUOT);
+
+	if (!is_full && io->status != -ENOLINK && io->status != -ETIMEDOUT)
+		return false;
+	if (pool->must_not_wait) {
+		io->status = -ENOLINK; /* which leaves a guest's request to the next server */
+		return false;
+	}
+	core_timer_start(timer, core_now() + RETRY_NS);
+	return true;
 }
 
 struct request {

@@ -89,6 +89,15 @@ static void unlist(struct pool *pool)
 
 /* ---- Closing ---- */
 
+void pool_end_waits(void)
+{
+	CORE_LOCK_SCOPE(&pools_lock);
+	struct pool *pool;
+
+	LIST_FOREACH(pool, &pools, link)
+		pool->must_not_wait = true;
+}
+
 static void leave_home(void *arg)
 {
 	struct pool *pool = arg;
@@ -139,7 +148,7 @@ void pool_close(struct pool *pool)
 {
 	char name[BDEV_NAME_MAX + 1];
 
-	pool->is_closing = true;
+	pool->is_closing = pool->must_not_wait = true;
 	while (name_a_bdev(pool, name))
 		bdev_delete(name, POOL_MODULE);
 	pool_threads_stop(pool);

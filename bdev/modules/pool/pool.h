@@ -55,6 +55,11 @@ int pool_open(struct bdev *device, const struct pool_options *options, struct po
  * before the device is deleted, if you can: or else the next open is one after a crash.
  */
 void pool_close(struct pool *pool);
+/*
+ * A pool's own writes wait while its storage is full or out of reach. From now on, in every pool
+ * that is open, they fail instead. It is for a server that is stopping.
+ */
+void pool_end_waits(void);
 int pool_rename(struct pool *pool, const char *name);
 /* Takes up the space that the device has gained, if any. */
 int pool_grow(struct pool *pool);
