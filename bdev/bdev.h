@@ -80,7 +80,8 @@ struct bdev_io {
 void bdev_submit(struct bdev_channel *channel, struct bdev_io *io);
 /* The same, for less than it costs to submit each. */
 void bdev_submit_batch(struct bdev_channel *channel, struct bdev_io *const *ios, size_t count);
-/* Likewise: false on a null disk, under any layers, whose reads leave their buffers as they were. */
+/* Likewise: false on a null disk, under any layers, whose reads leave their buffers as they were.
+ */
 bool bdev_fills_buffers(const struct bdev_channel *channel);
 
 /*
@@ -139,6 +140,9 @@ struct bdev_info {
 };
 
 void bdev_get_info(struct bdev *bdev, struct bdev_info *info);
+
+/* Gives any *marks* of its storage: texts that other servers have too only if they share it. */
+void bdev_list_marks(struct bdev *bdev, void (*add)(void *arg, const char *mark), void *arg);
 
 enum bdev_event {
 	BDEV_EVENT_ADDED,

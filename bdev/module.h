@@ -72,7 +72,7 @@ struct bdev_module {
 	const char *name;
 	const char *product;
 	bool keeps_nothing; /* its reads do not touch their buffers */
-	bool is_envelope; /* a layer that bdev_get_stored() looks under */
+	bool is_envelope;   /* a layer that bdev_get_stored() looks under */
 
 	/* On the channel's reactor. `channel` is what open_channel() gave. */
 
@@ -107,6 +107,8 @@ struct bdev_module {
 	const struct bdev_snapshot_ops *snapshots; /* optional */
 	/* Optional, likewise, for storage that servers can share: see bdev_exclude_others(). */
 	int (*exclude)(void *device, bool on);
+	/* Optional, likewise: see bdev_list_marks(). */
+	void (*list_marks)(void *device, void (*add)(void *arg, const char *mark), void *arg);
 
 	/* On control threads, never two at once for one bdev. All but `destroy` are optional. */
 

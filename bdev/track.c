@@ -109,3 +109,11 @@ int bdev_exclude_others(struct bdev *bdev, bool on)
 	bdev_return_device(bottom);
 	return rc;
 }
+
+void bdev_list_marks(struct bdev *bdev, void (*add)(void *arg, const char *mark), void *arg)
+{
+	if (!bdev->module->list_marks || bdev_borrow_device(bdev) < 0)
+		return;
+	bdev->module->list_marks(bdev->device, add, arg);
+	bdev_return_device(bdev);
+}

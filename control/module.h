@@ -379,6 +379,8 @@ int control_parse_size(const char *text, uint64_t *bytes);
 
 /* The fact of a bdev's object that makes it a disk although it has no socket: "ro" or "rw". */
 #define CONTROL_FACT_DISK "disk"
+/* The fact of an export that keeps the UUID which its clients were first shown. */
+#define CONTROL_FACT_FIRST_UUID "first_uuid"
 /* The fact of a bdev's object that names the disk which was moved there, and owns it. */
 #define CONTROL_FACT_MOVED_DISK "moved_disk"
 

@@ -10,7 +10,7 @@
 #include "nvmf_target/rpc.h"
 
 /* The UUID of its first bdev, which it keeps when its disk is moved to another. */
-#define FACT_UUID "first_uuid"
+#define FACT_UUID CONTROL_FACT_FIRST_UUID
 
 /* clang-format off */
 static const struct control_param *const namespace_params = CONTROL_PARAMS(

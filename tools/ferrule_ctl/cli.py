@@ -14,6 +14,7 @@ from ferrule_ctl import (
     backups,
     disks,
     doctor,
+    evacuate,
     exports,
     guest,
     luks,
@@ -210,6 +211,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     pools.declare(command)
     move.declare(command)
+    evacuate.declare(command)
     snapshots.declare(command)
 
     option = command("limit", limit, "limit a disk's rates; 0 lifts a limit")

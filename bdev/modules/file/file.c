@@ -93,6 +93,7 @@ static int examine(struct file_device *file, const struct statx *status,
 
 	if (rc < 0)
 		return rc;
+	file->identity = definition->image_id.identity;
 	definition->reopen = options->reopen;
 	file_watch_start(file, options, definition->image_id.identity);
 	if ((rc = find_geometry(file, status, definition)) == 0)

@@ -121,7 +121,8 @@ static int lock_for_writing(struct file_device *file, const struct bdev_file_opt
 	if (getrandom(&random_bits, sizeof random_bits, 0) < 0)
 		return core_fail(-errno, "%s: no random number for its lock: %m", file->path);
 
-	off_t slot = (off_t)getpid() << SLOT_PID_SHIFT | random_bits % (1U << SLOT_PID_SHIFT);
+	off_t slot = file->slot =
+		(off_t)getpid() << SLOT_PID_SHIFT | random_bits % (1U << SLOT_PID_SHIFT);
 
 	/* Lock first and look second, so that of two servers starting at once, one sees the other.
 	 */
@@ -253,4 +254,42 @@ int file_exclude(void *device, bool on)
 	if (!file->exclusions)
 		fcntl(file->fd, F_OFD_SETLK, &moving);
 	return rc;
+}
+
+static void mark_slot(off_t slot, void (*add)(void *arg, const char *mark), void *arg)
+{
+	char mark[32];
+
+	snprintf(mark, sizeof(mark), "lock %jx", (intmax_t)slot);
+	add(arg, mark);
+}
+
+static void mark_writers(int fd, off_t start, off_t end, void (*add)(void *arg, const char *mark),
+			 void *arg)
+{
+	struct flock lock;
+
+	if (find_lock(fd, start, end, &lock) <= 0 || lock.l_start < start)
+		return;
+	mark_slot(lock.l_start - IO_BASE, add, arg);
+	mark_writers(fd, start, lock.l_start, add, arg);
+	mark_writers(fd, lock.l_start + 1, end, add, arg);
+}
+
+/*
+ * Writers see each other's locks, which no copy of a file has, even on a host's clone. A device's
+ * locks stay on one host, and a reader's are not random, so those go by their identity.
+ */
+void file_list_marks(void *device, void (*add)(void *arg, const char *mark), void *arg)
+{
+	const struct file_device *file = device;
+	char mark[32];
+
+	if (file->slot)
+		mark_slot(file->slot, add, arg);
+	mark_writers(file->fd, IO_BASE, IO_BASE + SLOT_COUNT, add, arg);
+	snprintf(mark, sizeof(mark), "image %lx", file->identity);
+	/* A device that has no identifier gives 1. */
+	if ((file->is_block || file->read_only) && file->identity != 1)
+		add(arg, mark);
 }

@@ -46,6 +46,10 @@ struct file_device {
 	uint64_t syncs_begun; /* atomic */
 	bool sync_failed;
 
+	/* Fixed: what other servers can tell this file by. */
+	uint64_t identity;
+	off_t slot; /* of its writer's locks; 0 if it is read-only */
+
 	pthread_mutex_t exclusions_lock;
 	int exclusions;
 
@@ -119,6 +123,7 @@ struct file_engine {
 		.check = file_check,                 \
 		.get_extent = file_get_extent,       \
 		.exclude = file_exclude,             \
+		.list_marks = file_list_marks,       \
 		.open_channel = file_channel_open,   \
 		.close_channel = file_channel_close, \
 		.destroy = file_destroy,             \
@@ -130,6 +135,7 @@ int file_create(const struct file_engine *engine, const struct bdev_file_options
 void file_destroy(void *device);
 void file_check(void *device);
 int file_exclude(void *device, bool on);
+void file_list_marks(void *device, void (*add)(void *arg, const char *mark), void *arg);
 int file_get_extent(void *device, const char *since, uint64_t offset, struct bdev_extent *extent);
 
 /* Tells the monitor of the file system's free space, and whether it is full. */

@@ -20,6 +20,16 @@ static int cancel_move(struct control_call *call)
 	return move_abandon(control_get_string(call->params, "name"), NULL, MOVE_CANCELLED, NULL);
 }
 
+static int create_image(struct control_call *call)
+{
+	const char *path = control_get_string(call->params, "filename");
+	CONTROL_AUTO_PUT json_object *image = NULL;
+	int rc = move_create_image(path, control_get_int(call->params, "size", 0), &image);
+
+	call->result = json_object_new_boolean(image != NULL);
+	return rc;
+}
+
 static int plan_bandwidth(struct control_call *call)
 {
 	const char *name = control_get_string(call->params, "name");
@@ -130,6 +140,24 @@ static const struct control_method methods[] = {
 		.phase = CONTROL_PHASE_LAST,
 		.params_code = CONTROL_INVALID_PARAMS,
 		.params = CONTROL_NO_PARAMS,
+	}, {
+		.name = "ferrule_image_create",
+		.help = "Makes an empty image, unless the path exists. Returns whether it did.",
+		.run = create_image,
+		.params_code = CONTROL_INVALID_PARAMS,
+		.params = CONTROL_PARAMS(
+			CONTROL_PARAM("filename", PATH, REQUIRED, "its path"),
+			CONTROL_PARAM("size", U63, REQUIRED, "in bytes")),
+	}, {
+		.name = "ferrule_get_samples",
+		.help = "For `ferrulectl same-data`. Gives `digests` of a bdev's data; the bdev that is its `storage`, and its `offset` there; the identity of that `namespace`; and `marks` that every server of that storage has.",
+		.run = move_sample,
+		.phase = CONTROL_PHASE_LAST,
+		.params_code = CONTROL_INVALID_PARAMS,
+		.params = CONTROL_PARAMS(
+			BDEV_NAME_PARAM,
+			CONTROL_PARAM("count", U32, OPTIONAL, "how many samples of 16 KiB, up to 1024"),
+			CONTROL_PARAM("seed", U63, OPTIONAL, "chooses their places")),
 	},
 	{ 0 },
 };

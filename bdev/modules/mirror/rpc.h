@@ -27,8 +27,8 @@ int move_plan_restore(struct control_call *call);
 
 /* rpc_image.c */
 
-/* Makes an empty image. Returns the fact MOVE_CREATED; NULL is explained in core_error(). */
-json_object *move_create_image(const char *path, uint64_t size);
+/* Makes an empty image if the path is free, and then gives the fact MOVE_CREATED. */
+int move_create_image(const char *path, uint64_t size, json_object **image);
 /* Unless another file has taken its place. Accepts NULL. */
 void move_remove_image(json_object *image);
 
@@ -73,6 +73,10 @@ int move_switch(const char *disk, const char *uuid, struct mirror *mirror, struc
 		struct bdev *destination, uint64_t quiesce_ns);
 /* -ENODEV if there is no such move. */
 int move_abandon(const char *disk, const char *uuid, enum move_state outcome, const char *cause);
+
+/* rpc_sample.c */
+
+int move_sample(struct control_call *call);
 
 /* rpc_window.c */
 

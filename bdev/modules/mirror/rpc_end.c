@@ -133,7 +133,7 @@ static void move_name(struct ending *ending, struct control_object *source, cons
 	control_unset(source->spec.facts, CONTROL_FACT_DISK);
 }
 
-/* A bdev that shares its object, such as a part of a split, stays. */
+/* A bdev that shares its object, such as a part of a split, stays. So does a clone's base. */
 static int plan_switch(struct control_call *call)
 {
 	struct ending *ending = ending_of(call);
@@ -159,7 +159,8 @@ static int plan_switch(struct control_call *call)
 	if (rc < 0 || strcmp(source->name, from.name) != 0 || !control_source_is_whole(source) ||
 	    source->kind->stop_may_fail)
 		return rc;
-	return control_source_remove(call, source);
+	rc = control_source_remove(call, source);
+	return rc == -EBUSY ? 0 : rc;
 }
 
 static int check_geometry(struct bdev *source, struct bdev *destination)

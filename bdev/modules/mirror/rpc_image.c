@@ -1,4 +1,5 @@
 /* The images that are made for a disk to move into. */
+#include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
 #include <stdlib.h>
@@ -15,25 +16,31 @@ static int sync_directory(const char *path)
 	return fd < 0 ? -1 : fsync(fd);
 }
 
-json_object *move_create_image(const char *path, uint64_t size)
+int move_create_image(const char *path, uint64_t size, json_object **image)
 {
+	/* A missing name under /dev is a device that is away, or a slip. */
+	if (access(path, F_OK) == 0 ||
+	    (strncmp(path, "/dev/", 5) == 0 && strncmp(path, "/dev/shm/", 9) != 0))
+		return 0;
+
 	CORE_AUTO_CLOSE int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 	struct stat status;
 
 	if (fd < 0 || ftruncate(fd, (off_t)size) < 0 || fsync(fd) < 0 || fstat(fd, &status) < 0 ||
 	    sync_directory(path) < 0) {
-		core_error_set("%s: cannot create it: %m; check its directory", path);
+		int rc = core_fail(-errno, "%s: cannot create it: %m; check its directory", path);
+
 		if (fd >= 0)
 			unlink(path);
-		return NULL;
+		return rc;
 	}
 
 	CORE_AUTO_FREE char *absolute = realpath(path, NULL);
-	json_object *image = control_new_object();
 
-	control_set_string(image, "path", absolute ?: path);
-	control_set_int(image, "inode", (int64_t)status.st_ino);
-	return image;
+	*image = control_new_object();
+	control_set_string(*image, "path", absolute ?: path);
+	control_set_int(*image, "inode", (int64_t)status.st_ino);
+	return 0;
 }
 
 void move_remove_image(json_object *image)

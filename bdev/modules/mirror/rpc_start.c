@@ -60,19 +60,15 @@ static int check_options(const struct control_source *source)
 	return 0;
 }
 
-/* An image that is not there is created. A name under /dev is more likely a slip. */
 static int prepare_image(struct attempt *attempt)
 {
 	CONTROL_AUTO_SOURCE struct control_source source = { 0 };
 	int rc = control_source_parse(&source, attempt->disk, attempt->text)
 			 ?: check_options(&source);
 
-	if (rc < 0 || source.scheme->prefix[0] || access(source.address, F_OK) == 0 ||
-	    (strncmp(source.address, "/dev/", 5) == 0 &&
-	     strncmp(source.address, "/dev/shm/", 9) != 0))
+	if (rc < 0 || source.scheme->prefix[0])
 		return rc;
-	attempt->image = move_create_image(source.address, attempt->geometry.size);
-	return attempt->image ? 0 : -EIO;
+	return move_create_image(source.address, attempt->geometry.size, &attempt->image);
 }
 
 /* The disk's own name if that is free again; or else NAME~1, NAME~2... */
@@ -193,6 +189,20 @@ static int plan_move(struct control_call *call)
 
 /* ---- Checking it, once it has started ---- */
 
+/* Whether a namespace of this identity is the export. */
+static bool is_served_by(const char *identity, const struct control_object *export)
+{
+	const char *uuid =
+		control_get_string(export->spec.params, "uuid")
+			?: control_get_string(export->spec.facts, CONTROL_FACT_FIRST_UUID);
+	char digits[UUID_STR_LEN] = "", *end = digits;
+
+	for (; uuid && *uuid && end < digits + UUID_STR_LEN - 1; uuid++)
+		if (*uuid != '-')
+			*end++ = *uuid;
+	return export->kind->role == CONTROL_EXPORTS && digits[0] && strcasestr(identity, digits);
+}
+
 /* A file has its locks for this. */
 static int check_no_twin(const char *bdev)
 {
@@ -205,8 +215,9 @@ static int check_no_twin(const char *bdev)
 		const struct control_object *other = control_need_find(user, name);
 
 		if (identity && other && other != own &&
-		    strcmp(control_identity_get(other, name) ?: "", identity) == 0)
-			return core_fail(-EBUSY, "%s %s uses this namespace, as bdev %s",
+		    (strcmp(control_identity_get(other, name) ?: "", identity) == 0 ||
+		     is_served_by(identity, user)))
+			return core_fail(-EBUSY, "%s %s has this namespace, as bdev %s",
 					 user->kind->noun, user->name, name);
 	}
 	return 0;

@@ -448,6 +448,16 @@ int bdev_rbd_resize(const char *name, uint64_t size)
 	return bdev_control(name, &ceph_module, resize, &size);
 }
 
+static void list_marks(void *context, void (*add)(void *arg, const char *mark), void *arg)
+{
+	const struct ceph_device *device = context;
+	char identity[UUID_STR_LEN], mark[80];
+
+	uuid_unparse_lower(device->identity, identity);
+	snprintf(mark, sizeof(mark), "rbd %s %lx", identity, device->snapshot_id);
+	add(arg, mark);
+}
+
 const struct bdev_module ceph_module = {
 	.name = "rbd",
 	.product = "Ceph Rbd Disk",
@@ -455,6 +465,7 @@ const struct bdev_module ceph_module = {
 	.commit = ceph_commit,
 	.check = ceph_check,
 	.get_extent = ceph_get_extent,
+	.list_marks = list_marks,
 	.snapshots = &ceph_snapshot_ops,
 	.exclude = ceph_writers_exclude,
 	.open_channel = ceph_channel_open,

@@ -1,0 +1,122 @@
+"""A disk leaves one server for another, and ferrulectl proves that both have the same data."""
+
+import os
+import shutil
+import socket
+
+import pytest
+
+from harness import luks, move
+from harness.blk import Disk
+from harness.ctl import FERRULECTL, Ctl
+from harness.memory import MIB
+from harness.model import Workload, assert_same
+from harness.server import Server
+from harness.state import config, limit
+
+
+class Hosts:
+    def __init__(self, here, there):
+        self.here, self.there, self.ctl = here, there, Ctl(here.rpc_path)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.via = f"nvme+tcp://127.0.0.1:{probe.getsockname()[1]}"
+        self.peer = "--peer", there.rpc_path
+        self.new = there.directory / "new.img"
+
+    def evacuate(self, source, *more):
+        return "evacuate", f"vm={source}", *self.peer, "--via", self.via, *more
+
+    def migrate(self, disk):
+        disk.stop()
+        disk.disconnect()
+        disk.forget_inflight()
+        disk.path = self.there.socket("vm")
+        disk.reconnect()
+
+
+@pytest.fixture
+def hosts(serve, workdir):
+    (workdir / "peer").mkdir()
+    move.sparse_image(workdir / "a.img")
+    with Server(workdir / "peer", *move.SERVER) as there, serve(*move.SERVER) as here:
+        yield Hosts(here, there)
+
+
+def test_peer_is_called_over_ssh(hosts, workdir):
+    """This ssh does as the real one: it hands its words to a shell."""
+    (programs := workdir / "bin").mkdir()
+    (programs / "ferrulectl").symlink_to(FERRULECTL)
+    script = f'#!/bin/sh\nshift 2\nFERRULE_RPC_SOCKET={hosts.there.rpc_path} exec sh -c "$*"\n'
+    (programs / "ssh").write_text(script)
+    (programs / "ssh").chmod(0o755)
+    ctl = hosts.ctl
+    ctl.env["PATH"] = f"{programs}:{os.environ['PATH']}"
+    hosts.here.rpc("ferrule_disk_add", disk="vm=a.img")
+    hosts.peer = "--peer", "root@peer"
+    assert "root@peer: /a b;$c/d: cannot create" in ctl.refusal(*hosts.evacuate("/a b;$c/d"))
+
+
+def test_guest_follows_its_disk(hosts, workdir):
+    ctl, here, there = hosts.ctl, hosts.here, hosts.there
+    here.rpc("ferrule_disk_add", disk="vm=a.img,serial=a b;$c,,d,block-size=4096")
+    here.rpc("bdev_set_qos_limit", name="vm", rw_ios_per_sec=90_000)
+    with Disk(here.socket("vm"), 2) as disk:
+        workload = Workload(disk, 1, span=MIB)
+        workload.run(50)
+        assert "not being evacuated" in ctl.refusal(*hosts.evacuate(hosts.new, "--finish"))
+        failed = ctl.attempt(*hosts.evacuate(hosts.new, "--migrate", "false"))
+        assert "the guest runs on" in failed.stderr
+        workload.run(50)
+        assert "the peer's export" in ctl(*hosts.evacuate(hosts.new))
+        assert "this server's export" in Ctl(there.rpc_path)(
+            "same-data", "vm", "--peer", here.rpc_path
+        )
+        workload.finish()
+        hosts.migrate(disk)
+        ctl(*hosts.evacuate(hosts.new, "--finish"))
+        workload.run(50)
+        expected = workload.finish() + (workdir / "a.img").read_bytes()[MIB:]
+        assert (disk.serial(), disk.config().blk_size) == ("a b;$c,d", 4096)
+    assert_same(hosts.new.read_bytes(), expected, "the peer's image")
+    assert move.allocated(hosts.new) < 3 * MIB
+    assert (config(here), there.rpc("ferrule_get_exports"), limit(there, "vm")) == ([], [], 90_000)
+
+
+def test_encrypted_disk_is_evacuated_as_ciphertext(hosts, workdir):
+    key = luks.key_file(workdir / "key")
+    old = luks.luks_format(workdir / "b.img", key)
+    hosts.here.rpc("ferrule_disk_add", disk=f"vm={old},luks-key={key}")
+    with Disk(hosts.here.socket("vm")) as disk:
+        disk.write(0, b"s" * 512)
+    assert "luks-key" in hosts.ctl.refusal(*hosts.evacuate(hosts.new))
+    hosts.ctl(*hosts.evacuate(f"{hosts.new},luks-key={key}", "--migrate", "true"))
+    assert hosts.new.read_bytes() == old.read_bytes()
+    assert [disk["name"] for disk in hosts.there.rpc("ferrule_get_disks")] == ["vm"]
+    with Disk(hosts.there.socket("vm")) as disk:
+        assert disk.read(0, 512) == b"s" * 512
+
+
+def test_only_the_same_storage_passes_for_the_same_data(hosts, workdir):
+    def refusal(theirs):
+        return hosts.ctl.refusal("same-data", f"vm={theirs}", *hosts.peer)
+
+    hosts.here.rpc("ferrule_disk_add", disk="vm=a.img,shared")
+    shutil.copy(workdir / "a.img", workdir / "copy.img")
+    for name, source in {
+        "same": f"{workdir}/a.img,shared,serial=vm",
+        "copy": f"{workdir}/copy.img,serial=vm",
+        "empty": "ram:8M,serial=vm",
+        "other": "ram:8M",
+    }.items():
+        hosts.there.rpc("ferrule_disk_add", disk=f"{name}={source}")
+    assert "one image" in hosts.ctl("same-data", "vm=same", *hosts.peer)
+    assert "not a copy" in refusal("copy")
+    assert "samples differ" in refusal("empty")
+    assert "serial is vm here and other there" in refusal("other")
+
+
+def test_disk_is_not_moved_onto_its_own_export(hosts):
+    hosts.here.rpc("ferrule_disk_add", disk="vm=ram:8M")
+    url = f"{hosts.via}/nqn.2026-01.org.example:vm"
+    hosts.here.rpc("ferrule_export_add", disk="vm", url=f"{url},any-host")
+    assert "has this namespace" in hosts.ctl.refusal("move", "vm", url)

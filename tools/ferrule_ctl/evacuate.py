@@ -1,0 +1,240 @@
+"""Takes a guest's local disks to another server, so that the guest can migrate there."""
+
+import subprocess
+import time
+import uuid
+from dataclasses import dataclass
+
+from ferrule_ctl import disks, move, peer, text
+from ferrule_ctl.command import Commands, Run
+from ferrule_ctl.rpc import Client, Failure, Json, Refused
+
+# An evacuation's NQNs are random, but for this start, by which a later run knows them.
+MARK = "e7ac0a7e"
+NQN = f"nqn.2014-08.org.nvmexpress:uuid:{MARK}"
+INCOMING = "~incoming"
+LEAVE_SECONDS = 30  # for the old QEMU to exit, and its server to disconnect
+
+
+def new_nqn() -> str:
+    return NQN + str(uuid.uuid4())[len(MARK) :]
+
+
+def say(run: Run, line: str) -> None:
+    if not run.json:
+        print(text.printable(line), flush=True)
+
+
+def find_export(disk: Json) -> str | None:
+    return next((url for one in disk["exports"] for url in one["urls"] if NQN in url), None)
+
+
+def is_using(client: Client, name: str, url: str) -> bool:
+    [disk] = disks.fetch(client, [name])
+    return url[url.index(NQN) :].partition(",")[0] in (disk["source"] or "")
+
+
+def release(client: Client, method: str, **params: object) -> None:
+    """Makes a call that is refused until a guest or a host has disconnected."""
+    deadline = time.monotonic() + LEAVE_SECONDS
+    while True:
+        try:
+            client.call(method, **params)
+            return
+        except Refused as error:
+            if "connected" not in str(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
+def same_data(run: Run) -> None:
+    there, proofs = peer.connect(run.peer, run.timeout), {}
+    for pair in run.disks:
+        name, _, their_name = pair.partition("=")
+        proofs[name] = peer.prove(run.client, there, name, their_name or name)
+        say(run, f"{name}: the same data: {proofs[name]}")
+    if run.json:
+        run.show(proofs, str)
+
+
+@dataclass
+class Evacuee:
+    """One disk. Each step looks at what is done already, so a run can be repeated."""
+
+    run: Run
+    there: Client
+    name: str
+    source: str  # as the peer is to have it
+
+    def __post_init__(self) -> None:
+        [self.disk] = disks.fetch(self.run.client, [self.name])
+        self.address, *self.options = disks.FIELD.findall(self.source) or [""]
+        self.keys = {option.partition("=")[0].strip().replace("_", "-") for option in self.options}
+        self.is_encrypted = "luks-key" in self.keys
+        # The peer cannot unlock what has yet to arrive, so ciphertext goes to a disk of its own.
+        self.receiver = self.name + INCOMING * self.is_encrypted
+
+    def their_disk(self, name: str) -> Json | None:
+        return next((disk for disk in disks.fetch(self.there) if disk["name"] == name), None)
+
+    def their_export(self) -> str | None:
+        disk = self.their_disk(self.receiver)
+        return find_export(disk) if disk else None
+
+    def check(self) -> None:
+        layers = (self.disk["source"] or "").split(" on ")[:-1]
+        if not self.source:
+            raise Failure(f"disk {self.name}: say where the peer is to keep it, as DISK=SOURCE")
+        if not (self.disk["bdev"] and self.disk["socket"]):
+            raise Failure(f"disk {self.name} lacks its storage or a socket; see `ferrulectl list`")
+        if self.disk["read_only"]:
+            raise Failure(f"disk {self.name} is read-only; copy it to the peer, and add it there")
+        if "crypto" in layers or ("luks" in layers) != self.is_encrypted:
+            raise Failure(f"disk {self.name}: give luks-key= if it has one here, and only then")
+        if not (disks.NOT_A_PATH.match(self.address) or self.address.startswith("/")):
+            raise Failure(f"disk {self.name}: give the peer's path in full, from /")
+        if self.is_encrypted and not self.address.startswith("/"):
+            raise Failure(f"disk {self.name}: evacuate it to an image or a device; then move it")
+        if self.their_disk(self.name) and not self.their_export():
+            raise Failure(f"the peer has a disk named {self.name} already; remove that one")
+
+    def specification(self) -> str:
+        """Of a disk that shows the guest what this one does."""
+        [controller] = self.run.client.call("vhost_get_controllers", name=self.name)
+        block = controller["backend_specific"]["block"]
+        implied: Json = {
+            "serial": block["serial"].replace(",", ",,"),
+            "512e": "on" * block["emulate_512"],
+            "copy": "on" * block["copy"],
+            "shared": "on" * self.is_encrypted,
+        }
+        if self.address.startswith("pool://"):
+            implied["size"] = self.disk["size"]
+        if self.address.startswith(("/", "pool://", "ram:")) and not self.is_encrypted:
+            implied["block-size"] = self.disk["block_size"]
+        more = [
+            f"{key}={value}" for key, value in implied.items() if value and key not in self.keys
+        ]
+        return f"{self.name}=" + ",".join([self.source, *more])
+
+    def stored_size(self) -> int:
+        stack = disks.bdevs_under(self.run.client, self.name)
+        layers = self.disk["source"].split(" on ")
+        name = stack[layers.index("luks") + 1 if self.is_encrypted else 0]
+        [bdev] = self.run.client.call("bdev_get_bdevs", name=name)
+        return int(bdev["num_blocks"] * bdev["block_size"])
+
+    def make_room(self) -> None:
+        size = self.stored_size()
+        if self.address.startswith("/"):
+            path = self.address.replace(",,", ",")
+            self.there.call("ferrule_image_create", filename=path, size=size)
+        receiver = f"{self.receiver}={self.address},shared,no-socket"
+        self.there.call(
+            "ferrule_disk_add", disk=receiver if self.is_encrypted else self.specification()
+        )
+        if (found := (self.their_disk(self.receiver) or {}).get("size")) != size:
+            self.there.call("ferrule_disk_remove", name=self.receiver)
+            raise Failure(
+                f"disk {self.name} needs exactly {size} bytes, and the peer's has {found}"
+            )
+
+    def start_move(self) -> Json:
+        """Only a host of a name that nobody else knows is admitted."""
+        if self.their_export():  # of a move that failed
+            release(self.there, "ferrule_disk_remove", name=self.receiver)
+        self.make_room()
+        address, *options = disks.FIELD.findall(self.run.via)
+        url, host = ",".join([f"{address.rstrip('/')}/{new_nqn()}", *options]), new_nqn()
+        try:
+            self.there.call("ferrule_export_add", disk=self.receiver, url=f"{url},host={host}")
+            destination = f"{url},hostnqn={host}"
+            return move.start(self.run, self.name, destination=destination, force=self.run.force)
+        except Refused:
+            release(self.there, "ferrule_disk_remove", name=self.receiver)
+            raise
+
+    def send(self) -> None:
+        url, under_way = self.their_export(), move.find(self.run, self.name)
+        if not (url and is_using(self.run.client, self.name, url)):
+            if not (url and under_way and under_way["state"] not in move.OUTCOMES):
+                under_way = self.start_move()
+            move.wait(self.run, under_way)
+        if not self.their_disk(self.name):
+            self.there.call("ferrule_disk_add", disk=self.specification())
+        if limits := self.disk["limits"]:
+            rates = {
+                disks.LIMITS[key]: rate // (1 if key == "iops" else text.MIB)
+                for key, rate in limits.items()
+            }
+            self.there.call(
+                "bdev_set_qos_limit", name=disks.bdev_of(self.there, self.name), **rates
+            )
+
+    def prove(self) -> None:
+        proof = peer.prove(self.run.client, self.there, self.name, self.name)
+        socket = (self.their_disk(self.name) or {})["socket"]
+        say(self.run, f"{self.name}: the same data as {socket} on {self.run.peer}: {proof}")
+
+
+def finish(run: Run, there: Client, name: str) -> None:
+    """Removes the disk here, which its guest has left, and ends the peer's export."""
+    theirs = [disk for disk in disks.fetch(there) if disk["name"] in (name, name + INCOMING)]
+    exports = [(disk["name"], url) for disk in theirs if (url := find_export(disk))]
+    if not exports:
+        raise Failure(f"disk {name} is not being evacuated to {run.peer}")
+    [(receiver, url)] = exports
+    if any(disk["name"] == name for disk in disks.fetch(run.client)):
+        if not is_using(run.client, name, url):
+            raise Failure(f"disk {name} has yet to move; evacuate it without --finish")
+        release(run.client, "ferrule_disk_remove", name=name)
+    if receiver == name:
+        release(there, "ferrule_export_remove", disk=name, url=url)
+    else:
+        release(there, "ferrule_disk_remove", name=receiver)
+    say(run, f"{name}: only {run.peer} has it now")
+
+
+def evacuate(run: Run) -> None:
+    there = peer.connect(run.peer, run.timeout)
+    pairs = [specification.partition("=")[::2] for specification in run.disks]
+    if not run.finish:
+        if not run.via:
+            raise Failure(
+                "give --via, the peer's address for the copy, such as nvme+tcp://192.0.2.8"
+            )
+        evacuees = [Evacuee(run, there, *pair) for pair in pairs]
+        for step in Evacuee.check, Evacuee.send, Evacuee.prove:
+            for evacuee in evacuees:
+                step(evacuee)
+        if not run.migrate:
+            say(run, "Migrate the guest, and then repeat this command with --finish.")
+        elif subprocess.run(run.migrate, shell=True, check=False).returncode:
+            raise Failure(
+                "the migration failed; the guest runs on, on the peer's storage: repeat this"
+            )
+    if run.finish or run.migrate:
+        for name, _ in pairs:
+            finish(run, there, name)
+    if run.json:
+        print("true")
+
+
+def declare(command: Commands) -> None:
+    about_peer = "a host for ssh, or the path of its RPC socket"
+
+    option = command("evacuate", evacuate, "take a running guest's disks to another server")
+    option("disks", nargs="+", metavar="DISK=SOURCE", help="where the peer is to keep each")
+    option("--peer", required=True, metavar="HOST", help=about_peer)
+    option(
+        "--via", metavar="URL[,OPTION...]", help="where it listens, such as nvme+tcp://192.0.2.8"
+    )
+    option("--migrate", metavar="SCRIPT", help="run this once the disks are there, and then finish")
+    option("--finish", action="store_true", help="the guest has migrated: remove its disks here")
+    move.rate_options(option)
+
+    option = command(
+        "same-data", same_data, "prove that another server's disks are the same as ours"
+    )
+    option("disks", nargs="+", metavar="DISK", help="its name on both, or NAME=THE PEER'S")
+    option("--peer", required=True, metavar="HOST", help=about_peer)
