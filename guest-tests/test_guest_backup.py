@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -27,19 +28,27 @@ def add_volume(server, size):
     server.rpc("ferrule_disk_add", disk=f"vm=pool://p/vm,size={size}")
 
 
-def written_blocks(path):
-    with path.open("rb") as file:
-        blocks = enumerate(iter(lambda: file.read(BLOCK), b""))
-        return {(index, hash(block)) for index, block in blocks if block != bytes(BLOCK)}
+def written_blocks(file):
+    blocks, zeroes = enumerate(iter(lambda: file.read(BLOCK), b"")), bytes(BLOCK)
+    return {(index, hash(block)) for index, block in blocks if block != zeroes}
 
 
 def read_every_byte(server, *options):
     """It trusts no map of holes or changes."""
-    url, copy = f"nbd+unix:///?socket={server.socket('nbd')}", server.directory / "copy.img"
+    url = f"nbd+unix:///?socket={server.socket('nbd')}"
     server.rpc("ferrule_export_add", disk="vm", url=",".join([url, *options]))
-    nbd.run("nbdcopy", "--no-extents", url, copy)
+    with subprocess.Popen(["nbdcopy", "--no-extents", url, "-"], stdout=subprocess.PIPE) as copy:
+        blocks = written_blocks(copy.stdout)
+    assert copy.returncode == 0
     server.rpc("ferrule_export_remove", disk="vm", force=True)
-    return written_blocks(copy)
+    return blocks
+
+
+@pytest.fixture
+def folder():
+    """In memory, as thousands of scattered blocks are slow to sync and to delete."""
+    with tempfile.TemporaryDirectory(prefix="ferrule-", dir="/dev/shm") as directory:
+        yield Path(directory)
 
 
 def test_a_full_and_two_incremental_backups_under_fio_each_restore(folder):
@@ -47,8 +56,8 @@ def test_a_full_and_two_incremental_backups_under_fio_each_restore(folder):
         return server.rpc("bdev_get_iostat", name="vm")["bdevs"][0]["bytes_written"] // BLOCK
 
     with Server(folder) as server:
-        add_volume(server, "512M")
-        server.rpc("bdev_set_qos_limit", name="vm", rw_ios_per_sec=1000)  # or fio fills the disk
+        add_volume(server, "256M")
+        server.rpc("bdev_set_qos_limit", name="vm", w_mbytes_per_sec=1)  # or fio fills the disk
         ctl, since, expected = backup_ctl(server), [], {}
         disk = vhost_disk(server.socket("vm"), "vm")
         with Guest(*disk, modules=["virtio_blk"], programs=["fio"]) as guest:
@@ -65,7 +74,8 @@ def test_a_full_and_two_incremental_backups_under_fio_each_restore(folder):
         assert expected["full"] < expected["first"] < expected["second"] < read_every_byte(server)
         for name, blocks in expected.items():
             ctl("restore", folder / f"{name}.qcow2", f"{name}={folder / name}.img")
-            assert written_blocks(folder / f"{name}.img") == blocks
+            with (folder / f"{name}.img").open("rb") as restored:
+                assert written_blocks(restored) == blocks
 
 
 @pytest.mark.slow
