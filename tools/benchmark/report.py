@@ -121,6 +121,13 @@ def nbd_table(figures: dict[str, Figure]) -> str:
     return _table(rows)
 
 
+def spread_table(title: str, spreads: dict[str, Spread]) -> str:
+    rows = [[title, "Median", "Quartiles"]]
+    for name, it in spreads.items():
+        rows.append([name, f"{it.median:.4g}", f"{it.low:.4g} to {it.high:.4g}"])
+    return _table(rows)
+
+
 def curve_table(title: str, curves: Curves) -> str:
     rows = [[title, "Server", "Served", "Median, µs", "99%, µs", "CPU"]]
     for points in zip(*curves.values(), strict=True):
