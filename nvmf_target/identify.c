@@ -101,6 +101,7 @@ static void describe_ns(const struct nvmf_ctrlr *ctrlr, const struct nvmf_ns *ns
 
 	id->nsze = id->ncap = id->nuse = info->size >> ns->block_shift;
 	id->nsfeat = NVME_NS_FEAT_IO_OPT;
+	id->dlfeat = NVME_NS_DLFEAT_WRITE_ZEROES; /* so that a host's zeroing may leave a hole */
 	id->nmic = NVME_NS_NMIC_SHARED;
 	id->npwg = id->npwa = granule(ns, info->physical_block_size);
 	id->npdg = id->npda = granule(ns, info->discard_granularity);

@@ -1,6 +1,7 @@
 """A disk leaves one server for another, and ferrulectl proves that both have the same data."""
 
 import os
+import shlex
 import shutil
 import socket
 
@@ -8,7 +9,7 @@ import pytest
 
 from harness import luks, move
 from harness.blk import Disk
-from harness.ctl import FERRULECTL, Ctl
+from harness.ctl import Ctl
 from harness.memory import MIB
 from harness.model import Workload, assert_same
 from harness.server import Server
@@ -42,13 +43,16 @@ def hosts(serve, workdir):
         yield Hosts(here, there)
 
 
+@pytest.mark.slow
 def test_peer_is_called_over_ssh(hosts, workdir):
     """This ssh does as the real one: it hands its words to a shell."""
     (programs := workdir / "bin").mkdir()
-    (programs / "ferrulectl").symlink_to(FERRULECTL)
-    script = f'#!/bin/sh\nshift 2\nFERRULE_RPC_SOCKET={hosts.there.rpc_path} exec sh -c "$*"\n'
-    (programs / "ssh").write_text(script)
-    (programs / "ssh").chmod(0o755)
+    for name, script in {
+        "ssh": f'shift 2; FERRULE_RPC_SOCKET={hosts.there.rpc_path} exec sh -c "$*"',
+        "ferrulectl": f'exec {shlex.join(map(str, hosts.ctl.command))} "$@"',
+    }.items():
+        (programs / name).write_text(f"#!/bin/sh\n{script}\n")
+        (programs / name).chmod(0o755)
     ctl = hosts.ctl
     ctl.env["PATH"] = f"{programs}:{os.environ['PATH']}"
     hosts.here.rpc("ferrule_disk_add", disk="vm=a.img")

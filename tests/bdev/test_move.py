@@ -1,5 +1,6 @@
 """A disk moves to other storage while it is written."""
 
+import contextlib
 import os
 import random
 import signal
@@ -9,6 +10,7 @@ import pytest
 
 from harness import luks, move
 from harness.blk import Disk, Op
+from harness.ceph import Cluster
 from harness.ctl import Ctl
 from harness.memory import KIB, MIB
 from harness.model import Workload, assert_same
@@ -249,3 +251,35 @@ def test_move_converges_on_a_destination_slower_than_the_guest(server):
         disk.drain()
         for number in range(written - 7, written + 1):
             assert disk.read(number % 8 * 256 * KIB, 512)[0] % 8 == number % 8
+
+
+def test_disk_moves_into_a_pool_and_out(server, serve, workdir):
+    server.rpc("ferrule_pool_create", name="fast", source=str(image(workdir / "pool", 64 * MIB)))
+    with Disk(server.socket("vm"), 2) as disk:
+        workload = Workload(disk, 4)
+        move.move(server, "pool://fast/one", workload=workload)
+        server.rpc("ferrule_snapshot_create", names=["vm~1"], snapshot="kept")
+        move.start(server, "pool://fast/two", bandwidth=move.CRAWL)
+        workload.run(50)
+        server = restart(server, serve, disk)
+        move.hurry(server)
+        move.finish(server, workload=workload)
+        move.move(server, new := workdir / "b.img", workload=workload)
+        model = workload.finish()
+    assert_same(new.read_bytes(), model + (workdir / "a.img").read_bytes()[len(model) :], "it")
+    assert {"one", "two"} <= {volume["name"] for volume in server.rpc("ferrule_get_volumes")}
+
+
+@pytest.mark.slow
+def test_disk_moves_to_ceph_and_back(server, workdir):
+    with contextlib.closing(Cluster()) as cluster, Disk(server.socket("vm"), 2) as disk:
+        cluster.run("rbd", "create", "--size", "8M", "vm")
+        source = f"rbd://rbd/vm,conf={cluster.conf},user=vm,shared"
+        workload = Workload(disk, 5, span=SIZE)
+        move.move(server, source, workload=workload)
+        (workdir / "peer").mkdir()
+        with Server(workdir / "peer", f"--disk=vm={source}") as peer:
+            settle(peer)
+            Ctl(server.rpc_path)("same-data", "vm", "--peer", peer.rpc_path)
+        move.move(server, new := workdir / "b.img", workload=workload)
+        assert_same(workload.finish(), new.read_bytes(), "the image")
