@@ -34,6 +34,7 @@ static const char usage[] =
 	"                          (default: $FERRULE_RPC_SOCKET, or " SERVER_RPC_PATH ")\n"
 	"      --no-rpc-server     have no RPC socket\n"
 	"      --rpcs-allowed A,B  answer only these methods\n"
+	"      --takeover          take the place of the running server that has these flags\n"
 	"      --wait-for-rpc      make no disk before framework_start_init is called\n"
 	"  -f, --pid-file FILE     write the process id there\n"
 	"  -L, --logflag NAME      log everything; --silence-noticelog logs only trouble\n"
@@ -143,6 +144,7 @@ static const struct flag flags[] = {
 	{ "rpc-socket", 'r', TEXT(rpc_path) },
 	{ "no-rpc-server", 0, SWITCH(no_rpc) },
 	{ "rpcs-allowed", 0, TEXT(rpcs_allowed) },
+	{ "takeover", 0, SWITCH(takeover) },
 	{ "wait-for-rpc", 0, SWITCH(wait_for_rpc) },
 	{ "json-ignore-init-errors", 0, SWITCH(ignore_errors) },
 	{ "state-file", 0, TEXT(state_file) },
@@ -228,6 +230,9 @@ static int check_together(const struct server_options *options)
 {
 	if (options->cpumask && options->lcores)
 		return core_fail(-EINVAL, "-m and --lcores both name the cores; remove one");
+	if (options->takeover && options->no_rpc)
+		return core_fail(-EINVAL,
+				 "--takeover needs the RPC socket; remove --no-rpc-server");
 	if (options->wait_for_rpc && options->no_rpc)
 		return core_fail(
 			-EINVAL,

@@ -22,6 +22,7 @@ extern struct server_options {
 	const char *metrics;
 	bool no_rpc;
 	bool wait_for_rpc;
+	bool takeover;
 	bool ignore_errors;
 	const char *disks[VHOST_MAX_CONTROLLERS]; /* each NAME=SOURCE */
 	char *disk_names[VHOST_MAX_CONTROLLERS];

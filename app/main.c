@@ -18,11 +18,13 @@
 #include "app/qemu.h"
 #include "app/stop_watch.h"
 #include "control/control.h"
+#include "core/succession.h"
 #include "nbd/rpc.h"
 #include "nvmf_target/rpc.h"
 #include "vhost/rpc.h"
 
 #define EXIT_USAGE 2
+#define EXIT_NO_TAKEOVER 3 /* the running release has none */
 #define CLOSER_WAIT_NS CORE_SEC
 #define CLOSER_RETRY_USEC 5000
 
@@ -107,11 +109,20 @@ static int listen_rpc(char **moved_to)
 	if (!options->rpc_path)
 		options->rpc_path = usual && usual[0] ? usual : SERVER_RPC_PATH;
 
+	CORE_AUTO_FREE char *beside =
+		may_move ? vhost_socket_path(options->disk_names[0], ".rpc") : NULL;
+
+	if (options->takeover) {
+		const char *path =
+			beside && access(beside, F_OK) == 0 ? *moved_to = strdup(beside) : NULL;
+
+		return control_takeover_ask(path ?: options->rpc_path)
+			       ?: listen_rpc_at(path ?: options->rpc_path);
+	}
+
 	int rc = listen_rpc_at(options->rpc_path);
 
-	if (rc < 0 && may_move && (*moved_to = vhost_socket_path(options->disk_names[0], ".rpc")))
-		return listen_rpc_at(*moved_to);
-	return rc;
+	return rc < 0 && beside && (*moved_to = strdup(beside)) ? listen_rpc_at(beside) : rc;
 }
 
 static int add_flags(void)
@@ -172,6 +183,9 @@ static int wait_for_init(void)
 
 static int load(void)
 {
+	if (options->takeover)
+		return control_takeover_load(options->state_file, add_flags);
+
 	int exists = options->state_file ? control_state_open(options->state_file) : 0;
 
 	if (exists < 0)
@@ -198,6 +212,53 @@ static int make_disks(void)
 	if (rc == 0 && options->wait_for_rpc)
 		rc = control_load_start_options() ?: wait_for_init();
 	return rc ?: control_load_start();
+}
+
+/* Logs a failure before the clean-up after it can replace the message. */
+static int report(int rc)
+{
+	if (rc < 0)
+		core_log(CORE_LOG_ERROR, "%s", core_error());
+	return rc;
+}
+
+static int start_afresh(void)
+{
+	core_fresh_start_set(core_clock());
+	return (options->pid_file ? write_pid_file(options->pid_file) : 0) ?: make_disks()
+		       ?: options->state_file ? control_state_start() : 0;
+}
+
+/* Once guests depend on this process, a file that cannot be written does not end it. */
+static int take_over(void)
+{
+	int rc = make_disks();
+
+	if (rc == 0 && stop_requested)
+		rc = core_fail(-ECANCELED, "it was told to stop");
+	if (rc < 0 || (rc = control_takeover_commit()) < 0)
+		return rc;
+	control_takeover_finish();
+	options->takeover = false;
+	if (options->pid_file)
+		report(write_pid_file(options->pid_file));
+	if (options->state_file)
+		report(control_state_start());
+	return 0;
+}
+
+/* What this process has opened is still its predecessor's, so nothing is tidied up. */
+static _Noreturn void leave_standby(int rc)
+{
+	control_takeover_give_up();
+	core_log(CORE_LOG_ERROR, "cannot take over: %s", core_error());
+	core_log_flush();
+	_exit(rc == -EPROTONOSUPPORT ? EXIT_NO_TAKEOVER : EXIT_FAILURE);
+}
+
+static void announce_successor(pid_t successor)
+{
+	sd_notifyf(0, "MAINPID=%d", successor);
 }
 
 /* QEMU gets arguments only for the disks that have sockets. */
@@ -242,8 +303,7 @@ static int start_serving(void)
 	control_set_starting(true);
 	if ((!options->no_rpc && (rc = listen_rpc(&moved_to)) < 0) ||
 	    (options->metrics && (rc = control_metrics_listen(options->metrics)) < 0) ||
-	    (options->pid_file && (rc = write_pid_file(options->pid_file)) < 0) ||
-	    (rc = make_disks()) < 0 || (options->state_file && (rc = control_state_start()) < 0) ||
+	    (rc = (options->takeover ? take_over : start_afresh)()) < 0 ||
 	    (options->metrics && (rc = control_metrics_start()) < 0))
 		return rc;
 	control_set_starting(false);
@@ -267,14 +327,6 @@ static int start_serving(void)
 	return 0;
 }
 
-/* Logs a failure before the clean-up after it can replace the message. */
-static int report(int rc)
-{
-	if (rc < 0)
-		core_log(CORE_LOG_ERROR, "%s", core_error());
-	return rc;
-}
-
 static int run(void)
 {
 	cpu_set_t cores;
@@ -284,7 +336,10 @@ static int run(void)
 	    (rc = server_flags_choose_cores(&cores)) < 0 || (rc = core_start(&cores)) < 0)
 		return report(rc);
 	control_load_on_late_failure(give_up);
+	control_takeover_on_commit(announce_successor);
 	rc = control_start() ?: start_serving();
+	if (options->takeover)
+		leave_standby(rc);
 	control_init_end(rc == 0);
 	if (rc == -ECANCELED && stop_requested)
 		rc = 0;
@@ -319,6 +374,7 @@ int main(int argc, char **argv)
 
 	if (rc != 0)
 		return rc < 0 ? EXIT_USAGE : EXIT_SUCCESS;
+	options->wait_for_rpc &= !options->takeover; /* the running server has had that call */
 	prepare_process();
 	if (report(closer_start()) < 0)
 		return EXIT_FAILURE;

@@ -295,6 +295,10 @@ bool bdev_take_stats(struct bdev *bdev, struct core_reactor *reactor, enum bdev_
 /* Totals that no reset touches. The latencies of the same requests are added to the histograms. */
 void bdev_get_totals(struct bdev *bdev, struct bdev_stats *stats,
 		     struct core_histogram *const latencies[BDEV_OP_COUNT]);
+/* Adds what a predecessor counted: as of bdev_get_stats(), and of bdev_get_totals(). */
+void bdev_add_history(struct bdev *bdev, const struct bdev_stats *recent,
+		      const struct bdev_stats *totals,
+		      struct core_histogram *const latencies[BDEV_OP_COUNT]);
 /* Adds the latencies of one operation to a histogram of BDEV_HISTOGRAM_PRECISION. */
 void bdev_get_latencies(struct bdev *bdev, enum bdev_op op, struct core_histogram *into);
 

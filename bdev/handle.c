@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "bdev/layer.h"
+#include "bdev/seal.h"
 
 /* A quiesce asks the reactors this often, so that no completion has to look for one. */
 #define IDLE_POLL_US 50
@@ -35,9 +36,16 @@ struct bdev_handle {
 	LIST_HEAD(, bdev_handle_channel) channels;
 
 	/* Under `handles_lock`. */
-	bool in_switch; /* so it stays open */
+	bool is_export;
+	bool in_switch;	  /* so it stays open */
+	bool in_takeover; /* likewise */
 	LIST_ENTRY(bdev_handle) link;
 	SLIST_ENTRY(bdev_handle) switch_link;
+
+	/* For the thread of a takeover. */
+	SLIST_ENTRY(bdev_handle) takeover_link;
+	bool is_held; /* locked and quiesced */
+	bool is_slow; /* so it stays held while others are waited for */
 };
 
 static pthread_mutex_t handles_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -64,12 +72,23 @@ int bdev_handle_open(struct bdev *bdev, const char *kind, const char *name,
 	return 0;
 }
 
+int bdev_handle_open_export(struct bdev *bdev, const char *kind, const char *name,
+			    struct bdev_handle **handle)
+{
+	int rc = bdev_handle_open(bdev, kind, name, handle);
+
+	CORE_LOCK_SCOPE(&handles_lock);
+	if (rc == 0)
+		(*handle)->is_export = true;
+	return rc;
+}
+
 void bdev_handle_close(struct bdev_handle *handle)
 {
 	if (!handle)
 		return;
 	pthread_mutex_lock(&handles_lock);
-	while (handle->in_switch)
+	while (handle->in_switch || handle->in_takeover)
 		pthread_cond_wait(&switch_ended, &handles_lock);
 	LIST_REMOVE(handle, link);
 	pthread_mutex_unlock(&handles_lock);
@@ -120,11 +139,11 @@ void bdev_handle_unmap(struct bdev_handle *handle, struct core_dma_region *dma)
 		handle->current.mapped = handle->current.bdev != NULL;
 }
 
-void bdev_handle_expect_late_blocks(struct bdev_handle *handle)
+void bdev_handle_expect_late_blocks(struct bdev_handle *handle, uint64_t since_ns)
 {
 	CORE_LOCK_SCOPE(&handle->lock);
 
-	handle->fence_start_ns = core_clock();
+	handle->fence_start_ns = since_ns;
 	if (handle->current.bdev)
 		bdev_expect_late_blocks(handle->current.bdev, handle->fence_start_ns);
 }
@@ -420,7 +439,7 @@ void bdev_switch_end(struct bdev_switch *all)
 
 	if (all->paused_ns && !all->resumed_ns) {
 		SLIST_FOREACH(handle, &all->handles, switch_link)
-		call_each_channel(handle, resume_channel);
+			call_each_channel(handle, resume_channel);
 		all->resumed_ns = core_clock();
 	}
 	while ((handle = SLIST_FIRST(&all->handles))) {
@@ -433,6 +452,101 @@ void bdev_switch_end(struct bdev_switch *all)
 
 		CORE_LOCK_SCOPE(&handles_lock);
 		handle->in_switch = false;
+		pthread_cond_broadcast(&switch_ended);
+	}
+}
+
+/* ---- The handles of all exports ---- */
+
+/* How long the others wait for one that is slow, before they go on without it. */
+#define NEIGHBOUR_NS (40 * CORE_MSEC)
+
+static SLIST_HEAD(, bdev_handle) exports;
+
+static void gather_exports(void)
+{
+	CORE_LOCK_SCOPE(&handles_lock);
+	struct bdev_handle *handle;
+
+	LIST_FOREACH(handle, &handles, link)
+		if ((handle->in_takeover = handle->is_export))
+			SLIST_INSERT_HEAD(&exports, handle, takeover_link);
+}
+
+/* What a limit holds back would lengthen the pause. */
+static bool hold(struct bdev_handle *handle, uint64_t timeout_ns)
+{
+	if (handle->is_held || lock_within(&handle->lock, timeout_ns) < 0)
+		return handle->is_held;
+	call_each_channel(handle, quiesce_channel);
+	if (handle->current.bdev)
+		bdev_qos_suspend(handle->current.bdev, true);
+	return handle->is_held = true;
+}
+
+static void let_go(struct bdev_handle *handle)
+{
+	if (!handle->is_held)
+		return;
+	handle->is_held = false;
+	if (handle->current.bdev)
+		bdev_qos_suspend(handle->current.bdev, false);
+	bdev_handle_resume(handle);
+}
+
+static uint64_t time_until(uint64_t deadline_ns)
+{
+	uint64_t now_ns = core_clock();
+
+	return deadline_ns > now_ns ? deadline_ns - now_ns : 0;
+}
+
+/* Returns the first that is not idle in time, or NULL. */
+static struct bdev_handle *hold_all(void)
+{
+	struct bdev_handle *handle;
+
+	SLIST_FOREACH(handle, &exports, takeover_link)
+		if (!hold(handle, NEIGHBOUR_NS))
+			return handle;
+
+	uint64_t deadline_ns = core_clock() + NEIGHBOUR_NS;
+
+	SLIST_FOREACH(handle, &exports, takeover_link)
+		if (await_idle(handle, time_until(deadline_ns)) < 0)
+			break;
+	return handle;
+}
+
+int bdev_exports_quiesce(uint64_t timeout_ns)
+{
+	uint64_t deadline_ns = core_clock() + timeout_ns;
+	struct bdev_handle *slow, *handle;
+
+	gather_exports();
+	while ((slow = hold_all())) {
+		slow->is_slow = true;
+		SLIST_FOREACH(handle, &exports, takeover_link)
+			if (!handle->is_slow)
+				let_go(handle);
+		if (!time_until(deadline_ns) || !hold(slow, time_until(deadline_ns)) ||
+		    await_idle(slow, time_until(deadline_ns)) < 0)
+			return fail_stalled(slow, timeout_ns);
+	}
+	return 0;
+}
+
+void bdev_exports_resume(void)
+{
+	struct bdev_handle *handle;
+
+	while ((handle = SLIST_FIRST(&exports))) {
+		SLIST_REMOVE_HEAD(&exports, takeover_link);
+		let_go(handle);
+		handle->is_slow = false;
+
+		CORE_LOCK_SCOPE(&handles_lock);
+		handle->in_takeover = false;
 		pthread_cond_broadcast(&switch_ended);
 	}
 }

@@ -15,6 +15,9 @@ struct bdev_handle;
  */
 int bdev_handle_open(struct bdev *bdev, const char *kind, const char *name,
 		     struct bdev_handle **handle);
+/* Likewise for a holder whose requests come from outside, which a takeover stops first. */
+int bdev_handle_open_export(struct bdev *bdev, const char *kind, const char *name,
+			    struct bdev_handle **handle);
 /* Its channels are closed and its regions unmapped. Accepts NULL. */
 void bdev_handle_close(struct bdev_handle *handle);
 /* Returns a reference to its bdev, or NULL. It never waits. */
@@ -25,8 +28,8 @@ struct bdev *bdev_handle_get_bdev(struct bdev_handle *handle);
 /* As bdev_map() and bdev_unmap(), for this bdev and each later one. */
 int bdev_handle_map(struct bdev_handle *handle, struct core_dma_region *region);
 void bdev_handle_unmap(struct bdev_handle *handle, struct core_dma_region *region);
-/* Likewise as bdev_expect_late_blocks(), from now: a later bdev may be the same storage. */
-void bdev_handle_expect_late_blocks(struct bdev_handle *handle);
+/* Likewise as bdev_expect_late_blocks(): a later bdev may be the same storage. */
+void bdev_handle_expect_late_blocks(struct bdev_handle *handle, uint64_t since_ns);
 
 /* A holder's way to the bdev from one reactor. The holder embeds it, and sets the two functions. */
 struct bdev_handle_channel {

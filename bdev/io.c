@@ -118,11 +118,12 @@ void bdev_io_restart(struct bdev_channel *channel, struct bdev_io *io)
 	start(channel, io, channel->deleted ? 0 : check(channel, io));
 }
 
-__attribute__((noinline)) static void submit_with_care(struct bdev_channel *channel,
-						       struct bdev_io *io)
+__attribute__((noinline)) void bdev_io_admit(struct bdev_channel *channel, struct bdev_io *io)
 {
-	if (io->op <= BDEV_OP_WRITE && channel->lanes[io->op].limited &&
-	    !(io->flags & BDEV_IO_UNLIMITED) && check(channel, io) == 0)
+	if (CORE_UNLIKELY(bdev_is_sealed(channel->bdev)))
+		bdev_io_queue_push(&channel->sealed, io);
+	else if (io->op <= BDEV_OP_WRITE && channel->lanes[io->op].limited &&
+		 !(io->flags & BDEV_IO_UNLIMITED) && check(channel, io) == 0)
 		bdev_throttle_submit(&channel->lanes[io->op], io);
 	else
 		bdev_io_start(channel, io);
@@ -148,7 +149,8 @@ void bdev_io_update_fast_path(struct bdev_channel *channel)
 
 	for (enum bdev_op op = BDEV_OP_READ; op <= BDEV_OP_WRITE; op++) {
 		bool closed = channel->lanes[op].limited || channel->gate_masks[op] & GATED ||
-			      bdev->limits.boundary || (op == BDEV_OP_WRITE && bdev->read_only);
+			      bdev->limits.boundary || bdev_is_sealed(bdev) ||
+			      (op == BDEV_OP_WRITE && bdev->read_only);
 
 		channel->direct_length[op] = closed ? 0 : bdev->limits.max_transfer;
 	}
@@ -181,7 +183,7 @@ void bdev_submit_batch(struct bdev_channel *channel, struct bdev_io *const *ios,
 		if (CORE_LIKELY(is_plain(channel, io)))
 			channel->submit(channel->context, io);
 		else
-			submit_with_care(channel, io);
+			bdev_io_admit(channel, io);
 	}
 }
 

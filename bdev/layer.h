@@ -155,6 +155,7 @@ struct bdev_channel {
 	uint64_t gate_masks[BDEV_OP_COUNT]; /* the offsets and lengths that go there */
 	struct bdev_witnesses witnesses;
 	struct bdev_holder holder;
+	struct bdev_io_queue sealed;  /* requests that wait for bdev_unseal() */
 	struct bdev_io_queue unnoted; /* changes that have ended, and wait for the tracker */
 	struct core_timer unnoted_timer;
 
@@ -173,6 +174,8 @@ static inline bool bdev_op_is_change(enum bdev_op op)
 
 /* Readies the request path of a new channel. */
 void bdev_io_init(struct bdev_channel *channel);
+/* Takes a submitted request the slow way. */
+void bdev_io_admit(struct bdev_channel *channel, struct bdev_io *io);
 /* Checks and serves a request that no rate limit holds. */
 void bdev_io_start(struct bdev_channel *channel, struct bdev_io *io);
 /* Likewise for one that was held for room, which a deletion does not refuse. */
@@ -263,6 +266,15 @@ void bdev_qos_set_base(struct bdev *layer, struct bdev *base);
 void bdev_qos_forget(struct bdev *bdev);
 /* Once every bdev is deleted. */
 void bdev_qos_forget_groups(void);
+
+/* seal.c */
+
+extern atomic_bool bdev_devices_are_sealed;
+
+static inline bool bdev_is_sealed(const struct bdev *bdev)
+{
+	return bdev_devices_are_sealed && bdev->module->is_device;
+}
 
 /* stats.c */
 

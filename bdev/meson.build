@@ -13,6 +13,7 @@ bdev_sources = files(
   'registry.c',
   'reopen.c',
   'reshape.c',
+  'seal.c',
   'snapshot.c',
   'stack.c',
   'stats.c',
@@ -30,6 +31,7 @@ bdev_rpc_sources = files(
   'rpc_report.c',
   'rpc_snapshot.c',
   'rpc_stats.c',
+  'rpc_takeover.c',
 )
 bdev_rpc_dependencies = [control, dependency('libcrypto')]
 

@@ -71,6 +71,7 @@ void bdev_space_set(struct bdev_monitor *monitor, const struct bdev_space *space
 struct bdev_module {
 	const char *name;
 	const char *product;
+	bool is_device;	    /* it keeps data, and not on another bdev */
 	bool keeps_nothing; /* its reads do not touch their buffers */
 	bool is_envelope;   /* a layer that bdev_get_stored() looks under */
 

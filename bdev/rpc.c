@@ -165,6 +165,7 @@ const struct control_module bdev_control_module = {
 	.subsystem = "bdev",
 	.metrics = bdev_metrics,
 	.put_metrics = bdev_put_metrics,
+	.takeover = &bdev_takeover,
 	.start = start,
 	.end_waits = bdev_qos_end,
 	.stop = stop,

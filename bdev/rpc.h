@@ -2,11 +2,12 @@
 #pragma once
 
 #include "bdev/bdev.h"
-#include "control/module.h"
+#include "control/takeover.h"
 
 extern const struct control_module bdev_control_module;
 extern const struct control_method bdev_report_methods[], bdev_qos_methods[], bdev_stats_methods[],
 	bdev_health_methods[], bdev_snapshot_methods[];
+extern const struct control_takeover bdev_takeover;
 extern const struct control_metric bdev_metrics[];
 
 /* A kind of object that offers bdevs. Its `type` is the name of their module. */

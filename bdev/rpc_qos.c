@@ -123,6 +123,7 @@ static const struct control_kind group_kind = {
 	.noun = "group",
 	.subsystem = "bdev",
 	.stop_may_fail = true,
+	.can_stand_by = control_always,
 	.start = set_group,
 	.update = set_group,
 	.stop = stop_group,

@@ -153,6 +153,29 @@ void bdev_get_totals(struct bdev *bdev, struct bdev_stats *stats,
 	report(&census, stats);
 }
 
+void bdev_add_history(struct bdev *bdev, const struct bdev_stats *recent,
+		      const struct bdev_stats *totals,
+		      struct core_histogram *const latencies[BDEV_OP_COUNT])
+{
+	CORE_LOCK_SCOPE(&bdev->channels_lock);
+	struct bdev_counters history;
+
+	for (int op = 0; op < BDEV_OP_COUNT; op++) {
+		struct bdev_op_stats *since = &history.ops[op], *before = &history.cleared[op];
+
+		*since = recent->ops[op];
+		*before = totals->ops[op];
+		since->min_latency_ns = since->max_latency_ns ? since->min_latency_ns : UINT64_MAX;
+		before->min_latency_ns = before->count ? before->min_latency_ns : UINT64_MAX;
+		before->count -= since->count;
+		before->bytes -= since->bytes;
+		before->errors -= since->errors;
+		before->latency_ns -= since->latency_ns;
+		history.latencies[op] = latencies[op];
+	}
+	bdev_counters_merge(&bdev->closed, &history);
+}
+
 /* The caller holds the channels' lock. */
 static void add_latencies(struct bdev *bdev, unsigned ops, struct core_histogram *into)
 {

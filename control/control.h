@@ -65,6 +65,21 @@ int control_state_start(void);
 /* Safe at any stage. */
 void control_state_stop(void);
 
+/* ---- Takeover. A successor makes the calls in this order, and after a failure only exits. ---- */
+
+/* From here on it is on standby. -EPROTONOSUPPORT: that release has no takeover. */
+int control_takeover_ask(const char *rpc_path);
+/* In place of opening and loading the state file, which may be NULL. */
+int control_takeover_load(const char *state_file, int (*add_flags)(void));
+/* After control_load_start(). Once this has succeeded, guests are served. */
+int control_takeover_commit(void);
+/* Starts the objects that could not stand by. */
+void control_takeover_finish(void);
+/* Tells the predecessor of core_error(). */
+void control_takeover_give_up(void);
+/* In a predecessor, `announce` runs once it has committed, just before it exits. */
+void control_takeover_on_commit(void (*announce)(pid_t successor));
+
 /* ---- Metrics ---- */
 
 int control_metrics_listen(const char *address);

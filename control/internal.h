@@ -101,6 +101,19 @@ bool control_object_wait(struct control_object *object, uint64_t limit_ns);
 extern enum control_phase control_last_phase;
 /* Returns once no object has a step to take, but for those that are over `grace_ns` into one. */
 void control_objects_settle(uint64_t grace_ns);
+/* Returns once no step or transaction runs. None begins until the thaw, even after a failure. */
+int control_objects_freeze(uint64_t deadline_ns);
+void control_objects_thaw(void);
+/* Under the lock: around each transaction. The first waits for a thaw. */
+void control_transaction_begin(void);
+void control_transaction_end(void);
+
+/* ---- predecessor.c, successor.c ---- */
+
+/* Answers a successor, and exits if that takes over. */
+void control_takeover_serve(int socket);
+/* Under the lock. */
+bool control_object_can_stand_by(const struct control_object *object);
 
 /* ---- load.c ---- */
 
@@ -140,10 +153,30 @@ extern int64_t control_state_loaded_version;
 int control_state_commit(struct control_call *call);
 /* Has the file written soon, for a change that no call made. Safe under any lock. */
 void control_state_touch(void);
+/* NULL if there is none. */
+const char *control_state_path(void);
+/* Returns once the file is not being written. One thread pauses, and resumes whatever came of it.
+ */
+int control_state_pause(uint64_t deadline_ns);
+void control_state_resume(void);
+/* state_load.c: as control_state_load(), from what is in such a file. */
+int control_state_read(json_object *root, int (*add_flags)(void));
+
+/* ---- rpc_socket.c ---- */
+
+/* Around a client's calls, from the first byte read to the last reply. The first may wait. */
+void control_rpc_begin_work(void);
+void control_rpc_end_work(void);
+/* Returns once no client is being answered, and none can be, even after a failure. */
+int control_rpc_pause(uint64_t deadline_ns);
+void control_rpc_resume(void);
+/* Passes the connections of clients to a successor, in its message. */
+int control_rpc_give_clients(json_object *described);
+void control_rpc_inherit_clients(json_object *described);
 
 /* ---- rpc.c, metrics_page.c ---- */
 
-/* Answers one client until it leaves or `stop_fd` becomes readable. */
+/* Answers one client until it leaves or `stop_fd` becomes readable. It returns at work. */
 void control_rpc_converse(int fd, int stop_fd);
 /* Tells a client, without waiting for it, that it is turned away because of core_error(). */
 void control_rpc_refuse(int fd);

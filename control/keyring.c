@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "control/internal.h"
+#include "control/takeover.h"
 
 /* The path is not repeated before it is known to be one: it may be a key, pasted by mistake. */
 static int check_file(const struct control_step *step)
@@ -56,6 +57,7 @@ static void print_key(const struct control_object *key, json_object *calls)
 static const struct control_kind key_kind = {
 	.noun = "key",
 	.subsystem = "keyring",
+	.can_stand_by = control_always,
 	.start = check_file,
 	.print = print_key,
 };

@@ -14,6 +14,7 @@ control_sources = files(
   'need.c',
   'object.c',
   'param.c',
+  'predecessor.c',
   'print.c',
   'rpc.c',
   'rpc_socket.c',
@@ -22,7 +23,9 @@ control_sources = files(
   'source_plan.c',
   'state.c',
   'state_load.c',
+  'successor.c',
   'supervisor.c',
+  'takeover_link.c',
   'transaction.c',
 )
 control_dependencies = [core, dependency('uuid'), dependency('json-c', version: '>= 0.15')]

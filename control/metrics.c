@@ -9,6 +9,7 @@
 #include <sys/eventfd.h>
 
 #include "control/internal.h"
+#include "core/succession.h"
 
 #define IDLE_SECONDS 10
 #define REQUEST_MAX 8192
@@ -85,6 +86,16 @@ static void *run_loop(void *arg)
 	return NULL;
 }
 
+static struct evconnlistener *listen_at(const struct sockaddr *address, int length)
+{
+	unsigned flags = LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE;
+	int fd = core_inherited_port(address);
+
+	return fd >= 0 ? evconnlistener_new(metrics.base, NULL, NULL, flags, 0, fd)
+		       : evconnlistener_new_bind(metrics.base, NULL, NULL, flags, SOMAXCONN,
+						 address, length);
+}
+
 int control_metrics_listen(const char *text)
 {
 	struct sockaddr_storage address;
@@ -101,14 +112,12 @@ int control_metrics_listen(const char *text)
 	    !(metrics.http = evhttp_new(metrics.base)) ||
 	    !(metrics.stop = event_new(metrics.base, metrics.stop_fd, EV_READ, stop_loop, NULL)) ||
 	    !(metrics.resume = evtimer_new(metrics.base, resume_accepting, NULL)) ||
-	    !(metrics.listener = evconnlistener_new_bind(
-		      metrics.base, NULL, NULL,
-		      LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE, SOMAXCONN,
-		      (struct sockaddr *)&address, length)) ||
+	    !(metrics.listener = listen_at((struct sockaddr *)&address, length)) ||
 	    !evhttp_bind_listener(metrics.http, metrics.listener))
 		return core_fail(-errno,
 				 "--metrics %s: %m; give a free port on an address of this host",
 				 text);
+	core_offer_port(evconnlistener_get_fd(metrics.listener));
 	event_add(metrics.stop, NULL);
 	evconnlistener_set_error_cb(metrics.listener, pause_accepting);
 	evhttp_set_bevcb(metrics.http, welcome, NULL);

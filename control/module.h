@@ -9,6 +9,7 @@
 struct control_call;
 struct control_page;
 struct control_source;
+struct control_takeover;
 
 /* ---- The descriptor ---- */
 
@@ -23,6 +24,7 @@ struct control_module {
 	void (*put_metrics)(struct control_page *page);
 	/* See control_seek(). With a `place` it may only load calls, whose objects then look. */
 	int (*seek)(const char *name, const char *place);
+	const struct control_takeover *takeover;
 	int (*start)(void);
 	void (*end_waits)(void); /* see control_end_waits(); it may run twice */
 	void (*stop)(void);	 /* releases all that its objects started */
@@ -165,6 +167,8 @@ struct control_kind {
 	/* Optional, under the lock. */
 	/* Whether what it stands on, besides its `need`, is there. If not it stops, and waits. */
 	bool (*can_run)(const struct control_object *object);
+	/* Whether it may start on standby (core/succession.h). If not, it does after a takeover. */
+	bool (*can_stand_by)(const struct control_object *object);
 	/* Whether a bdev of this name would be the object's. */
 	bool (*offers)(const struct control_object *object, const char *name);
 	/* For bdevs that come and go by themselves: whether this one may be on its way. */
@@ -310,6 +314,8 @@ const char *control_identity_get(const struct control_object *provider, const ch
 int control_seek(const char *name, const char *place);
 /* Has the objects look at their needs again. It takes no lock, and is safe under any. */
 void control_objects_wake(void);
+/* Likewise, and returns once they have, or have been slow for a second. It takes the lock. */
+void control_objects_await(void);
 /* Saves a fact about an object. It takes `value`, and with NULL drops the fact. */
 void control_fact_save(const char *noun, const char *name, const char *key, json_object *value);
 /* Has the object of this very bdev stop and start. Its layers and exports then follow. */

@@ -16,7 +16,8 @@
 struct client {
 	int fd;
 	int stop_fd;
-	bool deaf; /* a reply could not be sent, so no more are tried */
+	bool is_at_work; /* see control_rpc_begin_work() */
+	bool deaf;	 /* a reply could not be sent, so no more are tried */
 	json_tokener *tokener;
 	char *buffer;
 	size_t start;  /* of the request being read */
@@ -231,6 +232,13 @@ static void answer_request(struct client *client, json_object *request)
 		client_reply(client, "", reply, "\n");
 }
 
+static void set_at_work(struct client *client, bool is_at_work)
+{
+	if (is_at_work != client->is_at_work)
+		(is_at_work ? control_rpc_begin_work : control_rpc_end_work)();
+	client->is_at_work = is_at_work;
+}
+
 /* Returns 1 when there is more to parse, and 0 when the conversation is over. */
 static int client_receive(struct client *client)
 {
@@ -243,7 +251,12 @@ static int client_receive(struct client *client)
 	if (client->end == REQUEST_MAX)
 		return core_fail(-E2BIG, "the request is over %d KiB; send smaller batches",
 				 REQUEST_MAX_KIB);
-	while (client_wait(client, POLLIN, -1)) {
+	for (;;) {
+		set_at_work(client, client->end > 0);
+		if (!client_wait(client, POLLIN, -1))
+			return 0;
+		set_at_work(client, true);
+
 		ssize_t received = recv(client->fd, client->buffer + client->end,
 					REQUEST_MAX - client->end, 0);
 
@@ -254,7 +267,6 @@ static int client_receive(struct client *client)
 		if (received == 0 || errno != EAGAIN)
 			return client->end > 0 ? control_json_fail(json_tokener_continue) : 0;
 	}
-	return 0;
 }
 
 /* Returns 1 with a request, and 0 when the conversation is over. */
@@ -300,6 +312,7 @@ void control_rpc_converse(int fd, int stop_fd)
 	if (!client.tokener) {
 		control_fail_memory();
 		control_rpc_refuse(fd);
+		control_rpc_begin_work();
 		return;
 	}
 	while (rc > 0 && client_wait(&client, 0, 0)) {
@@ -313,6 +326,7 @@ void control_rpc_converse(int fd, int stop_fd)
 		client_reply(&client, "",
 			     error_new(NULL, rc == -ENOMEM ? rc : CONTROL_PARSE_ERROR, NULL), "\n");
 	explicit_bzero(buffer, client.end);
+	set_at_work(&client, true); /* until its connection is closed */
 	control_json_wipe_parser(client.tokener);
 	json_tokener_free(client.tokener);
 }

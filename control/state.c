@@ -11,9 +11,11 @@
 #include <unistd.h>
 
 #include "control/internal.h"
+#include "core/succession.h"
 
 #define SPARE_BYTES (64 * CORE_KIB)
 #define BLOCK_BYTES (4 * CORE_KIB) /* what rounding may add to a file */
+#define LOCK_KEY "state lock"
 #define SYNC_GRACE_NS (10 * CORE_SEC)
 
 static struct {
@@ -27,6 +29,7 @@ static struct {
 	int new_fd;  /* the next file, with room reserved */
 	size_t size; /* of the last file that was written */
 	char *written;
+	bool is_paused; /* so a takeover holds the lock */
 
 	pthread_t thread;
 	sem_t news;
@@ -37,6 +40,11 @@ static struct {
 bool control_state_is_kept(void)
 {
 	return state.path != NULL;
+}
+
+const char *control_state_path(void)
+{
+	return state.path;
 }
 
 /* ---- Writing ---- */
@@ -167,6 +175,26 @@ static void *follow(void *unused)
 	return NULL;
 }
 
+int control_state_pause(uint64_t deadline_ns)
+{
+	while (pthread_mutex_trylock(&state.lock) != 0) {
+		if (core_clock() > deadline_ns)
+			return core_fail(-EBUSY, "state file %s: its file system does not answer",
+					 state.path);
+		usleep(1000);
+	}
+	state.is_paused = true;
+	return 0;
+}
+
+void control_state_resume(void)
+{
+	if (!state.is_paused)
+		return;
+	state.is_paused = false;
+	pthread_mutex_unlock(&state.lock);
+}
+
 /* ---- Opening and closing ---- */
 
 static char *with_suffix(const char *suffix)
@@ -176,17 +204,35 @@ static char *with_suffix(const char *suffix)
 	return asprintf(&path, "%s%s", state.path, suffix) < 0 ? NULL : path;
 }
 
+static int inherit_lock(const char *lock_path)
+{
+	struct stat theirs, ours;
+
+	state.lock_fd = core_inherited(LOCK_KEY);
+	if (fstat(state.lock_fd, &theirs) < 0 || stat(lock_path, &ours) < 0 ||
+	    theirs.st_dev != ours.st_dev || theirs.st_ino != ours.st_ino)
+		return core_fail(
+			-EINVAL,
+			"the running server does not have the state file %s; give the same "
+			"flags",
+			state.path);
+	return 0;
+}
+
 /* The state file is replaced at each change, so the lock is on a file beside it. */
 static int take_lock(void)
 {
 	CORE_AUTO_FREE char *lock_path = with_suffix(".lock");
 	CORE_AUTO_FREE char *directory = strdup(state.path);
 
+	if (lock_path && core_standby_for() && inherit_lock(lock_path) < 0)
+		return -EINVAL;
 	if (!lock_path || !directory || !(state.new_path = with_suffix(".new")) ||
 	    (state.directory_fd = open(dirname(directory), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) <
 		    0 ||
-	    (state.lock_fd = open(lock_path, O_RDONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600)) <
-		    0)
+	    (state.lock_fd < 0 &&
+	     (state.lock_fd = open(lock_path, O_RDONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600)) <
+		     0))
 		return core_fail(
 			-errno, "state file %s: %m; put it in a directory that this user may write",
 			state.path);
@@ -195,6 +241,7 @@ static int take_lock(void)
 				 "state file %s: in use by a running server; stop that one, or use "
 				 "another file",
 				 state.path);
+	core_offer(state.lock_fd, LOCK_KEY);
 	return 0;
 }
 

@@ -136,16 +136,30 @@ static int check_version(json_object *root)
 	return rc < 0 ? core_fail(rc, "read as version %ld: %s", version, core_error()) : 0;
 }
 
+static int load_before_flags(json_object *root)
+{
+	return check_version(root) ?: load_calls(root, CONTROL_PHASE_OPTIONS, CONTROL_PHASE_BDEVS);
+}
+
+static int load_after_flags(json_object *root)
+{
+	return load_calls(root, CONTROL_PHASE_GROW, CONTROL_PHASE_LAST) ?: load_knowledge(root);
+}
+
+int control_state_read(json_object *root, int (*add_flags)(void))
+{
+	return load_before_flags(root) ?: add_flags() ?: load_after_flags(root);
+}
+
 /* Nothing that is not understood is passed over, since the next write would then drop it. */
 int control_state_load(const char *path, int (*add_flags)(void))
 {
 	CONTROL_AUTO_PUT json_object *root = NULL;
-	int rc = control_file_read(path, &root) ?: check_version(root);
+	int rc = control_file_read(path, &root) ?: load_before_flags(root);
 
-	rc = rc ?: load_calls(root, CONTROL_PHASE_OPTIONS, CONTROL_PHASE_BDEVS);
 	if (rc == 0 && (rc = add_flags()) < 0)
 		return rc;
-	rc = rc ?: load_calls(root, CONTROL_PHASE_GROW, CONTROL_PHASE_LAST) ?: load_knowledge(root);
+	rc = rc ?: load_after_flags(root);
 	return rc < 0 ? core_fail(
 				rc,
 				"state file %s is refused and left as it is: %s. To start afresh, "

@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "control/internal.h"
+#include "core/succession.h"
 
 #define FIRST_PATIENCE_NS (250 * CORE_MSEC)
 #define RETRY_TICK_NS (250 * CORE_MSEC)
@@ -12,7 +13,9 @@ enum control_phase control_last_phase;
 
 static pthread_t thread;
 static sem_t news;
-static bool running; /* under the lock */
+static bool running; /* under the lock, as are the next two */
+static enum { THAWED, FREEZING, FROZEN } frost;
+static unsigned transactions;
 static size_t started_modules;
 static atomic_bool starting, waits_ended;
 
@@ -23,6 +26,8 @@ void control_objects_wake(void)
 
 static enum control_action free_action(const struct control_object *object)
 {
+	if (frost != THAWED || (core_standby_for() && !control_object_can_stand_by(object)))
+		return CONTROL_REST;
 	return !running || object->holder || object->creator->phase > control_last_phase
 		       ? CONTROL_REST
 		       : control_object_action(object);
@@ -104,6 +109,62 @@ void control_objects_settle(uint64_t grace_ns)
 	control_objects_wake();
 	while (!waits_ended && !is_settled(called_ns, grace_ns))
 		control_wait(CONTROL_POLL_NS);
+}
+
+void control_objects_await(void)
+{
+	control_objects_settle(CONTROL_GRACE_NS);
+}
+
+/* ---- Holding still for a takeover ---- */
+
+void control_transaction_begin(void)
+{
+	while (frost == FROZEN)
+		control_wait(CONTROL_POLL_NS);
+	transactions++;
+}
+
+void control_transaction_end(void)
+{
+	transactions--;
+}
+
+static const struct control_object *find_busy(void)
+{
+	const struct control_object *object;
+
+	TAILQ_FOREACH(object, &control_objects, link)
+		if (object->busy || object->holder)
+			break;
+	return object;
+}
+
+int control_objects_freeze(uint64_t deadline_ns)
+{
+	CONTROL_LOCK_SCOPE();
+	const struct control_object *busy;
+
+	frost = FREEZING;
+	while ((busy = find_busy()) || transactions) {
+		if (core_clock() > deadline_ns)
+			return core_fail(-EBUSY, "%s %s is %s; try again when that has ended",
+					 busy ? busy->kind->noun : "the",
+					 busy ? busy->name : "configuration",
+					 busy && busy->state == CONTROL_STARTING ? "still starting"
+										 : "being changed");
+		control_wait(CORE_MSEC);
+	}
+	frost = FROZEN;
+	return 0;
+}
+
+void control_objects_thaw(void)
+{
+	CONTROL_LOCK_SCOPE();
+
+	frost = THAWED;
+	control_objects_wake();
 }
 
 /* ---- Start and stop ---- */

@@ -282,6 +282,9 @@ int control_transact(struct control_call *call, int (*plan)(struct control_call 
 {
 	CONTROL_LOCK_SCOPE();
 	char cause[CONTROL_CAUSE_MAX];
+
+	control_transaction_begin();
+
 	int rc = make_plan(call, plan);
 
 	if (rc == 0 && call->place)
@@ -296,6 +299,7 @@ int control_transact(struct control_call *call, int (*plan)(struct control_call 
 	if (!call->place)
 		carry_out(call);
 	release(call);
+	control_transaction_end();
 	control_objects_wake();
 	return rc < 0 ? core_fail(rc, "%s", cause) : 0;
 }

@@ -421,6 +421,8 @@ int core_dma_map_device(int fd, uint64_t offset, uint64_t size, void (*lost)(voi
 struct core_dma_region *core_dma_get(struct core_dma_region *region);
 /* Accepts NULL. */
 void core_dma_put(struct core_dma_region *region);
+/* The descriptor of a shared region, which stays the region's, and where it lies in that. */
+int core_dma_get_file(struct core_dma_region *region, uint64_t *offset);
 /* The one region that stands for all those of this address, and never calls `lost`. */
 struct core_dma_region *core_dma_origin(struct core_dma_region *region);
 

@@ -1,5 +1,6 @@
 /* DMA regions, and surviving the loss of those that another process can truncate. */
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/magic.h>
 #include <numaif.h>
 #include <signal.h>
@@ -28,6 +29,7 @@ struct region {
 
 	/* The mapping of a file, which its users reach through *views*. */
 	struct source source;
+	int fd;	      /* for a successor; or -1 */
 	bool is_lost; /* under `shared_lock` */
 
 	/* A view. */
@@ -94,6 +96,7 @@ static struct region *adopt(char *mapping, size_t mapping_size, size_t skip, siz
 	}
 	region->public = (struct core_dma_region){ mapping + skip, size };
 	region->references = 1;
+	region->fd = -1;
 	region->mapping = mapping;
 	region->mapping_size = mapping_size;
 	madvise(mapping, mapping_size, MADV_DONTDUMP); /* guests' data stays out of core files */
@@ -169,6 +172,11 @@ static int map_guarded(int fd, struct source source, size_t page, void (*lost)(v
 	if (!fresh)
 		return core_fail(-errno, "cannot map %lu bytes of shared memory: %m", source.size);
 
+	if (source.inode && (fresh->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0) {
+		core_dma_put(&fresh->public);
+		return core_fail(-EMFILE, "the server is out of descriptors; raise its limit");
+	}
+
 	struct region *view = calloc(1, sizeof *view);
 
 	fresh->source = source;
@@ -238,6 +246,7 @@ void core_dma_put(struct core_dma_region *public)
 		core_dma_put(&region->viewed->public);
 	} else {
 		munmap(region->mapping, region->mapping_size);
+		core_close(&region->fd);
 	}
 	free(region);
 }
@@ -247,4 +256,13 @@ struct core_dma_region *core_dma_origin(struct core_dma_region *public)
 	struct region *viewed = CORE_CONTAINER_OF(public, struct region, public)->viewed;
 
 	return viewed ? &viewed->public : public;
+}
+
+int core_dma_get_file(struct core_dma_region *public, uint64_t *offset)
+{
+	const struct region *region =
+		CORE_CONTAINER_OF(core_dma_origin(public), struct region, public);
+
+	*offset = region->source.offset;
+	return region->fd;
 }

@@ -8,7 +8,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "core/core.h"
+#include "core/succession.h"
 
 static int fail(const char *path)
 {
@@ -70,8 +70,10 @@ int core_socket_listen(const char *path, const struct core_access *access)
 {
 	struct sockaddr_un draft = { .sun_family = AF_UNIX };
 	CORE_AUTO_CLOSE int directory = -1;
-	int rc;
+	int rc = core_inherited(CORE_SOCKET_KEY, path);
 
+	if (rc >= 0)
+		return rc;
 	if ((rc = core_socket_claim(path)) < 0 || (rc = name_draft(path, &draft, &directory)) < 0 ||
 	    (rc = core_socket_claim(draft.sun_path)) < 0)
 		return rc;

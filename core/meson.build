@@ -18,6 +18,7 @@ core_sources = files(
   'scope.c',
   'socket.c',
   'stand_in.c',
+  'succession.c',
   'thread.c',
   'tie.c',
   'workers.c',

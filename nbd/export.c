@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include "core/succession.h"
 #include "nbd/internal.h"
 
 #define SWITCH_TIMEOUT_NS (2 * CORE_SEC)
@@ -171,11 +172,11 @@ static int set_up(struct nbd_export *served, const struct nbd_export_options *op
 	    (options->snapshot && !(served->snapshot = strdup(options->snapshot))))
 		return core_fail(-ENOMEM, "out of memory");
 	if ((rc = nbd_address_parse(options->url, &served->address)) < 0 ||
-	    (rc = bdev_handle_open(NULL, "export", options->url, &served->handle)) < 0)
+	    (rc = bdev_handle_open_export(NULL, "export", options->url, &served->handle)) < 0)
 		return rc;
 	/* Clients keep no record of what was in flight, so every write must wait. */
 	if (options->follows_restart && !options->read_only)
-		bdev_handle_expect_late_blocks(served->handle);
+		bdev_handle_expect_late_blocks(served->handle, core_fresh_start());
 	if (options->bdev && (rc = bind_storage(served, options->bdev)) < 0)
 		return rc;
 	return nbd_listener_get(&served->address, &options->access, &served->listener)

@@ -10,6 +10,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include "core/succession.h"
 #include "nbd/pipeline.h"
 
 #define USUAL_PORT 10809
@@ -201,10 +202,11 @@ static int resolve(const struct nbd_address *address, struct addrinfo **found)
 /* Connections inherit its options. */
 static int listen_tcp(const struct addrinfo *at)
 {
-	CORE_AUTO_CLOSE int fd =
-		socket(at->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+	CORE_AUTO_CLOSE int fd = core_inherited_port(at->ai_addr);
 
-	if (fd >= 0) {
+	if (fd >= 0)
+		return core_take_fd(&fd);
+	if ((fd = socket(at->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) >= 0) {
 		set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
 		set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
 		set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
@@ -222,6 +224,7 @@ static void close_listener(struct nbd_listener *listener)
 {
 	if (listener->fd >= 0 && listener->address.socket[0])
 		unlink(listener->address.socket);
+	core_withdraw(listener->fd);
 	core_close(&listener->fd);
 	core_close(&listener->wake_fd);
 	free(listener);
@@ -245,6 +248,10 @@ static int open_listener(const struct nbd_address *address, const struct core_ac
 
 	int rc = CORE_MIN(listener->fd, 0);
 
+	if (rc == 0 && tcp)
+		core_offer_port(listener->fd);
+	else if (rc == 0)
+		core_offer(listener->fd, CORE_SOCKET_KEY, address->socket);
 	if (rc == 0 && (listener->wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) < 0)
 		rc = core_fail(-errno, "cannot listen: %m; raise the limits");
 	rc = rc ?: core_thread_start(&listener->thread, "nbd-listen", accept_clients, listener);

@@ -3,15 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/succession.h"
 #include "nvmf_target/target.h"
 
 #define QUIESCE_NS (2 * CORE_SEC)
 #define IDLE_POLL_US 1000
 
 #define AUTO_SUBSYSTEM CORE_CLEANUP(nvmf_subsystem_put_at) struct nvmf_subsystem
-
-/* Any server before this one had died by then. */
-static uint64_t first_use_ns;
 
 static void tell_hosts(struct nvmf_subsystem *subsystem, uint32_t nsid)
 {
@@ -114,7 +112,6 @@ static int list_namespace(struct nvmf_subsystem *subsystem, struct nvmf_ns *ns)
 		return core_fail(-EBUSY, "subsystem %s: namespace %u is not free; choose another",
 				 subsystem->options.nqn, nsid);
 	subsystem->namespaces[nsid] = ns;
-	first_use_ns = first_use_ns ?: core_clock();
 	return 0;
 }
 
@@ -136,7 +133,7 @@ int nvmf_ns_add(const char *nqn, const struct nvmf_ns_options *options)
 	ns->options = *options;
 	ns->ana_group = options->ana_group;
 	snprintf(name, sizeof name, "%u of %s", options->nsid, nqn);
-	if ((rc = bdev_handle_open(NULL, "namespace", name, &ns->handle)) < 0 ||
+	if ((rc = bdev_handle_open_export(NULL, "namespace", name, &ns->handle)) < 0 ||
 	    (rc = list_namespace(subsystem, ns)) < 0) {
 		bdev_handle_close(ns->handle);
 		free(ns);
@@ -186,7 +183,7 @@ static int bind_bdev(struct nvmf_ns *ns, struct bdev *bdev)
 				 info.block_size);
 	if (present != bdev) {
 		/* A target keeps no record of what was in flight when it died. */
-		bdev_expect_late_blocks(bdev, first_use_ns);
+		bdev_expect_late_blocks(bdev, core_fresh_start());
 		if ((rc = bdev_handle_set_bdev(ns->handle, bdev, QUIESCE_NS)) < 0)
 			return rc;
 	}

@@ -5,6 +5,7 @@
 #include <netinet/tcp.h>
 #include <string.h>
 
+#include "core/succession.h"
 #include "nvmf_common/address.h"
 
 #define BACKLOG 1024
@@ -28,6 +29,8 @@ static int bind_port(struct nvmf_port *port)
 {
 	int family = port->address.ss_family;
 
+	if ((port->fd = core_inherited_port((const struct sockaddr *)&port->address)) >= 0)
+		return 0;
 	if ((port->fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) < 0)
 		return fail_port(port);
 	turn_on(port->fd, SOL_SOCKET, SO_REUSEADDR);
@@ -43,11 +46,15 @@ static int bind_port(struct nvmf_port *port)
 
 static int listen_on_port(struct nvmf_port *port)
 {
-	return listen(port->fd, BACKLOG) < 0 ? fail_port(port) : 0;
+	if (listen(port->fd, BACKLOG) < 0)
+		return fail_port(port);
+	core_offer_port(port->fd);
+	return 0;
 }
 
 static void unbind_port(struct nvmf_port *port)
 {
+	core_withdraw(port->fd);
 	core_close(&port->fd);
 }
 

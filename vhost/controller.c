@@ -7,6 +7,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "vhost/adopted.h"
 #include "vhost/notify.h"
 
 /* How long a deletion waits for a front end that has hung up to drain. */
@@ -17,7 +18,8 @@
 pthread_mutex_t vhost_lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t vhost_controller_changed = PTHREAD_COND_INITIALIZER;
 
-static TAILQ_HEAD(, vhost_controller) controllers = TAILQ_HEAD_INITIALIZER(controllers);
+struct vhost_controllers vhost_controllers = TAILQ_HEAD_INITIALIZER(vhost_controllers);
+
 static unsigned controller_count;
 static bool started;
 
@@ -26,7 +28,7 @@ static struct vhost_controller *find(const char *name, const char *path)
 {
 	struct vhost_controller *controller;
 
-	TAILQ_FOREACH(controller, &controllers, link)
+	TAILQ_FOREACH(controller, &vhost_controllers, link)
 		if ((name && strcmp(controller->info.name, name) == 0) ||
 		    (path && strcmp(controller->info.socket_path, path) == 0))
 			break;
@@ -61,24 +63,26 @@ static void bdev_changed(struct bdev_listener *listener, const char *name, enum 
 	CORE_LOCK_SCOPE(&vhost_lock);
 	struct vhost_controller *controller;
 
-	TAILQ_FOREACH(controller, &controllers, link)
+	TAILQ_FOREACH(controller, &vhost_controllers, link)
 		if (event != BDEV_EVENT_ADDED && event != BDEV_EVENT_DELETED)
 			vhost_sessions_refresh(controller);
 }
 
 static struct bdev_listener listener = { .notify = bdev_changed };
 
+const struct vhost_transport_ops vhost_connection_ops = {
+	.connected = connected,
+	.received = vhost_session_receive,
+	.disconnected = vhost_session_disconnect,
+	.dropped = dropped,
+};
+
 int vhost_start(void)
 {
-	static const struct vhost_transport_ops ops = {
-		.connected = connected,
-		.received = vhost_session_receive,
-		.disconnected = vhost_session_disconnect,
-		.dropped = dropped,
-	};
 	int rc;
 
-	if ((rc = vhost_transport_start(&ops)) < 0 || (rc = vhost_notify_start()) < 0)
+	if ((rc = vhost_transport_start(&vhost_connection_ops)) < 0 ||
+	    (rc = vhost_notify_start()) < 0)
 		return rc;
 	bdev_listener_add(&listener);
 	started = true;
@@ -146,7 +150,7 @@ static int add(struct vhost_controller *controller)
 		return core_fail(-ENOSPC,
 				 "disk %s: a server has at most %d disks; start another server",
 				 info->name, VHOST_MAX_CONTROLLERS);
-	TAILQ_INSERT_TAIL(&controllers, controller, link);
+	TAILQ_INSERT_TAIL(&vhost_controllers, controller, link);
 	controller_count++;
 	return 0;
 }
@@ -160,7 +164,7 @@ static void destroy(struct vhost_controller *controller)
 static void remove_and_destroy(struct vhost_controller *controller)
 {
 	pthread_mutex_lock(&vhost_lock);
-	TAILQ_REMOVE(&controllers, controller, link);
+	TAILQ_REMOVE(&vhost_controllers, controller, link);
 	controller_count--;
 	pthread_mutex_unlock(&vhost_lock);
 	destroy(controller);
@@ -180,8 +184,8 @@ int vhost_controller_create(const struct vhost_controller_options *options)
 	controller->coalescing =
 		(struct vhost_coalescing){ .iops_threshold = DEFAULT_IOPS_THRESHOLD };
 	if ((rc = describe(controller, options)) < 0 ||
-	    (rc = bdev_handle_open(options->bdev, "disk", options->name, &controller->handle)) <
-		    0 ||
+	    (rc = bdev_handle_open_export(options->bdev, "disk", options->name,
+					  &controller->handle)) < 0 ||
 	    (rc = add(controller)) < 0) {
 		destroy(controller);
 		return rc;
@@ -196,8 +200,7 @@ int vhost_controller_create(const struct vhost_controller_options *options)
 	return 0;
 }
 
-/* The caller holds the lock. NULL is explained in core_error(). */
-static struct vhost_controller *find_open(const char *name)
+struct vhost_controller *vhost_controller_find(const char *name)
 {
 	struct vhost_controller *controller = find(name, NULL);
 
@@ -223,7 +226,7 @@ int vhost_coalescing_check(const char *name, struct vhost_coalescing coalescing)
 int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing coalescing)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
-	struct vhost_controller *controller = find_open(name);
+	struct vhost_controller *controller = vhost_controller_find(name);
 
 	if (!controller)
 		return -ENODEV;
@@ -236,7 +239,7 @@ int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing co
 int vhost_controller_accept_image(const char *name)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
-	struct vhost_controller *controller = find_open(name);
+	struct vhost_controller *controller = vhost_controller_find(name);
 
 	if (!controller)
 		return -ENODEV;
@@ -277,7 +280,7 @@ static int begin_switch(const char *name, struct bdev *bdev, struct vhost_contro
 	CORE_LOCK_SCOPE(&vhost_lock);
 	struct vhost_controller *controller;
 
-	while ((controller = *switching = find_open(name)) && controller->switching)
+	while ((controller = *switching = vhost_controller_find(name)) && controller->switching)
 		pthread_cond_wait(&vhost_controller_changed, &vhost_lock);
 
 	int rc = controller ? check_guest_can_follow(controller, bdev) : -ENODEV;
@@ -325,7 +328,7 @@ static int find_unused(const char *name, struct vhost_controller **found)
 	clock_gettime(CLOCK_REALTIME, &deadline);
 	deadline.tv_sec += DRAIN_GRACE_SECONDS;
 	for (;;) {
-		struct vhost_controller *controller = *found = find_open(name);
+		struct vhost_controller *controller = *found = vhost_controller_find(name);
 
 		if (!controller)
 			return -ENODEV;
@@ -389,7 +392,7 @@ int vhost_controller_abort(const char *name)
 {
 	pthread_mutex_lock(&vhost_lock);
 
-	struct vhost_controller *controller = find_open(name);
+	struct vhost_controller *controller = vhost_controller_find(name);
 
 	if (controller) {
 		controller->state = VHOST_CLOSING;
@@ -408,11 +411,11 @@ static void end_all_sessions(void)
 	CORE_LOCK_SCOPE(&vhost_lock);
 	struct vhost_controller *controller;
 
-	TAILQ_FOREACH(controller, &controllers, link) {
+	TAILQ_FOREACH(controller, &vhost_controllers, link) {
 		controller->state = VHOST_CLOSING;
 		vhost_sessions_end(controller);
 	}
-	TAILQ_FOREACH(controller, &controllers, link)
+	TAILQ_FOREACH(controller, &vhost_controllers, link)
 		while (!is_unused(controller))
 			pthread_cond_wait(&vhost_controller_changed, &vhost_lock);
 }
@@ -424,8 +427,9 @@ void vhost_stop(void)
 	started = false;
 	bdev_listener_remove(&listener);
 	end_all_sessions();
-	while (!TAILQ_EMPTY(&controllers))
-		finish_closing(TAILQ_FIRST(&controllers));
+	while (!TAILQ_EMPTY(&vhost_controllers))
+		finish_closing(TAILQ_FIRST(&vhost_controllers));
+	vhost_adopted_stop();
 	vhost_notify_stop();
 }
 
@@ -441,7 +445,7 @@ int vhost_controller_list(struct vhost_controller_info **created)
 	struct vhost_controller *controller;
 	int count = 0;
 
-	TAILQ_FOREACH(controller, &controllers, link) {
+	TAILQ_FOREACH(controller, &vhost_controllers, link) {
 		CORE_CLEANUP(bdev_put_at)
 		struct bdev *bdev = bdev_handle_get_bdev(controller->handle);
 		struct bdev_info info;

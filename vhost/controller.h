@@ -33,6 +33,12 @@ extern pthread_mutex_t vhost_lock;
 /* Broadcast when a session has gone, or a switch has ended. */
 extern pthread_cond_t vhost_controller_changed;
 
+extern TAILQ_HEAD(vhost_controllers, vhost_controller) vhost_controllers;
+extern const struct vhost_transport_ops vhost_connection_ops;
+
+/* One that is open. The caller holds the lock. NULL is explained in core_error(). */
+struct vhost_controller *vhost_controller_find(const char *name);
+
 /* How long a guest's requests may wait for a switch to another bdev. */
 #define VHOST_SWITCH_TIMEOUT_NS (2 * CORE_SEC)
 

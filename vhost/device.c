@@ -101,6 +101,26 @@ static bool describe_ring(const struct vhost_device *device, const struct vhost_
 	return setup->ring.desc && setup->ring.avail && setup->ring.used;
 }
 
+static int reserve(const struct vhost_device *device, struct vhost_vring *ring)
+{
+	struct bdev_info info;
+
+	if (ring->reactor)
+		return 0;
+	bdev_get_info(device->bdev, &info);
+	ring->reactor = core_reactor_claim(&device->disk->cpumask, info.numa_node);
+	return bdev_channel_open(device->bdev, ring->reactor, &ring->channel);
+}
+
+static void unreserve(struct vhost_vring *ring)
+{
+	bdev_channel_close(ring->channel);
+	if (ring->reactor)
+		core_reactor_unclaim(ring->reactor);
+	ring->channel = NULL;
+	ring->reactor = NULL;
+}
+
 static int start_queue(struct vhost_device *device, unsigned index,
 		       const struct vhost_queue_setup *setup)
 {
@@ -119,6 +139,7 @@ static int start_queue(struct vhost_device *device, unsigned index,
 		.handle = device->handle,
 		.numa_node = info.numa_node,
 		.cpumask = &device->disk->cpumask,
+		.reactor = ring->reactor,
 		.memory_lost = &device->memory_lost,
 		.status = &ring->status,
 		.coalescing = device->coalescing,
@@ -135,12 +156,18 @@ static int start_queue(struct vhost_device *device, unsigned index,
 	if (!device->has_run && device->inflight &&
 	    vhost_inflight_has_late_blocks(device->inflight->addr, device->inflight_queues,
 					   device->inflight_entries))
-		bdev_handle_expect_late_blocks(device->handle);
-	return vhost_queue_start(&options, setup, &ring->queue);
+		bdev_handle_expect_late_blocks(device->handle, core_clock());
+	ring->reactor = NULL;
+
+	int rc = vhost_queue_start(&options, setup, &ring->queue);
+
+	unreserve(ring);
+	return rc;
 }
 
 static void stop_queue(struct vhost_vring *ring)
 {
+	unreserve(ring);
 	if (ring->queue)
 		ring->base = vhost_queue_stop(ring->queue);
 	ring->queue = NULL;
@@ -169,6 +196,8 @@ static int apply_ring(struct vhost_device *device, unsigned index, bool may_wait
 	device->has_guest |= started;
 	if (!started || !device->bdev) {
 		stop_queue(ring);
+	} else if (device->is_held) {
+		rc = reserve(device, ring);
 	} else if (!describe_ring(device, ring, &setup)) {
 		stop_queue(ring);
 		if (!may_wait)

@@ -13,6 +13,9 @@
 struct vhost_vring {
 	struct vhost_queue_status status;
 	struct vhost_queue *queue; /* while it runs */
+	/* Taken ahead while the device is held, so that the queue starts quickly; or NULL. */
+	struct core_reactor *reactor;
+	struct bdev_channel *channel;
 	struct vhost_ring_addresses addresses;
 	unsigned size; /* 0 until it is given */
 	uint16_t base;
@@ -34,6 +37,7 @@ struct vhost_device {
 
 	struct bdev *bdev;  /* a reference to the handle's, as last seen; NULL until it has one */
 	bool has_guest;	    /* the front end has started a ring, even one that waits for the bdev */
+	bool is_held;	    /* no queue starts, since a predecessor still runs them */
 	bool has_run;	    /* a queue has started */
 	uint64_t read_size; /* what the front end last read over this connection, or 0 */
 	uint64_t announced_size; /* what it has read, or been told to read since a queue started */

@@ -1,5 +1,6 @@
 vhost_sources = files(
   'admission.c',
+  'adopted.c',
   'blk.c',
   'chain.c',
   'controller.c',
@@ -12,9 +13,11 @@ vhost_sources = files(
   'notify.c',
   'queue.c',
   'reader.c',
+  'record.c',
   'ring.c',
   'session.c',
   'sharing.c',
+  'takeover.c',
   'transport.c',
 )
 vhost = declare_dependency(
@@ -24,7 +27,7 @@ vhost = declare_dependency(
 vhost_control = declare_dependency(
   link_with: static_library(
     'vhost-control',
-    files('rpc.c', 'rpc_disk.c'),
+    files('rpc.c', 'rpc_disk.c', 'rpc_takeover.c'),
     dependencies: [vhost, bdev_control],
   ),
   dependencies: [vhost, bdev_control],

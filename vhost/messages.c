@@ -481,11 +481,21 @@ static int send_reply(const struct vhost_device *device, struct vhost_message *r
 	return core_fail(-EAGAIN, "the front end does not read its replies");
 }
 
-int vhost_message_handle(struct vhost_device *device, struct vhost_message *message)
+static const struct handler *find_handler(const struct vhost_message *message)
 {
 	uint32_t request = message->header.request;
-	const struct handler *handler =
-		&handlers[request < CORE_ARRAY_SIZE(handlers) ? request : 0];
+
+	return &handlers[request < CORE_ARRAY_SIZE(handlers) ? request : 0];
+}
+
+int vhost_message_restore(struct vhost_device *device, struct vhost_message *message)
+{
+	return run_handler(device, find_handler(message), message);
+}
+
+int vhost_message_handle(struct vhost_device *device, struct vhost_message *message)
+{
+	const struct handler *handler = find_handler(message);
 	int rc = run_handler(device, handler, message);
 
 	if (handler->replies)

@@ -28,6 +28,7 @@ struct vhost_queue {
 	uint8_t halted;
 	bool draining; /* the session's thread waits for `drained` */
 	bool break_reported;
+	uint8_t danger; /* as its witness was last told */
 	struct vhost_queue_options options;
 	struct vhost_coalescer coalescer;
 	struct core_timer held_interrupt; /* runs while the guest is owed one */
@@ -121,6 +122,16 @@ static void interrupt_guest(struct vhost_queue *queue, unsigned completions, boo
 		signal_front_end(queue, &queue->call_fd);
 }
 
+static void stop_polling(struct vhost_queue *queue)
+{
+	core_timer_stop(&queue->repayment);
+	if (queue->held_interrupt.running)
+		send_held_interrupt(&queue->held_interrupt);
+	core_poller_remove(&queue->poller);
+	if (!memory_is_lost(queue))
+		vhost_ring_want_kicks(&queue->ring, true); /* as the next server expects */
+}
+
 static void finish_drain(struct vhost_queue *queue)
 {
 	queue->draining = false;
@@ -128,12 +139,7 @@ static void finish_drain(struct vhost_queue *queue)
 	if (queue->user.stop_ns)
 		bdev_hurry(queue->storage.channel);
 	queue->user = (struct bdev_user){ 0 };
-	core_timer_stop(&queue->repayment);
-	if (queue->held_interrupt.running)
-		send_held_interrupt(&queue->held_interrupt);
-	core_poller_remove(&queue->poller);
-	if (!memory_is_lost(queue))
-		vhost_ring_want_kicks(&queue->ring, true); /* as the next server expects */
+	stop_polling(queue);
 	sem_post(&queue->drained);
 }
 
@@ -271,6 +277,7 @@ static void note_late_blocks(struct bdev_witness *witness, enum bdev_danger dang
 {
 	struct vhost_queue *queue = CORE_CONTAINER_OF(witness, struct vhost_queue, storage.witness);
 
+	queue->danger = danger;
 	vhost_inflight_note_late_blocks(&queue->ring.inflight, danger != BDEV_DANGER_NONE);
 }
 
@@ -344,6 +351,33 @@ void vhost_queue_pause(struct vhost_queue *queue)
 	}
 }
 
+/* No block that this server wrote back is still on its way, so the next need not wait for one. */
+static void freeze(void *arg)
+{
+	struct vhost_queue *queue = arg;
+
+	stop_polling(queue);
+	if (queue->danger == BDEV_DANGER_THIS_SERVER)
+		vhost_inflight_note_late_blocks(&queue->ring.inflight, false);
+}
+
+void vhost_queue_freeze(struct vhost_queue *queue)
+{
+	core_reactor_call(queue->reactor, freeze, queue);
+}
+
+static void thaw(void *arg)
+{
+	struct vhost_queue *queue = arg;
+
+	note_late_blocks(&queue->storage.witness, queue->danger);
+}
+
+void vhost_queue_thaw(struct vhost_queue *queue)
+{
+	core_reactor_call(queue->reactor, thaw, queue);
+}
+
 static atomic_uint without_inflight;
 
 bool vhost_queues_can_resume(void)
@@ -364,7 +398,9 @@ static void destroy(struct vhost_queue *queue)
 
 static int place(struct vhost_queue *queue)
 {
-	queue->reactor = core_reactor_claim(queue->options.cpumask, queue->options.numa_node);
+	queue->reactor =
+		queue->reactor
+			?: core_reactor_claim(queue->options.cpumask, queue->options.numa_node);
 	queue->storage.changed = storage_changed;
 	queue->storage.is_idle = storage_is_idle;
 	queue->storage.witness.tell = note_late_blocks;
@@ -380,6 +416,7 @@ int vhost_queue_start(const struct vhost_queue_options *options,
 	if (!queue)
 		return core_fail(-ENOMEM, "out of memory");
 	queue->options = *options;
+	queue->reactor = options->reactor;
 	without_inflight += !options->inflight;
 	queue->publish.run = publish;
 	queue->held_interrupt.expire = send_held_interrupt;

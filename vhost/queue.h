@@ -33,6 +33,7 @@ struct vhost_queue_options {
 	struct bdev_handle *handle;
 	int numa_node; /* of its storage */
 	const cpu_set_t *cpumask;
+	struct core_reactor *reactor; /* optional: a claim, which the queue takes over */
 	const atomic_bool
 		*memory_lost; /* once it is set, what is read from the guest is not data */
 	struct vhost_queue_status *status;
@@ -47,6 +48,10 @@ int vhost_queue_start(const struct vhost_queue_options *options,
 void vhost_queue_pause(struct vhost_queue *queue);
 /* Returns once the reactor has switched, and ends a pause. Pause first to take memory away. */
 void vhost_queue_update(struct vhost_queue *queue, const struct vhost_queue_setup *setup);
+/* Stops a queue that has no request in flight, as if for good, until an update. */
+void vhost_queue_freeze(struct vhost_queue *queue);
+/* Before any bdev serves again: restores what the inflight area said of late blocks. */
+void vhost_queue_thaw(struct vhost_queue *queue);
 /* On any thread: whether every running queue keeps its requests in an inflight area. */
 bool vhost_queues_can_resume(void);
 /* Pauses and frees the queue. Returns the index of the first request that it did not take. */

@@ -155,6 +155,7 @@ static const struct control_kind controller_kind = {
 	.role = CONTROL_EXPORTS,
 	.stop_may_fail = true,
 	.names_disk = true,
+	.can_stand_by = control_always,
 	.start = start_controller,
 	.update = bind_controller,
 	.stop = stop_controller,
@@ -362,6 +363,7 @@ const struct control_module vhost_control_module = {
 		{ 0 },
 	},
 	.put_metrics = put_metrics,
+	.takeover = &vhost_takeover,
 	.start = vhost_start,
 	.stop = vhost_stop,
 };

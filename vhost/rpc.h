@@ -6,6 +6,7 @@
 
 #define VHOST_NOUN "controller"
 
+extern const struct control_takeover vhost_takeover;
 extern const struct control_module vhost_control_module;
 extern const struct control_method vhost_disk_methods[];
 

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 
-#include "vhost/controller.h"
 #include "vhost/messages.h"
+#include "vhost/session.h"
 
 /* A front end may set up every queue, with eight messages and four descriptors, before it waits. */
 #define MAX_QUEUED_MESSAGES (16 * VHOST_MAX_QUEUES)
@@ -19,42 +19,20 @@
  */
 #define QUIET_NS (100 * CORE_MSEC)
 
-struct letter {
-	struct vhost_message message;
-	STAILQ_ENTRY(letter) link;
-};
-
-struct vhost_session {
-	struct vhost_controller *controller;
-	int socket;
-	int vid;
-	unsigned id;
-	struct vhost_device device;
-	bool has_guest; /* `guest_changed` was last told so */
-
-	/* Under vhost_lock. */
-	pthread_cond_t changed;
-	STAILQ_HEAD(, letter) inbox;
-	unsigned queued_messages;
-	unsigned queued_fds;
-	bool bdev_changed;
-	bool ending;
-	bool disconnected; /* the library has let go */
-	TAILQ_ENTRY(vhost_session) link;
-};
+bool vhost_sessions_are_paused;
 
 static void complain(struct vhost_controller *controller, const char *what, const char *why)
 {
 	vhost_drop_log_write(&controller->drops, controller->info.name, what, why);
 }
 
-static void discard(struct letter *letter)
+static void discard(struct vhost_letter *letter)
 {
 	vhost_message_close_fds(&letter->message);
 	free(letter);
 }
 
-static bool enqueue(struct vhost_session *session, struct letter *letter)
+static bool enqueue(struct vhost_session *session, struct vhost_letter *letter)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
 
@@ -71,7 +49,7 @@ static bool enqueue(struct vhost_session *session, struct letter *letter)
 bool vhost_session_receive(void *arg, struct vhost_message *message)
 {
 	struct vhost_session *session = arg;
-	struct letter *letter = malloc(sizeof *letter);
+	struct vhost_letter *letter = malloc(sizeof *letter);
 
 	if (letter) {
 		letter->message = *message;
@@ -99,7 +77,7 @@ void vhost_session_disconnect(void *arg)
 
 static bool has_work(const struct vhost_session *session)
 {
-	const struct letter *first = STAILQ_FIRST(&session->inbox);
+	const struct vhost_letter *first = STAILQ_FIRST(&session->inbox);
 
 	if (session != TAILQ_FIRST(&session->controller->sessions) ||
 	    session->controller->switching)
@@ -112,7 +90,7 @@ static void await_change(struct vhost_session *session)
 {
 	uint64_t end_ns = session->device.admission.retry_ns;
 
-	if (session->bdev_changed ||
+	if (session->bdev_changed || vhost_sessions_are_paused ||
 	    (!end_ns && !vhost_device_has_unannounced_size(&session->device))) {
 		pthread_cond_wait(&session->changed, &vhost_lock);
 		return;
@@ -126,13 +104,15 @@ static void await_change(struct vhost_session *session)
 }
 
 /* Waits for a message, or for news of the bdev (*letter is NULL). Returns false at the end. */
-static bool await_work(struct vhost_session *session, struct letter **letter)
+static bool await_work(struct vhost_session *session, struct vhost_letter **letter)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
 
 	session->bdev_changed |= vhost_admission_is_due(&session->device.admission);
-	while (!session->ending && !has_work(session))
+	session->is_waiting = true;
+	while (vhost_sessions_are_paused || (!session->ending && !has_work(session)))
 		await_change(session);
+	session->is_waiting = false;
 	if (session->ending)
 		return false;
 	*letter = session->bdev_changed ? NULL : STAILQ_FIRST(&session->inbox);
@@ -162,7 +142,7 @@ static bool is_ended_by_stop(const struct vhost_session *session)
 
 static int serve(struct vhost_session *session)
 {
-	struct letter *letter;
+	struct vhost_letter *letter;
 	int rc = 0;
 
 	while (rc == 0 && await_work(session, &letter)) {
@@ -191,7 +171,7 @@ static void leave(struct vhost_session *session)
 static void destroy(struct vhost_session *session)
 {
 	while (!STAILQ_EMPTY(&session->inbox)) {
-		struct letter *letter = STAILQ_FIRST(&session->inbox);
+		struct vhost_letter *letter = STAILQ_FIRST(&session->inbox);
 
 		STAILQ_REMOVE_HEAD(&session->inbox, link);
 		discard(letter);

@@ -12,6 +12,7 @@
 #include <rte_errno.h>
 #include <rte_log.h>
 #include <rte_vhost.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -23,6 +24,7 @@
 #include <unistd.h>
 
 #include "core/core.h"
+#include "core/succession.h"
 #include "vhost/drops.h"
 #include "vhost/reader.h"
 
@@ -62,6 +64,13 @@ static __thread struct listener *starting;
 static __thread int starting_socket;
 /* The library's thread waits in poll() with a pipe to wake it, or from 24.07 on in epoll. */
 static atomic_int library_pipe = -1, library_epoll = -1;
+
+/*
+ * The library takes this eventfd for a listener, so writing to it calls the library's thread to
+ * accept(), between two callbacks. There it waits.
+ */
+static struct listener brake = { .path = "/", .fd = -1 };
+static sem_t braked, released;
 
 /* For the library's thread. */
 static __thread bool in_library;
@@ -232,6 +241,38 @@ static bool note_listener(int fd)
 	return listener;
 }
 
+/* ---- Pausing ---- */
+
+static int wait_at_brake(void)
+{
+	eventfd_read(brake.fd, &(eventfd_t){ 0 });
+	sem_post(&braked);
+	while (sem_wait(&released) < 0)
+		continue;
+	errno = EAGAIN;
+	return -1;
+}
+
+void vhost_transport_pause(void)
+{
+	eventfd_write(brake.fd, 1);
+	while (sem_wait(&braked) < 0)
+		continue;
+}
+
+void vhost_transport_resume(void)
+{
+	sem_post(&released);
+}
+
+bool vhost_transport_is_in_message(const void *owner)
+{
+	for (unsigned vid = 0; vid < MAX_CONNECTIONS; vid++)
+		if (connections[vid] && connections[vid]->owner == owner)
+			return connections[vid]->reader.received > 0;
+	return false;
+}
+
 /* ---- The library's calls to the C library ---- */
 
 /*
@@ -250,6 +291,8 @@ static bool note_listener(int fd)
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the C library's are reserved */
 INTERPOSED int accept(int fd, __SOCKADDR_ARG address, socklen_t *length)
 {
+	if (fd >= 0 && fd == brake.fd)
+		return wait_at_brake();
 	return note_listener(fd) ? accept_connection(fd) : NEXT(accept)(fd, address, length);
 }
 
@@ -342,6 +385,33 @@ static void restore_signals(sigset_t *mask)
 	pthread_sigmask(SIG_SETMASK, mask, NULL);
 }
 
+/* In poll(), the library's thread overlooks a new listener for up to a second. */
+static void wake_library(void)
+{
+	/* A pipe that is full wakes it as well. */
+	if (library_pipe >= 0 && write(library_pipe, "", 1) < 0 && errno != EAGAIN)
+		core_log(CORE_LOG_WARNING, "librte_vhost cannot be woken: %m");
+}
+
+/* It also keeps the library's thread, which newer releases would end with their last socket. */
+static int start_brake(void)
+{
+	CORE_AUTO_CLOSE int fd = starting_socket = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+
+	sem_init(&braked, 0, 0);
+	sem_init(&released, 0, 0);
+	starting = &brake;
+
+	bool started = rte_vhost_driver_register(brake.path, 0) == 0 &&
+		       rte_vhost_driver_start(brake.path) == 0;
+
+	starting = NULL;
+	if (!started)
+		return core_fail(-EIO, "librte_vhost cannot start; check the limit on descriptors");
+	wake_library();
+	return 0;
+}
+
 int vhost_transport_start(const struct vhost_transport_ops *callbacks)
 {
 	CORE_CLEANUP(restore_signals) sigset_t mask = block_signals();
@@ -376,24 +446,10 @@ int vhost_transport_start(const struct vhost_transport_ops *callbacks)
 			-rte_errno,
 			"DPDK cannot start: %s; check the limits on memory and descriptors",
 			rte_strerror(rte_errno));
-	/*
-	 * Newer releases end their thread with their last socket, which takes up to a second. This
-	 * one is never started, so it makes no file.
-	 */
-	if (rte_vhost_driver_register("/", 0) < 0)
-		return core_fail(-EIO, "librte_vhost cannot start; check the limit on descriptors");
-	return 0;
+	return start_brake();
 }
 
 /* ---- Listeners ---- */
-
-/* In poll(), the library's thread overlooks a new listener for up to a second. */
-static void wake_library(void)
-{
-	/* A pipe that is full wakes it as well. */
-	if (library_pipe >= 0 && write(library_pipe, "", 1) < 0 && errno != EAGAIN)
-		core_log(CORE_LOG_WARNING, "librte_vhost cannot be woken: %m");
-}
 
 static struct listener *find_listener(const char *path)
 {
@@ -447,6 +503,7 @@ static int start_listener(struct listener *listener)
 				 "socket %s: librte_vhost cannot listen on it; use another name",
 				 path);
 	}
+	core_offer(listener->fd, CORE_SOCKET_KEY, path);
 	wake_library();
 	return 0;
 }
@@ -468,7 +525,7 @@ int vhost_transport_listen(const char *path, const struct core_access *access)
 	} else {
 		rc = core_fail(-ENOMEM, "socket %s: out of memory", path);
 	}
-	if (rc < 0)
+	if (rc < 0 && !core_standby_for())
 		unlink(path);
 	return rc;
 }
@@ -476,7 +533,9 @@ int vhost_transport_listen(const char *path, const struct core_access *access)
 void vhost_transport_unlisten(const char *path)
 {
 	CORE_LOCK_SCOPE(&library_lock);
+	struct listener *listener = find_listener(path);
 
+	core_withdraw(listener->fd);
 	rte_vhost_driver_unregister(path);
-	remove_listener(find_listener(path));
+	remove_listener(listener);
 }

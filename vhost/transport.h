@@ -24,3 +24,9 @@ int vhost_transport_start(const struct vhost_transport_ops *ops);
 int vhost_transport_listen(const char *path, const struct core_access *access);
 /* The socket has no connection that was accepted and has not been `disconnected`. */
 void vhost_transport_unlisten(const char *path);
+
+/* Returns once no callback runs, and none can. Front ends that connect or send meanwhile wait. */
+void vhost_transport_pause(void);
+void vhost_transport_resume(void);
+/* While paused: whether part of a message of this connection's has been read. */
+bool vhost_transport_is_in_message(const void *owner);

@@ -535,7 +535,7 @@ UNIT_TEST(test_the_wait_follows_a_handle_to_its_next_bdev)
 	create_device(DISK_SIZE, limits);
 	open_disks("disk");
 	CU_ASSERT_EQUAL_FATAL(bdev_handle_open(disks[0].bdev, "disk", "vm0", &handle), 0);
-	bdev_handle_expect_late_blocks(handle);
+	bdev_handle_expect_late_blocks(handle, core_clock());
 	close_and_delete();
 	create_device(DISK_SIZE, limits);
 	open_disks("disk");

@@ -87,13 +87,14 @@ class Server:
         self._log = self.directory / "ferrule.log"
         self._output = self.directory / "ferrule.out"
         self._ended = False
-        command = [*prefix, program, "-S", self.directory, "-r", self.rpc_path, *args]
+        self._prefix, self._args = prefix, args
+        command = self._command(program, args)
         # The log is appended to, so that it keeps what a server's predecessors said.
         with self._log.open("ab") as log, self._output.open("wb") as output:
             self._log_start = log.tell()
             defaults = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": log}
             defaults["cwd"] = self.directory
-            self.process = subprocess.Popen([str(word) for word in command], **defaults | popen)
+            self.process = subprocess.Popen(command, **defaults | popen)
         self.pid = self.process.pid
         try:
             wait_for(self._ready, "ferrule to start", timeout)
@@ -103,6 +104,32 @@ class Server:
         except BaseException:
             self.kill()
             raise
+
+    def _command(self, program, args):
+        words = *self._prefix, program, "-S", self.directory, "-r", self.rpc_path, *args
+        return [str(word) for word in words]
+
+    def start_successor(self, *args, program=FERRULE, **popen):
+        """Returns the process of a takeover, with this server's flags unless others are given."""
+        command = self._command(program, [*(args or self._args), "--takeover"])
+        with self._log.open("ab") as log:
+            defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": log}
+            return subprocess.Popen(command, cwd=self.directory, **defaults | popen)
+
+    def follow(self, successor):
+        """Waits for a takeover to succeed. This object then stands for the successor."""
+        try:
+            wait_for(lambda: {self.process.poll(), successor.poll()} != {None}, "the takeover")
+            assert (self.process.poll(), successor.poll()) == (0, None), self.log()
+        except BaseException:
+            successor.kill()
+            successor.wait()
+            raise
+        self.process, self.pid = successor, successor.pid
+        wait_for(self._ready, "the successor to answer")
+
+    def take_over(self, *args, **options):
+        self.follow(self.start_successor(*args, **options))
 
     def _ready(self):
         status = self.process.poll()

@@ -176,11 +176,11 @@ static void print_delay(const struct control_object *delay, json_object *calls)
 
 /* clang-format off */
 static const struct bdev_kind error_kind = {
-	.kind = { BDEV_KIND("error"), .need = "base_name", .role = CONTROL_PASSES_ON, .start = start_error },
+	.kind = { BDEV_KIND("error"), .can_stand_by = control_always, .need = "base_name", .role = CONTROL_PASSES_ON, .start = start_error },
 	.describe = describe_error,
 };
 static const struct bdev_kind delay_kind = {
-	.kind = { BDEV_KIND("delay"), .need = "base_bdev_name", .role = CONTROL_PASSES_ON, .start = start_delay, .update = update_delay, .print = print_delay },
+	.kind = { BDEV_KIND("delay"), .can_stand_by = control_always, .need = "base_bdev_name", .role = CONTROL_PASSES_ON, .start = start_delay, .update = update_delay, .print = print_delay },
 };
 
 static const struct control_method methods[] = {

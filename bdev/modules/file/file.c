@@ -11,6 +11,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "core/succession.h"
+
 #define MAX_WORKERS 16
 
 static int fail_errno(const struct file_device *file, const char *action)
@@ -165,6 +167,7 @@ void file_destroy(void *device)
 	struct file_device *file = device;
 
 	core_workers_destroy(file->workers);
+	core_withdraw(file->claim_fd);
 	core_close(&file->claim_fd);
 	core_close(&file->alive_fd);
 	core_close(&file->fd);

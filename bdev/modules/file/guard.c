@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #include "bdev/modules/file/internal.h"
+#include "core/succession.h"
 
 #define QEMU_WRITES 101
 #define QEMU_FORBIDS_WRITES 201
@@ -27,10 +28,12 @@
 
 #define RETRY_USEC 5000
 #define CLAIM_TRIES 20
+#define CLAIM_KEY "claim %s"
 
 struct writers {
 	int live_pid; /* 0: none */
 	int dead_pid;
+	bool has_predecessor; /* which does not count as either */
 };
 
 static int reopen(const struct file_device *file, int flags)
@@ -83,8 +86,12 @@ static int find_writers(int fd, struct writers *writers)
 
 		if ((found = find_lock(fd, ALIVE_BASE + slot, ALIVE_BASE + slot + 1, &lock)) < 0)
 			return -1;
-		*(found && !core_process_is_dying(pid) ? &writers->live_pid : &writers->dead_pid) =
-			pid;
+		if (pid == core_standby_for())
+			writers->has_predecessor = true;
+		else if (found && !core_process_is_dying(pid))
+			writers->live_pid = pid;
+		else
+			writers->dead_pid = pid;
 		from = lowest + 1;
 	}
 }
@@ -152,7 +159,8 @@ static int lock_for_writing(struct file_device *file, const struct bdev_file_opt
 	}
 	if (lock_byte(file->fd, QEMU_WRITES) < 0 || lock_byte(file->fd, QEMU_FORBIDS_WRITES) < 0)
 		return fail_to_lock(file);
-	if (!allow_shared &&
+	/* A predecessor holds the same locks, and has kept QEMU out with them. */
+	if (!allow_shared && !writers->has_predecessor &&
 	    (find_lock(file->fd, QEMU_WRITES, QEMU_WRITES + 1, &lock) > 0 ||
 	     find_lock(file->fd, QEMU_FORBIDS_WRITES, QEMU_FORBIDS_WRITES + 1, &lock) > 0))
 		return core_fail(-EBUSY,
@@ -213,8 +221,11 @@ int file_guard(struct file_device *file, const struct bdev_file_options *options
 	/* The server that we share a device with has made this check, and holds the claim. */
 	if (!file->is_block || options->allow_mounted || writers.live_pid)
 		return 0;
+	file->claim_fd = core_inherited(CLAIM_KEY, options->name);
 	/* A dead server's claim can outlast its locks by a moment. */
-	for (int tries = 1; (file->claim_fd = reopen(file, O_RDONLY | O_EXCL)) < 0; tries++) {
+	for (int tries = 1;
+	     file->claim_fd < 0 && (file->claim_fd = reopen(file, O_RDONLY | O_EXCL)) < 0;
+	     tries++) {
 		if (errno != EBUSY)
 			return core_fail(-errno, "%s: cannot claim the device: %m", file->path);
 		if (tries == CLAIM_TRIES)
@@ -226,6 +237,8 @@ int file_guard(struct file_device *file, const struct bdev_file_options *options
 	}
 	if (file->read_only) /* leave it free for other readers */
 		core_close(&file->claim_fd);
+	else
+		core_offer(file->claim_fd, CLAIM_KEY, options->name);
 	return 0;
 }
 

@@ -118,6 +118,7 @@ struct file_engine {
 	{                                            \
 		.name = (module_name),               \
 		.product = (product_name),           \
+		.is_device = true,                   \
 		.submit = file_channel_submit,       \
 		.commit = file_channel_commit,       \
 		.check = file_check,                 \

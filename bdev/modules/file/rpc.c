@@ -192,7 +192,7 @@ static int plan_source(struct control_call *call, const struct control_source *s
 #define FILE_KIND(type_, start_)                                                           \
 	{                                                                                  \
 		.noun = "bdev", .type = (type_), .subsystem = "bdev", .offers = bdev_rpc_offers, \
-		.start = (start_), .stop = stop_file, .report = report,                    \
+		.can_stand_by = control_always, .start = (start_), .stop = stop_file, .report = report,                    \
 	}
 
 static const struct bdev_kind aio_kind = {

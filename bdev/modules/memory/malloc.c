@@ -181,6 +181,7 @@ static void malloc_destroy(void *device)
 static const struct bdev_module malloc_module = {
 	.name = "malloc",
 	.product = "Malloc disk",
+	.is_device = true,
 	.submit = malloc_submit,
 	.commit = malloc_commit,
 	.locate = malloc_locate,
@@ -189,6 +190,51 @@ static const struct bdev_module malloc_module = {
 	.close_channel = malloc_close_channel,
 	.destroy = malloc_destroy,
 };
+
+/* ---- Passing the contents to another server ---- */
+
+#define COPY_STEP (64 * CORE_MIB)
+
+static int save(struct bdev *bdev, void *device, void *fd)
+{
+	const struct core_dma_region *memory = ((struct ram_disk *)device)->memory;
+	struct bdev_extent extent;
+
+	for (uint64_t at = 0; at < memory->size; at += extent.length) {
+		extent = (struct bdev_extent){ .length = COPY_STEP };
+		malloc_get_extent(device, NULL, at, &extent);
+		extent.length = CORE_MIN(extent.length, memory->size - at);
+		if (!extent.zero && pwrite(*(int *)fd, (char *)memory->addr + at, extent.length,
+					   (off_t)at) != (ssize_t)extent.length)
+			return core_fail(-ENOMEM, "there is no memory for a copy of it");
+	}
+	return 0;
+}
+
+int bdev_malloc_save(const char *name)
+{
+	CORE_AUTO_CLOSE int fd = memfd_create("ferrule-ram-disk", MFD_CLOEXEC);
+	int rc = fd < 0 ? core_fail(-errno, "cannot make a file for it: %m")
+			: bdev_control(name, &malloc_module, save, &fd);
+
+	return rc < 0 ? core_fail(rc, "bdev %s: %s", name, core_error()) : core_take_fd(&fd);
+}
+
+/* It gives the file's memory back as it goes. */
+static void load(const struct core_dma_region *memory, int fd)
+{
+	for (off_t at = 0, length; (at = lseek(fd, at, SEEK_DATA)) >= 0; at += length) {
+		off_t end = CORE_MIN(lseek(fd, at, SEEK_HOLE), (off_t)memory->size);
+
+		if (end <= at)
+			return;
+		length = pread(fd, (char *)memory->addr + at, CORE_MIN(end - at, (off_t)COPY_STEP),
+			       at);
+		if (length <= 0)
+			return;
+		fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, length);
+	}
+}
 
 int bdev_malloc_create(const struct bdev_memory_options *options)
 {
@@ -209,8 +255,9 @@ int bdev_malloc_create(const struct bdev_memory_options *options)
 	if ((rc = core_dma_alloc(definition.info.size, options->numa_node, &disk->memory)) < 0 ||
 	    (rc = core_workers_create(options->name, 1, &disk->workers)) < 0)
 		core_error_set("bdev %s: %s", options->name, core_error());
-	else
-		rc = bdev_register(&definition);
+	if (rc == 0 && options->contents)
+		load(disk->memory, *options->contents);
+	rc = rc ?: bdev_register(&definition);
 	if (rc < 0)
 		malloc_destroy(disk);
 	return rc;

@@ -1,15 +1,21 @@
 /* Methods and sources for null and RAM disks. */
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "bdev/modules/memory/memory.h"
 #include "bdev/rpc.h"
+
+#define CONTENTS_KEY "ram %s"
 
 static int start_memory(const struct control_step *step,
 			int (*create)(const struct bdev_memory_options *))
 {
 	json_object *params = step->params;
+	CORE_AUTO_CLOSE int contents = core_inherited(CONTENTS_KEY, step->name);
 	struct bdev_memory_options options = {
+		.contents = contents >= 0 ? &contents : NULL,
 		.name = step->name,
 		.num_blocks = control_get_int(params, "num_blocks", 0),
 		.block_size = control_get_int(params, "block_size", 0),
@@ -120,6 +126,50 @@ static int plan_source(struct control_call *call, const struct control_source *s
 	return control_plan(call, source->scheme->variant, source->params);
 }
 
+/* ---- Takeover: a RAM disk is copied while nothing runs, and starts from that afterwards ---- */
+
+static struct copy {
+	int fd;
+	struct copy *next;
+} *copies;
+
+static int give_copy(const char *name)
+{
+	struct copy *copy = malloc(sizeof *copy);
+	char key[BDEV_NAME_MAX + sizeof CONTENTS_KEY];
+
+	if (!copy)
+		return control_fail_memory();
+	*copy = (struct copy){ bdev_malloc_save(name), copies };
+	copies = copy;
+	snprintf(key, sizeof key, CONTENTS_KEY, name);
+	return copy->fd < 0 ? copy->fd : control_takeover_give(key, copy->fd);
+}
+
+static int give_contents(json_object *own)
+{
+	struct bdev **list = bdev_list();
+	int rc = list ? 0 : control_fail_memory();
+
+	for (size_t i = 0; rc == 0 && list[i]; i++) {
+		struct bdev_info info;
+
+		bdev_get_info(list[i], &info);
+		if (strcmp(info.module, "malloc") == 0)
+			rc = give_copy(info.name);
+	}
+	bdev_list_free(list);
+	return rc;
+}
+
+static void drop_copies(void)
+{
+	for (struct copy *copy; (copy = copies); free(copy)) {
+		copies = copy->next;
+		core_close(&copy->fd);
+	}
+}
+
 #define MEMORY_PARAMS                                                                         \
 	CONTROL_PARAM("num_blocks", U63, REQUIRED, "the size in blocks"),                     \
 		CONTROL_PARAM("block_size", U32, REQUIRED,                                    \
@@ -133,7 +183,7 @@ static int plan_source(struct control_call *call, const struct control_source *s
 
 /* clang-format off */
 static const struct bdev_kind null_kind = {
-	.kind = { BDEV_KIND("null"), .start = start_null },
+	.kind = { BDEV_KIND("null"), .can_stand_by = control_always, .start = start_null },
 	.describe = describe_null,
 	.resize = resize_null,
 	.size_unit = CORE_MIB,
@@ -188,6 +238,7 @@ static const struct control_param options[] = { CONTROL_BLOCK_SIZE_OPTION, { 0 }
 
 const struct control_module bdev_memory_module = {
 	.methods = CONTROL_TABLES(methods),
+	.takeover = &(const struct control_takeover){ "ram", .seal = give_contents, .resume = drop_copies },
 	.schemes = (const struct control_scheme[]){
 		{ "ram:", "ram:SIZE", options, plan_source, "bdev_malloc_create" },
 		{ "null:", "null:SIZE", options, plan_source, "bdev_null_create" },

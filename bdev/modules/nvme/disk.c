@@ -329,6 +329,7 @@ static void disk_destroyed(void *device)
 static const struct bdev_module module = {
 	.name = "nvme",
 	.product = "NVMe disk",
+	.is_device = true,
 	.submit = bdev_nvme_submit,
 	.open_channel = disk_open_channel,
 	.close_channel = disk_close_channel,

@@ -48,9 +48,16 @@ static int stop_path(const struct control_step *step)
 	return 0;
 }
 
+/* VFIO gives a drive to one process at a time. */
+static bool is_remote(const struct control_object *path)
+{
+	return strcasecmp(control_get_string(path->spec.params, "trtype") ?: "", "PCIe") != 0;
+}
+
 static const struct control_kind path_kind = {
 	.noun = "nvme path",
 	.subsystem = "bdev",
+	.can_stand_by = is_remote,
 	.start = start_path,
 	.stop = stop_path,
 };
@@ -153,11 +160,20 @@ static int remove_source(struct control_call *call, struct control_object *contr
 		       ?: nvme_rpc_remove_source_keys(call, controller->name);
 }
 
+static bool has_only_remote_paths(const struct control_object *controller)
+{
+	FOREACH_PATH(path, controller->name)
+		if (!is_remote(path))
+			return false;
+	return true;
+}
+
 static const struct bdev_kind controller_kind = {
 	.kind = {
 		.noun = "nvme controller",
 		.type = "nvme",
 		.subsystem = "bdev",
+		.can_stand_by = has_only_remote_paths,
 		.offers = offers_namespace,
 		.expects = expects_namespace,
 		.print = print_nothing,

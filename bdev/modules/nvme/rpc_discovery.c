@@ -729,6 +729,7 @@ const struct bdev_kind nvme_discovery_kind = {
 		.noun = "discovery",
 		.type = "nvme",
 		.subsystem = "bdev",
+		.can_stand_by = control_always,
 		.start = start_service,
 		.stop = stop_service,
 		.offers = offers_namespace,

@@ -271,6 +271,7 @@ static int stop_options(const struct control_step *step)
 static const struct control_kind options_kind = {
 	.noun = "options",
 	.subsystem = "bdev",
+	.can_stand_by = control_always,
 	.start = start_options,
 	.update = start_options,
 	.stop = stop_options,
@@ -313,6 +314,7 @@ static int stop_hotplug(const struct control_step *step)
 static const struct control_kind hotplug_kind = {
 	.noun = "hot-plug",
 	.subsystem = "bdev",
+	.can_stand_by = control_always,
 	.start = start_hotplug,
 	.stop = stop_hotplug,
 };

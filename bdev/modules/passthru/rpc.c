@@ -26,7 +26,7 @@ static int start(const struct control_step *step)
 
 /* clang-format off */
 static const struct bdev_kind kind = {
-	.kind = { BDEV_KIND("passthru"), .need = "base_bdev_name", .role = CONTROL_PASSES_ON, .start = start },
+	.kind = { BDEV_KIND("passthru"), .can_stand_by = control_always, .need = "base_bdev_name", .role = CONTROL_PASSES_ON, .start = start },
 };
 
 static const struct control_method methods[] = {

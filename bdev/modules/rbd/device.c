@@ -461,6 +461,7 @@ static void list_marks(void *context, void (*add)(void *arg, const char *mark), 
 const struct bdev_module ceph_module = {
 	.name = "rbd",
 	.product = "Ceph Rbd Disk",
+	.is_device = true,
 	.submit = ceph_submit,
 	.commit = ceph_commit,
 	.check = ceph_check,

@@ -107,7 +107,7 @@ static const struct bdev_kind split_kind = {
 	.kind = {
 		.noun = "split", .type = "split", .subsystem = "bdev",
 		.need = "base_bdev", .role = CONTROL_TAKES_OVER,
-		.offers = offers_part, .start = start_split, .stop = stop_split,
+		.can_stand_by = control_always, .offers = offers_part, .start = start_split, .stop = stop_split,
 	},
 	.describe = describe_part,
 };
