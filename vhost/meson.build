@@ -7,6 +7,7 @@ vhost_sources = files(
   'device.c',
   'dirty_log.c',
   'drops.c',
+  'eal.c',
   'inflight.c',
   'memory.c',
   'messages.c',

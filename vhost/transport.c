@@ -5,10 +5,8 @@
  */
 #include "vhost/transport.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <rte_eal.h>
 #include <rte_errno.h>
 #include <rte_log.h>
 #include <rte_vhost.h>
@@ -26,6 +24,8 @@
 #include "core/core.h"
 #include "core/succession.h"
 #include "vhost/drops.h"
+#include "vhost/eal.h"
+#include "vhost/interpose.h"
 #include "vhost/reader.h"
 
 #define MAX_CONNECTIONS 1024	/* the library's bound on a vid */
@@ -275,19 +275,6 @@ bool vhost_transport_is_in_message(const void *owner)
 
 /* ---- The library's calls to the C library ---- */
 
-/*
- * A program's own definition of a function comes before the C library's, for a static library and
- * a shared one alike. Every caller in the process arrives here, and all others are passed on.
- */
-#define INTERPOSED __attribute__((used, visibility("default")))
-#define NEXT(name)                                      \
-	({                                              \
-		static void *_Atomic next;              \
-		if (!next)                              \
-			next = dlsym(RTLD_NEXT, #name); \
-		(typeof(&(name)))atomic_load(&next);    \
-	})
-
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the C library's are reserved */
 INTERPOSED int accept(int fd, __SOCKADDR_ARG address, socklen_t *length)
 {
@@ -441,7 +428,7 @@ int vhost_transport_start(const struct vhost_transport_ops *callbacks)
 	spare_fd = eventfd(0, EFD_CLOEXEC);
 	rte_openlog_stream(
 		fopencookie(NULL, "w", (cookie_io_functions_t){ .write = write_library_log }));
-	if (rte_eal_init(CORE_ARRAY_SIZE(argv), argv) < 0)
+	if (vhost_eal_init(CORE_ARRAY_SIZE(argv), argv) < 0)
 		return core_fail(
 			-rte_errno,
 			"DPDK cannot start: %s; check the limits on memory and descriptors",

@@ -76,6 +76,16 @@ def test_bad_input_gets_one_line_and_leaves_no_socket(workdir, args, status, wor
     assert words in refusal(workdir, *shlex.split(args), status=status)
 
 
+def test_a_start_is_spared_the_slow_parts_of_dpdk(serve, workdir):
+    trace = workdir / "trace"
+    strace = ["strace", "-Dqo", trace, "-e", "trace=/nanosleep,/access,/^mkdir"]
+    serve(prefix=strace, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
+    calls = trace.read_text()
+    assert "topology/core_id" in calls  # so DPDK's start was traced
+    for slow in "tv_nsec=100000000", "tv_sec=1", "/node/node0/cpu", "mkdir":
+        assert slow not in calls
+
+
 def test_sizes_are_read_as_people_write_them(serve):
     sizes = {"4096": 4096, "4k": 4096, "64M": 64 * MIB, "1.5GB": 1536 * MIB, "2 TiB": 2 << 40}
     server = serve(*(f"--disk=d{i}=NULL:{text}" for i, text in enumerate(sizes)))
