@@ -57,8 +57,8 @@ static bool log_busy_bdevs(void)
 
 static void *watch(void *unused)
 {
-	for (uint64_t next_ns = core_clock() + PATIENCE_NS;; next_ns += PERIOD_NS) {
-		struct timespec next = { (time_t)(next_ns / CORE_SEC), (long)(next_ns % CORE_SEC) };
+	for (uint64_t wait_ns = PATIENCE_NS;; wait_ns = PERIOD_NS) {
+		struct timespec next = core_time_in(wait_ns);
 
 		if (sem_clockwait(&stopped, CLOCK_MONOTONIC, &next) == 0)
 			return NULL;
