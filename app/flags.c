@@ -36,6 +36,7 @@ static const char usage[] =
 	"      --rpcs-allowed A,B  answer only these methods\n"
 	"      --takeover          take the place of the running server that has these flags\n"
 	"      --wait-for-rpc      make no disk before framework_start_init is called\n"
+	"      --check             only check the flags, and the state file or config\n"
 	"  -f, --pid-file FILE     write the process id there\n"
 	"  -L, --logflag NAME      log everything; --silence-noticelog logs only trouble\n"
 	"  -h, --help              print this text\n"
@@ -153,6 +154,7 @@ static const struct flag flags[] = {
 	{ "pci-whitelist", 'W', TAKE(required, allow_drive) },
 	{ "pci-blocked", 'B', TAKE(required, block_drive) },
 	{ "pci-blacklist", 0, TAKE(required, block_drive) },
+	{ "check", 0, SWITCH(check) },
 	{ "pid-file", 'f', TEXT(pid_file) },
 	{ "logflag", 'L', TAKE(required, log_more) },
 	{ "silence-noticelog", 0, TAKE(no, log_less) },

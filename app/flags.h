@@ -20,6 +20,7 @@ extern struct server_options {
 	const char *rpcs_allowed;
 	const char *state_file;
 	const char *metrics;
+	bool check;
 	bool no_rpc;
 	bool wait_for_rpc;
 	bool takeover;

@@ -12,6 +12,7 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include "app/check.h"
 #include "app/closer.h"
 #include "app/flags.h"
 #include "app/modules.h"
@@ -335,6 +336,12 @@ static int run(void)
 	if ((rc = vhost_socket_dir_set(options->socket_dir)) < 0 ||
 	    (rc = server_flags_choose_cores(&cores)) < 0 || (rc = core_start(&cores)) < 0)
 		return report(rc);
+	if (options->check) {
+		rc = report(control_start() ?: server_check(add_flags));
+		control_stop();
+		core_stop();
+		return rc;
+	}
 	control_load_on_late_failure(give_up);
 	control_takeover_on_commit(announce_successor);
 	rc = control_start() ?: start_serving();

@@ -39,6 +39,8 @@ void control_config_ignore_errors(void);
 int control_load_start_options(void);
 /* Starts all the rest. It waits for each object, but in a server for a second at most. */
 int control_load_start(void);
+/* In place of those two: fails as they would for a lack of files or bdevs, and starts nothing. */
+int control_load_check(void);
 /* `give_up` runs, and must not wait, if what was left to start fails and no other storage is up. */
 void control_load_on_late_failure(void (*give_up)(void));
 /* While a server starts, nothing waits for a remote target, and nothing fails because of one. */
@@ -56,6 +58,8 @@ void control_source_print_help(FILE *out);
 
 /* ---- The state file ---- */
 
+/* Names the file, for a server that will only read it. Returns whether it exists. */
+int control_state_find(const char *path);
 /* Takes the file for this server. Returns whether it exists. */
 int control_state_open(const char *path);
 /* Loads the file. `add_flags` runs between its bdevs and its settings, which may be the flags'. */
@@ -82,6 +86,7 @@ void control_takeover_on_commit(void (*announce)(pid_t successor));
 
 /* ---- Metrics ---- */
 
+int control_metrics_check(const char *address);
 int control_metrics_listen(const char *address);
 int control_metrics_start(void);
 /* Safe at any stage. */

@@ -235,6 +235,83 @@ int control_load_start(void)
 	return rc;
 }
 
+/* ---- Checking ---- */
+
+static int check_object(const struct control_object *object)
+{
+	json_object *params = object->spec.params;
+
+	for (const struct control_param *param = object->creator->params; param && param->name;
+	     param++) {
+		const char *path = param->type == CONTROL_PATH
+					   ? control_get_string(params, param->name)
+					   : NULL;
+
+		if (path && eaccess(path, R_OK) < 0)
+			return core_fail(-errno,
+					 "%s %s: %s: %m; check the path and its permissions",
+					 object->kind->noun, object->name, path);
+	}
+	return control_need_check(&(struct control_call){ .place = "the check" }, object)
+		       ?: object->kind->check ? object->kind->check(object->name, params)
+					      : 0;
+}
+
+/* What the state file knows is tried again and again, and does not end a start. */
+static int check_objects(void)
+{
+	CONTROL_LOCK_SCOPE();
+
+	CONTROL_FOREACH_OBJECT(object) {
+		int rc = check_object(object);
+
+		if (rc < 0 && !object->place)
+			core_log(CORE_LOG_WARNING, "a start would go on despite this: %s",
+				 core_error());
+		if (rc == 0 || !object->place)
+			continue;
+		core_error_set("%s: %s", object->place, core_error());
+		if (object->origin == CONTROL_FROM_FLAG || control_load_pass_over(rc) < 0)
+			return rc;
+	}
+	return 0;
+}
+
+static int check_late(json_object *late)
+{
+	CONTROL_LOCK_SCOPE();
+	const char *place = control_get_string(late, "place");
+	const struct control_method *method;
+	struct control_object *provider;
+	char bdev[CONTROL_NAME_MAX + 1];
+	int rc = control_method_find(control_get_string(late, "method"), &method);
+
+	if (rc < 0 || !place || !method->target)
+		return rc;
+
+	const char *target =
+		control_get_string(json_object_object_get(late, "params"), method->target);
+
+	if (!target || control_name_is_uuid(target) ||
+	    control_provider_expect(&(struct control_call){ .place = place }, target, bdev,
+				    &provider) == 0)
+		return 0;
+	return control_load_pass_over(core_fail(-ENODEV, "%s: %s", place, core_error()));
+}
+
+int control_load_check(void)
+{
+	CONTROL_AUTO_PUT json_object *calls = late_calls;
+	int rc = seek_needs() ?: check_objects();
+
+	late_calls = NULL;
+	CONTROL_FOREACH_ITEM(late, calls)
+		rc = rc ?: check_late(late);
+	return rc;
+}
+
+/* ---- Late failures ---- */
+
 void control_load_on_late_failure(void (*function)(void))
 {
 	give_up = function;

@@ -96,18 +96,33 @@ static struct evconnlistener *listen_at(const struct sockaddr *address, int leng
 						 address, length);
 }
 
-int control_metrics_listen(const char *text)
+/* Returns the length of the address. */
+static int parse_address(const char *text, struct sockaddr_storage *address)
 {
-	struct sockaddr_storage address;
-	int length = sizeof(address);
+	int length = sizeof(*address);
 
 	/* Both families have the port in the same place. */
-	if (evutil_parse_sockaddr_port(text, (struct sockaddr *)&address, &length) < 0 ||
-	    !((struct sockaddr_in *)&address)->sin_port)
+	if (evutil_parse_sockaddr_port(text, (struct sockaddr *)address, &length) < 0 ||
+	    !((struct sockaddr_in *)address)->sin_port)
 		return core_fail(-EINVAL,
 				 "--metrics %s is not an address and a port; write one such as "
 				 "127.0.0.1:9100 or [::1]:9100",
 				 text);
+	return length;
+}
+
+int control_metrics_check(const char *text)
+{
+	return parse_address(text, &(struct sockaddr_storage){ 0 }) < 0 ? -EINVAL : 0;
+}
+
+int control_metrics_listen(const char *text)
+{
+	struct sockaddr_storage address;
+	int length = parse_address(text, &address);
+
+	if (length < 0)
+		return length;
 	if ((metrics.stop_fd = eventfd(0, EFD_CLOEXEC)) < 0 || !(metrics.base = event_base_new()) ||
 	    !(metrics.http = evhttp_new(metrics.base)) ||
 	    !(metrics.stop = event_new(metrics.base, metrics.stop_fd, EV_READ, stop_loop, NULL)) ||

@@ -169,6 +169,8 @@ struct control_kind {
 	bool (*can_run)(const struct control_object *object);
 	/* Whether it may start on standby (core/succession.h). If not, it does after a takeover. */
 	bool (*can_stand_by)(const struct control_object *object);
+	/* For --check: fails as `start` would for these parameters, and changes nothing. */
+	int (*check)(const char *name, json_object *params);
 	/* Whether a bdev of this name would be the object's. */
 	bool (*offers)(const struct control_object *object, const char *name);
 	/* For bdevs that come and go by themselves: whether this one may be on its way. */

@@ -219,6 +219,18 @@ static int inherit_lock(const char *lock_path)
 	return 0;
 }
 
+static int fail_directory(void)
+{
+	return core_fail(-errno,
+			 "state file %s: %m; put it in a directory that this user may write",
+			 state.path);
+}
+
+static bool exists(void)
+{
+	return access(state.path, F_OK) == 0 || errno != ENOENT;
+}
+
 /* The state file is replaced at each change, so the lock is on a file beside it. */
 static int take_lock(void)
 {
@@ -233,9 +245,7 @@ static int take_lock(void)
 	    (state.lock_fd < 0 &&
 	     (state.lock_fd = open(lock_path, O_RDONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600)) <
 		     0))
-		return core_fail(
-			-errno, "state file %s: %m; put it in a directory that this user may write",
-			state.path);
+		return fail_directory();
 	if (flock(state.lock_fd, LOCK_EX | LOCK_NB) < 0)
 		return core_fail(-EBUSY,
 				 "state file %s: in use by a running server; stop that one, or use "
@@ -245,7 +255,7 @@ static int take_lock(void)
 	return 0;
 }
 
-int control_state_open(const char *path)
+int control_state_find(const char *path)
 {
 	struct stat file;
 
@@ -256,7 +266,21 @@ int control_state_open(const char *path)
 				 "state file %s: it is not a plain file, nor a link to one; give "
 				 "another path",
 				 path);
-	return take_lock() ?: access(state.path, F_OK) == 0 || errno != ENOENT;
+
+	CORE_AUTO_FREE char *directory = strdup(state.path);
+
+	if (!directory)
+		return control_fail_memory();
+	if (eaccess(dirname(directory), W_OK | X_OK) < 0)
+		return fail_directory();
+	return exists();
+}
+
+int control_state_open(const char *path)
+{
+	int rc = control_state_find(path);
+
+	return rc < 0 ? rc : take_lock() ?: exists();
 }
 
 int control_state_start(void)

@@ -168,6 +168,8 @@ const char *core_cpuset_format(const cpu_set_t *set, char text[CORE_CPUSET_TEXT_
  * kind of file, a path that is too long and a directory that cannot take it.
  */
 int core_socket_claim(const char *path);
+/* Fails as that would, unless for a live socket, and changes nothing. */
+int core_socket_check(const char *path);
 
 #define CORE_UNSET (~0U)
 

@@ -17,10 +17,10 @@ static int probe(const struct sockaddr_un *address)
 	return fd < 0 || connect(fd, address, sizeof *address) < 0 ? -errno : 0;
 }
 
-int core_socket_claim(const char *path)
+/* Returns whether there is a socket. */
+static int look(const char *path)
 {
-	struct sockaddr_un address = { .sun_family = AF_UNIX };
-	char copy[sizeof address.sun_path];
+	char copy[CORE_SOCKET_PATH_MAX + 1];
 	size_t length = strlen(path);
 	struct stat file;
 
@@ -30,7 +30,6 @@ int core_socket_claim(const char *path)
 			"socket %s: the path is too long (%zu bytes, and Linux allows %d); "
 			"use a shorter directory or name",
 			path, length, CORE_SOCKET_PATH_MAX);
-	memcpy(address.sun_path, path, length + 1);
 
 	const char *directory = dirname(memcpy(copy, path, length + 1));
 
@@ -48,9 +47,25 @@ int core_socket_claim(const char *path)
 				 "socket %s: a file that is not a socket is there; move it, or use "
 				 "another name or directory",
 				 path);
+	return 1;
+}
 
-	int rc = probe(&address);
+int core_socket_check(const char *path)
+{
+	int rc = look(path);
 
+	return CORE_MIN(rc, 0);
+}
+
+int core_socket_claim(const char *path)
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+	int rc = look(path);
+
+	if (rc <= 0)
+		return rc;
+	memcpy(address.sun_path, path, strlen(path) + 1);
+	rc = probe(&address);
 	if (rc == 0 || rc == -EPROTOTYPE)
 		return core_fail(-EADDRINUSE,
 				 "socket %s: in use by a running server; stop that one, or use "

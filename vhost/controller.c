@@ -138,6 +138,12 @@ static int describe(struct vhost_controller *controller,
 	return choose_cores(options, &info->cpumask);
 }
 
+int vhost_controller_check(const struct vhost_controller_options *options)
+{
+	return describe(&(struct vhost_controller){ 0 }, options)
+		       ?: core_socket_check(options->socket_path);
+}
+
 static int add(struct vhost_controller *controller)
 {
 	const struct vhost_controller_info *info = &controller->info;

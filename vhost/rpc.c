@@ -81,7 +81,8 @@ static struct bdev_image_id recall_image(json_object *facts)
 	return (struct bdev_image_id){ path, *rest == ':' ? strtoull(rest + 1, NULL, 16) : 0 };
 }
 
-static int start_controller(const struct control_step *step)
+static int use_options(const struct control_step *step,
+		       int (*use)(const struct vhost_controller_options *options))
 {
 	const char *name = step->name;
 	json_object *params = step->params;
@@ -107,7 +108,7 @@ static int start_controller(const struct control_step *step)
 				    control_get_string(params, "socket_group"),
 				    control_get_string(params, "socket_mode"), &access)) < 0)
 		return core_fail(rc, "controller %s: %s", name, core_error());
-	return vhost_controller_create(&(struct vhost_controller_options){
+	return use(&(struct vhost_controller_options){
 		.name = name,
 		.socket_path = path,
 		.access = &access,
@@ -121,6 +122,17 @@ static int start_controller(const struct control_step *step)
 		.last_image = recall_image(step->facts),
 		.image_changed = note_image,
 	});
+}
+
+static int start_controller(const struct control_step *step)
+{
+	return use_options(step, vhost_controller_create);
+}
+
+static int check_controller(const char *name, json_object *params)
+{
+	return use_options(&(struct control_step){ .name = name, .params = params },
+			   vhost_controller_check);
 }
 
 static int bind_controller(const struct control_step *step)
@@ -159,6 +171,7 @@ static const struct control_kind controller_kind = {
 	.start = start_controller,
 	.update = bind_controller,
 	.stop = stop_controller,
+	.check = check_controller,
 	.leave_bdev = keep_serial,
 };
 

@@ -51,6 +51,8 @@ struct vhost_controller_options {
 };
 
 int vhost_controller_create(const struct vhost_controller_options *options);
+/* Fails as that would for bad options, and changes nothing. */
+int vhost_controller_check(const struct vhost_controller_options *options);
 /*
  * Serves `bdev` from now on. A connected guest carries on, and is told if the size differs. -EBUSY
  * if it would see another block size or lose the right to write; -ETIMEDOUT if the present bdev
