@@ -172,7 +172,7 @@ static int find_called(struct control_call *call, struct control_object **listen
 	char name[NVMF_PART_NAME_MAX];
 	int rc = check_endpoint(call->params, ADDRESS, &endpoint);
 
-	if (rc < 0 || (*listener = nvmf_rpc_find_listener(call, nqn, &endpoint)))
+	if (rc || (*listener = nvmf_rpc_find_listener(call, nqn, &endpoint)))
 		return rc;
 	return core_fail(-ENODEV, "there is no listener %s; nvmf_get_subsystems lists them",
 			 name_place(nqn, &endpoint, name));
@@ -197,7 +197,7 @@ static int set_ana_state(struct control_call *call)
 			 ?: check_ana(subsystem)
 			 ?: find_called(call, &listener) ?: control_object_hold(call, listener);
 
-	if (rc < 0)
+	if (rc != 0)
 		return rc;
 	if (group > nvmf_rpc_subsystem_options(subsystem->spec.params).max_namespaces)
 		return core_fail(-EINVAL, "anagrpid %u is above the subsystem's max_namespaces",
