@@ -53,8 +53,10 @@ static void client_write(struct client *client, const char *text)
 static void mend_utf8(char *text)
 {
 	for (size_t left = strlen(text), length; left > 0; text += length, left -= length) {
-		length = (unsigned char)*text < 0x80 ? 1 : mbrlen(text, left, &(mbstate_t){ 0 });
-		if (length > left) {
+		wchar_t wide = (unsigned char)*text;
+
+		length = wide < 0x80 ? 1 : mbrtowc(&wide, text, left, &(mbstate_t){ 0 });
+		if (length > left || wide > 0x10ffff) {
 			*text = '?';
 			length = 1;
 		}

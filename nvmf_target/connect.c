@@ -1,5 +1,4 @@
 /* The Connect command, which makes a controller or gives one an I/O queue. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "nvmf_target/target.h"
@@ -25,11 +24,9 @@ static uint16_t invalid_at(struct nvmf_request *request, uint32_t place)
 	return NVMF_SPECIFIC(NVME_SC_CONNECT_INVALID_PARAM);
 }
 
-/* The name goes into RPC replies, which must be UTF-8. */
 static bool is_nqn(const char field[NVME_NQN_LENGTH])
 {
-	return field[0] && strnlen(field, NVME_NQN_LENGTH) <= NVMF_NQN_SIZE &&
-	       mbstowcs(NULL, field, 0) != (size_t)-1;
+	return field[0] && strnlen(field, NVME_NQN_LENGTH) <= NVMF_NQN_SIZE;
 }
 
 static uint16_t check_form(struct nvmf_request *request, const struct nvmf_connect_data *data)
