@@ -10,7 +10,8 @@
  *
  * If a dead server may have been writing a block back, all changes are held for the bdev's fence
  * time, whatever the state. Reads lock nothing: a block that is written back differs only in the
- * sectors that the change named.
+ * sectors that the change named. A device that has a fence time has gates for that alone, even if
+ * its blocks are sectors.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -217,6 +218,13 @@ static void adopt_fence(void *arg)
 	extend_fence(gate, gate->channel->bdev->fence_start_ns);
 }
 
+/* A layer without a gate leaves the fence to its base. */
+static bool has_gates(const struct bdev *bdev)
+{
+	return bdev->limits.device_block_size > BDEV_SECTOR_SIZE ||
+	       (!bdev->base && bdev->limits.fence_ns);
+}
+
 void bdev_expect_late_blocks(struct bdev *bdev, uint64_t since_ns)
 {
 	struct bdev_channel *channel;
@@ -226,7 +234,7 @@ void bdev_expect_late_blocks(struct bdev *bdev, uint64_t since_ns)
 
 	CORE_LOCK_SCOPE(&bdev->control_lock);
 
-	if (bdev->limits.device_block_size == BDEV_SECTOR_SIZE) {
+	if (!has_gates(bdev)) {
 		if (bdev->base)
 			bdev_expect_late_blocks(bdev->base, since_ns);
 		return;
@@ -238,7 +246,7 @@ void bdev_expect_late_blocks(struct bdev *bdev, uint64_t since_ns)
 
 int bdev_gate_create(struct bdev_channel *channel)
 {
-	if (channel->bdev->limits.device_block_size == BDEV_SECTOR_SIZE)
+	if (!has_gates(channel->bdev))
 		return 0;
 
 	struct bdev_gate *gate = channel->gate = core_alloc_lines(sizeof *gate);

@@ -85,7 +85,7 @@ void bdev_io_serve(struct bdev_channel *channel, struct bdev_io *io)
 		bdev_reshape(channel, io);
 }
 
-/* A channel has no gate if its blocks are sectors, and then only bad requests come here. */
+/* On a channel that has no gate, only bad requests come here. */
 __attribute__((noinline)) static void start_at_gate(struct bdev_channel *channel,
 						    struct bdev_io *io)
 {

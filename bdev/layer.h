@@ -151,7 +151,7 @@ struct bdev_channel {
 	struct bdev_counters counters;
 	struct bdev_drain *drain; /* who waits for in_flight to reach 0 */
 	struct bdev_lane lanes[2];
-	struct bdev_gate *gate;		    /* NULL if the device's blocks are sectors */
+	struct bdev_gate *gate;		    /* NULL if it needs none: see gate.c */
 	uint64_t gate_masks[BDEV_OP_COUNT]; /* the offsets and lengths that go there */
 	struct bdev_witnesses witnesses;
 	struct bdev_holder holder;

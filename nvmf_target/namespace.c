@@ -183,7 +183,8 @@ static int bind_bdev(struct nvmf_ns *ns, struct bdev *bdev)
 				 info.block_size);
 	if (present != bdev) {
 		/* A target keeps no record of what was in flight when it died. */
-		bdev_expect_late_blocks(bdev, core_fresh_start());
+		if (!ns->options.read_only)
+			bdev_expect_late_blocks(bdev, core_fresh_start());
 		if ((rc = bdev_handle_set_bdev(ns->handle, bdev, QUIESCE_NS)) < 0)
 			return rc;
 	}
