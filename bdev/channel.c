@@ -145,8 +145,9 @@ void bdev_channels_update(struct bdev *bdev)
 /* A layer lets go of a base only after a call to this reactor, or once it is deleted. */
 bool bdev_fills_buffers(const struct bdev_channel *channel)
 {
-	for (const struct bdev *bdev = channel->bdev; bdev && !bdev->deleted; bdev = bdev->base)
-		if (bdev->module->keeps_nothing)
+	/* A deleted bdev serves requests until this reactor hears of it. */
+	for (const struct bdev *bdev = channel->bdev; bdev; bdev = bdev->base)
+		if (bdev->deleted || bdev->module->keeps_nothing)
 			return false;
 	return true;
 }
