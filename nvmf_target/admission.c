@@ -26,13 +26,18 @@ static unsigned connection_limit(void)
 
 bool nvmf_admission_make_room(const struct nvmf_endpoint *peer)
 {
-	struct nvmf_qpair *qpair, *oldest = NULL, *oldest_of_peer = NULL;
+	struct nvmf_qpair *qpair, *oldest = NULL, *oldest_of_peer = NULL, *discoverer = NULL;
 	unsigned all = 0, strangers = 0, of_peer = 0;
 
 	TAILQ_FOREACH(qpair, &nvmf_qpairs, link) {
 		all++;
-		if (qpair->admitted || qpair->closing)
+		if (qpair->closing)
 			continue;
+		if (qpair->admitted) {
+			if (!discoverer && qpair->ctrlr->subsystem->is_discovery)
+				discoverer = qpair;
+			continue;
+		}
 		strangers++;
 		oldest = oldest ?: qpair;
 		if (strcmp(qpair->peer.traddr, peer->traddr) == 0) {
@@ -43,11 +48,10 @@ bool nvmf_admission_make_room(const struct nvmf_endpoint *peer)
 	if (all < connection_limit() && strangers < STRANGERS_MAX &&
 	    of_peer < STRANGERS_PER_ADDRESS)
 		return true;
-	if (!oldest)
+	/* An address that has many pays for its own. Discovery admits anyone, so it comes next. */
+	if (!(qpair = (2 * of_peer >= strangers ? oldest_of_peer : oldest) ?: discoverer))
 		return false;
-	/* An address that has many pays for its own. */
-	qpair = 2 * of_peer >= strangers ? oldest_of_peer : oldest;
-	nvmf_qpair_log(qpair, "it has not connected, and must make way for a newer connection");
+	nvmf_qpair_log(qpair, "it uses no disk, and must make way for a newer connection");
 	nvmf_qpair_close(qpair);
 	return true;
 }

@@ -140,17 +140,21 @@ def test_hosts_that_stop_halfway_are_timed_out(serve):
     assert sum(it["dropped_qpairs"] for it in server.rpc("nvmf_get_stats")["poll_groups"]) == 7
 
 
-def test_silent_connections_make_way_for_a_host(serve):
-    """256 descriptors leave room for 64 connections."""
+@pytest.mark.parametrize("discover", [False, True])
+def test_silent_connections_make_way_for_a_host(serve, discover):
+    """128 descriptors leave room for 32 connections."""
     port = free_port()
     serve(
         *("--disk", "d=ram:1M,no-socket"),
         *("--export", f"d=nvme+tcp://127.0.0.1:{port}/{nvme.NQN},any-host"),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)),
     )
     with contextlib.ExitStack() as stack:
         early = stack.enter_context(Controller(port)).queue()
-        silent = [stack.enter_context(Queue(port)) for _ in range(100)]
+        silent = []
+        for _ in range(50):
+            silent.append(stack.enter_context(Queue(port)))
+            assert not discover or silent[-1].connect(nvme.DISCOVERY).status == 0
         late = stack.enter_context(Controller(port)).queue()
         assert early.read(0, BLOCK) == late.read(0, BLOCK) == bytes(BLOCK)
         assert silent[0].await_end() is None
