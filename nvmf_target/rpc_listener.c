@@ -149,6 +149,23 @@ static int check_ana(const struct control_object *subsystem)
 				  "ana_reporting");
 }
 
+static int check_ana_groups(json_object *params)
+{
+	CONTROL_FOREACH_KEY(entry, json_object_object_get(params, "ana_groups")) {
+		const char *state = json_object_get_string(lh_entry_v(entry));
+		char *end;
+		unsigned long group = strtoul(lh_entry_k(entry), &end, 10);
+
+		if (*end || group < 1 || group > NVMF_NAMESPACES_MAX ||
+		    control_choice_index(ana_names, state ?: "") < 0)
+			return core_fail(
+				-EINVAL,
+				"ana_groups must give the numbers of groups the states optimized, "
+				"non_optimized or inaccessible");
+	}
+	return 0;
+}
+
 static int add_listener(struct control_call *call)
 {
 	const char *nqn = control_get_string(call->params, "nqn");
@@ -162,6 +179,7 @@ static int add_listener(struct control_call *call)
 	return nvmf_rpc_find_subsystem(call, &subsystem)
 		       ?: check_endpoint(call->params, ADDRESS, &endpoint)
 		       ?: (sets_ana && subsystem ? check_ana(subsystem) : 0)
+		       ?: check_ana_groups(call->params)
 		       ?: nvmf_rpc_add(call, &nvmf_listener_kind, name_place(nqn, &endpoint, name));
 }
 

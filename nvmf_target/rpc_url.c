@@ -150,10 +150,29 @@ static int plan_host(const struct export *export, json_object *params)
 				  : control_plan(export->call, "nvmf_subsystem_add_host", params);
 }
 
+/* Whether the subsystem has a host that the export's list, if it has one, leaves out. */
+static bool has_unnamed_host(const struct export *export)
+{
+	json_object *named = json_object_object_get(export->options, "host");
+
+	NVMF_FOREACH_PART(host, &nvmf_host_kind, export->nqn) {
+		bool is_named = !named;
+
+		CONTROL_FOREACH_ITEM(item, named)
+			is_named |= strcmp(json_object_get_string(item),
+					   control_get_string(host->spec.params, "host")) == 0;
+		if (!is_named)
+			return true;
+	}
+	return false;
+}
+
 static int plan_hosts(const struct export *export)
 {
 	CONTROL_AUTO_PUT json_object *params = new_params(export->nqn);
-	int rc = 0;
+	int rc = export->has_others && !export->ns && has_unnamed_host(export)
+			 ? refuse_access(export)
+			 : 0;
 
 	for (size_t i = 0; i < CORE_ARRAY_SIZE(keys); i++)
 		rc = rc ?: plan_key(export, keys[i], params);
@@ -175,6 +194,11 @@ static int plan_namespace(const struct export *export)
 	if (export->ns && read_only != control_get_bool(export->ns->spec.params, "readonly"))
 		return core_fail(-EEXIST, "namespace %s is %s on all its URLs; choose another NQN",
 				 export->ns->name, read_only ? "writable" : "read-only");
+	if (export->ns && (nsid || uuid))
+		return core_fail(
+			-EEXIST,
+			"namespace %s has its ids on all its URLs; leave out nsid and uuid",
+			export->ns->name);
 	if (export->ns)
 		return control_object_hold(export->call, export->ns);
 	if (nsid && (!nsid[0] || nsid[strspn(nsid, "0123456789")]))

@@ -107,6 +107,7 @@ def test_bad_exports_and_missing_features_are_refused_by_name(subsystem, target)
         (second, f"{here},any-host", "all of its hosts see all"),
         (second, f"{here},host=nqn.new", "all of its hosts see all"),
         (first, here, "exported there already"),
+        (first, f"{url(free_port(), subsystem.nqn)},nsid=7", "on all its URLs"),
     ]
     calls = [("ferrule_export_add", {"disk": d, "url": u}, words) for d, u, words in exports]
     nqn = {"nqn": subsystem.nqn}
@@ -128,6 +129,11 @@ def test_bad_exports_and_missing_features_are_refused_by_name(subsystem, target)
             "nvmf_subsystem_add_ns",
             nqn | {"namespace": {"bdev_name": second, "nguid": "12"}},
             "32 hex digits",
+        ),
+        (
+            "nvmf_subsystem_add_listener",
+            {"nqn": DISCOVERY, "listen_address": address(1), "ana_groups": {"1": "optimised"}},
+            "ana_groups must",
         ),
         (
             "nvmf_subsystem_listener_set_ana_state",
