@@ -81,7 +81,8 @@ static uint16_t find_subsystem(struct nvmf_request *request, const struct nvmf_c
 	if ((refusal = check_host(qpair, subsystem, data))) {
 		nvmf_qpair_log(qpair, "subsystem %s refuses %s: %s", data->subsysnqn, data->hostnqn,
 			       refusal);
-		return NVMF_SPECIFIC(NVME_SC_CONNECT_INVALID_HOST);
+		/* After a start, the host's entry may still be waiting for its key. */
+		return FOR_NOW(NVME_SC_CONNECT_INVALID_HOST);
 	}
 	if (!nvmf_admission_has_share(subsystem, qpair)) {
 		nvmf_qpair_log(qpair, "subsystem %s has too many connections", data->subsysnqn);

@@ -51,6 +51,7 @@ struct nvmf_ctrlr *nvmf_ctrlr_create(struct nvmf_subsystem *subsystem, struct nv
 	ctrlr->port = admin->port;
 	ctrlr->admin = admin;
 	ctrlr->cntlid = cntlid;
+	ctrlr->expiry_ns = UINT64_MAX;
 	ctrlr->io_queues = admin->limits.io_queues;
 	uuid_copy(ctrlr->hostid, hostid);
 	for (unsigned group = 1; listener && group <= NVMF_NAMESPACES_MAX; group++)

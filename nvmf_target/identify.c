@@ -165,6 +165,7 @@ static uint16_t identify_ns(struct nvmf_ctrlr *ctrlr, uint8_t cns, uint32_t nsid
 
 	if (!ns)
 		return cns == NVME_IDENTIFY_CNS_NS_DESC_LIST ? NVMF_INVALID(NVME_SC_INVALID_NS) : 0;
+	ctrlr->withdrawn[nsid] = false;
 	if (cns == NVME_IDENTIFY_CNS_NS)
 		describe_ns(ctrlr, ns, data);
 	else if (cns == NVME_IDENTIFY_CNS_NS_DESC_LIST)

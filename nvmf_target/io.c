@@ -44,6 +44,11 @@ static void submit(struct nvmf_request *request)
 	struct nvmf_ns_channel *channel = request->channel;
 	struct bdev_io *io = &request->io;
 
+	/* Its host may have written newer data on another path. */
+	if (CORE_UNLIKELY(nvmf_ctrlr_has_expired(request->qpair->ctrlr))) {
+		finish(request, PATH_ERROR(NVME_SC_ANA_INTERNAL_PATH_ERROR));
+		return;
+	}
 	if (CORE_UNLIKELY(channel->storage.quiesced || (is_change(io) && channel->ns->orphans))) {
 		hold(channel, request);
 		return;
@@ -106,13 +111,15 @@ void nvmf_io_channel_remove(struct nvmf_ns_channel *channel)
 	review_held(channel);
 }
 
-void nvmf_io_hurry(struct nvmf_qpair *qpair, const struct nvmf_ns *ns)
+void nvmf_io_withdraw(struct nvmf_qpair *qpair, const struct nvmf_ns *ns)
 {
 	for (unsigned i = 0; i < qpair->request_count; i++) {
 		struct nvmf_request *request = nvmf_qpair_request(qpair, i);
 
 		if (request->channel && request->channel->ns == ns && !request->user.stop_ns)
 			request->user.stop_ns = core_now();
+		/* One that awaits a buffer or its data must not find another namespace there. */
+		request->is_withdrawn |= request->sqe.nsid == ns->options.nsid;
 	}
 }
 
@@ -124,6 +131,7 @@ void nvmf_io_disown(struct nvmf_qpair *qpair)
 		if (!request->channel || request->is_held)
 			continue;
 		request->user.stop_ns = core_now();
+		request->user.resubmits = true; /* so one that has found no room is dropped */
 		request->is_orphan = is_change(&request->io);
 		request->channel->ns->orphans += request->is_orphan;
 	}
@@ -204,7 +212,7 @@ static void io_done(struct bdev_io *io)
 
 static uint16_t check_ana(const struct nvmf_qpair *qpair, const struct nvmf_ns *ns)
 {
-	uint8_t state = qpair->ana_states[ns->ana_group];
+	uint8_t state = qpair->ctrlr->ana_states[ns->ana_group];
 
 	switch (state) {
 	case NVME_ANA_STATE_INACCESSIBLE:
@@ -261,7 +269,8 @@ void nvmf_io_execute(struct nvmf_request *request)
 	struct nvmf_qpair *qpair = request->qpair;
 	struct nvmf_ns *ns = nvmf_ns_active(qpair->subsystem, request->sqe.nsid);
 
-	if (CORE_UNLIKELY(!ns)) {
+	if (CORE_UNLIKELY(!ns || request->is_withdrawn ||
+			  qpair->ctrlr->withdrawn[request->sqe.nsid])) {
 		nvmf_request_complete(request, NVMF_INVALID(NVME_SC_INVALID_NS));
 		return;
 	}
@@ -278,7 +287,7 @@ void nvmf_io_execute(struct nvmf_request *request)
 	} else if (CORE_UNLIKELY(ns->options.read_only && is_change(&request->io))) {
 		finish(request, NVMF_INVALID(NVME_SC_NS_WRITE_PROTECTED));
 	} else {
-		request->user.stop_ns = 0;
+		request->user = (struct bdev_user){ 0 };
 		request->io.user = &request->user;
 		request->io.done = io_done;
 		submit(request);

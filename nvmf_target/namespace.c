@@ -97,8 +97,6 @@ static int open_channels(struct nvmf_ns *ns)
 		rc = bdev_handle_channel_open(ns->handle, core_reactor_at(i),
 					      &ns->channels[i].storage);
 	}
-	if (rc < 0)
-		close_channels(ns);
 	return rc;
 }
 
@@ -155,7 +153,18 @@ static struct nvmf_ns *find(const struct nvmf_subsystem *subsystem, uint32_t nsi
 	return NULL;
 }
 
-static void take_identity(struct nvmf_ns *ns, const struct bdev_info *info)
+static bool share_an_id(const struct nvme_ns_ids *one, const struct nvme_ns_ids *other)
+{
+	static const uint8_t none[sizeof one->eui64];
+
+	return uuid_compare(one->uuid, other->uuid) == 0 ||
+	       uuid_compare(one->nguid, other->nguid) == 0 ||
+	       (memcmp(one->eui64, other->eui64, sizeof none) == 0 &&
+		memcmp(one->eui64, none, sizeof none) != 0);
+}
+
+static int take_identity(const struct nvmf_subsystem *subsystem, struct nvmf_ns *ns,
+			 const struct bdev_info *info)
 {
 	NVMF_LOCK_SCOPE();
 	struct nvme_ns_ids *ids = &ns->options.ids;
@@ -164,11 +173,20 @@ static void take_identity(struct nvmf_ns *ns, const struct bdev_info *info)
 		uuid_copy(ids->uuid, info->uuid);
 	if (uuid_is_null(ids->nguid))
 		uuid_copy(ids->nguid, ids->uuid);
+	/* A host would take the two for one. */
+	for (uint32_t nsid = 1; nsid <= subsystem->options.max_namespaces; nsid++)
+		if (subsystem->active[nsid] &&
+		    share_an_id(ids, &subsystem->active[nsid]->options.ids))
+			return core_fail(-EEXIST,
+					 "namespace %u of %s has an identifier that bdev %s would "
+					 "get; give it another uuid, nguid or eui64",
+					 nsid, subsystem->options.nqn, info->name);
 	ns->block_shift = __builtin_ctz(info->block_size);
 	ns->has_bdev = true;
+	return 0;
 }
 
-static int bind_bdev(struct nvmf_ns *ns, struct bdev *bdev)
+static int bind_bdev(const struct nvmf_subsystem *subsystem, struct nvmf_ns *ns, struct bdev *bdev)
 {
 	CORE_CLEANUP(bdev_put_at) struct bdev *present = bdev_handle_get_bdev(ns->handle);
 	struct bdev_info info;
@@ -190,8 +208,8 @@ static int bind_bdev(struct nvmf_ns *ns, struct bdev *bdev)
 	}
 	if (ns->has_bdev)
 		return 0;
-	if ((rc = open_channels(ns)) == 0)
-		take_identity(ns, &info);
+	if ((rc = open_channels(ns) ?: take_identity(subsystem, ns, &info)) < 0)
+		close_channels(ns);
 	return rc;
 }
 
@@ -204,7 +222,7 @@ int nvmf_ns_set_bdev(const char *nqn, uint32_t nsid, struct bdev *bdev)
 
 	CORE_LOCK_SCOPE(&subsystem->storage_lock);
 	struct nvmf_ns *ns = find(subsystem, nsid);
-	int rc = ns ? bind_bdev(ns, bdev) : -ENODEV;
+	int rc = ns ? bind_bdev(subsystem, ns, bdev) : -ENODEV;
 
 	if (rc == 0) {
 		pthread_mutex_lock(&nvmf_lock);
@@ -261,7 +279,8 @@ static void remove_channel(void *arg)
 	nvmf_io_channel_remove(removal->channel);
 	LIST_FOREACH(qpair, &removal->subsystem->mapped, mapped_link)
 		if (qpair->reactor == core_reactor_self())
-			nvmf_io_hurry(qpair, removal->channel->ns);
+			nvmf_io_withdraw(qpair, removal->channel->ns);
+	bdev_hurry(removal->channel->storage.channel);
 }
 
 static void check_channel(void *arg)
@@ -276,12 +295,15 @@ static struct nvmf_ns *withdraw(struct nvmf_subsystem *subsystem, uint32_t nsid,
 {
 	CORE_LOCK_SCOPE(&subsystem->storage_lock);
 	struct nvmf_ns *ns = subsystem->namespaces[nsid];
+	struct nvmf_ctrlr *ctrlr;
 
 	*gone = !ns;
 	if (!ns || ns->removing)
 		return NULL;
 	pthread_mutex_lock(&nvmf_lock);
 	ns->removing = true;
+	LIST_FOREACH(ctrlr, &subsystem->ctrlrs, link)
+		ctrlr->withdrawn[nsid] = true;
 	nvmf_ns_refresh(subsystem, ns);
 	pthread_mutex_unlock(&nvmf_lock);
 	for (unsigned i = 0; ns->channels && i < core_reactor_count(); i++)

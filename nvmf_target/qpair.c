@@ -102,6 +102,19 @@ static void close_on_reactor(void *qpair)
 	nvmf_qpair_hang_up(qpair);
 }
 
+void nvmf_qpair_renew_keep_alive(struct nvmf_qpair *qpair)
+{
+	if (nvmf_ctrlr_has_expired(qpair->ctrlr))
+		return;
+	if (qpair->keep_alive_ns) {
+		qpair->ctrlr->expiry_ns = core_now() + qpair->keep_alive_ns;
+		core_timer_start(&qpair->timer, qpair->ctrlr->expiry_ns);
+	} else {
+		qpair->ctrlr->expiry_ns = UINT64_MAX;
+		core_timer_stop(&qpair->timer);
+	}
+}
+
 /* What the thread asks of the reactor. */
 struct change {
 	struct nvmf_qpair *qpair;
@@ -122,9 +135,10 @@ static void change_state(void *arg)
 	}
 	qpair->state = change->state;
 	qpair->subsystem = qpair->ctrlr->subsystem;
-	qpair->ana_states = qpair->ctrlr->ana_states;
 	qpair->keep_alive_ns = change->time_ns;
-	if (change->time_ns)
+	if (change->state == NVMF_QPAIR_ADMIN)
+		nvmf_qpair_renew_keep_alive(qpair);
+	else if (change->time_ns)
 		core_timer_start(&qpair->timer, core_now() + change->time_ns);
 	else
 		core_timer_stop(&qpair->timer);

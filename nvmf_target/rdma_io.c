@@ -205,6 +205,7 @@ static bool poll_completions(struct core_poller *poller)
 
 	if (count == 0)
 		return false;
+	core_now_refresh(); /* after a stall, these may be the commands of a host that has gone */
 	if (CORE_UNLIKELY(count < 0))
 		nvmf_qpair_fail(&qpair->base, "the RDMA device's completion queue has failed");
 	for (int i = 0; i < count && !is_closed(qpair); i++) {

@@ -83,10 +83,7 @@ static void send_to_thread(struct nvmf_request *request)
 /* Answered here, so that no slow command of the thread's can make a host seem dead. */
 static void keep_alive(struct nvmf_request *request)
 {
-	struct nvmf_qpair *qpair = request->qpair;
-
-	if (qpair->keep_alive_ns)
-		core_timer_start(&qpair->timer, core_now() + qpair->keep_alive_ns);
+	nvmf_qpair_renew_keep_alive(request->qpair);
 	nvmf_request_complete(request, 0);
 }
 
@@ -161,7 +158,7 @@ void nvmf_request_start(struct nvmf_request *request, uint16_t status)
 	qpair->commands++;
 	qpair->sq_head = qpair->sq_head + 1 == qpair->sq_entries ? 0 : qpair->sq_head + 1;
 	request->cqe.result = 0;
-	request->replies_with_data = false;
+	request->replies_with_data = request->is_withdrawn = false;
 	request->data = request->capsule;
 	if (CORE_UNLIKELY(status || (status = check(request)))) {
 		nvmf_request_complete(request, status);

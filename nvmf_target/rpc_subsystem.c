@@ -7,7 +7,7 @@
 #include "nvmf_common/psk.h"
 #include "nvmf_target/rpc.h"
 
-#define AWAIT_POLL_US 1000
+#define AWAIT_POLL_US 5000
 
 /* ---- Parts ---- */
 
@@ -57,7 +57,9 @@ static bool is_starting(const struct control_kind *kind, const char *nqn)
 	CONTROL_LOCK_SCOPE();
 
 	NVMF_FOREACH_PART(part, kind, nqn)
-		if (part->state == CONTROL_WAITING || part->state == CONTROL_STARTING)
+		/* A host whose key is missing keeps no other out. */
+		if (part->state != CONTROL_UP &&
+		    (part->state != CONTROL_FAILED || kind != &nvmf_host_kind))
 			return true;
 	return false;
 }

@@ -149,6 +149,8 @@ void nvmf_qpair_complete(struct nvmf_request *request, uint16_t status);
 /* On its thread, once Connect has given it a controller. */
 void nvmf_qpair_begin_auth(struct nvmf_qpair *qpair);
 void nvmf_qpair_set_keep_alive(struct nvmf_qpair *qpair, uint32_t milliseconds);
+/* On an admin queue's reactor: starts the keep-alive time again, unless it has run out. */
+void nvmf_qpair_renew_keep_alive(struct nvmf_qpair *qpair);
 /* Says what a host did, at most once a second for all of them. */
 void nvmf_qpair_log(const struct nvmf_qpair *qpair, const char *format, ...) CORE_PRINTF(2, 3);
 
@@ -173,8 +175,8 @@ void nvmf_io_disown(struct nvmf_qpair *qpair);
 void nvmf_io_channel_init(struct nvmf_ns_channel *channel, struct nvmf_ns *ns);
 /* The namespace is going: held commands fail. */
 void nvmf_io_channel_remove(struct nvmf_ns_channel *channel);
-/* Likewise: this queue pair's commands that wait for room in it need not wait for ever. */
-void nvmf_io_hurry(struct nvmf_qpair *qpair, const struct nvmf_ns *ns);
+/* Likewise: the queue pair's commands for it are hurried, or fail if they have yet to start. */
+void nvmf_io_withdraw(struct nvmf_qpair *qpair, const struct nvmf_ns *ns);
 
 /* ---- ctrlr.c: under the lock ---- */
 
@@ -205,9 +207,19 @@ struct nvmf_ctrlr {
 	unsigned masked_events;	 /* reported, until the host reads the log */
 	bool changed_namespaces[NVMF_NAMESPACES_MAX + 1];
 	uint64_t ana_changes;
-	_Atomic uint8_t
-		ana_states[NVMF_NAMESPACES_MAX + 1]; /* its listener's; reactors read them */
+
+	/* Reactors read these. */
+	_Atomic uint64_t expiry_ns; /* of keep-alive; the admin queue's reactor writes it */
+	_Atomic uint8_t ana_states[NVMF_NAMESPACES_MAX + 1]; /* its listener's */
+	/* The namespace was removed, and the host has identified no other of that id since. */
+	_Atomic bool withdrawn[NVMF_NAMESPACES_MAX + 1];
 };
+
+/* On a reactor. The timer that ends the controller may be late, as after SIGSTOP, or elsewhere. */
+static inline bool nvmf_ctrlr_has_expired(const struct nvmf_ctrlr *ctrlr)
+{
+	return core_now() >= ctrlr->expiry_ns;
+}
 
 /* Returns NULL if the subsystem has no identifier to spare, or there is no memory. */
 struct nvmf_ctrlr *nvmf_ctrlr_create(struct nvmf_subsystem *subsystem, struct nvmf_qpair *admin,

@@ -246,6 +246,7 @@ bool tcp_receive(struct tcp_qpair *tcp)
 
 	if (size == 0)
 		return false;
+	core_now_refresh(); /* after a stall, these may be the commands of a host that has gone */
 	if (!tcp->awaited || direct)
 		tcp->fed_ns = core_now();
 	if (direct) {

@@ -76,7 +76,7 @@ struct nvmf_request {
 	/* The target's own. */
 	uint8_t pages;	     /* that it holds of the queue pair's buffers */
 	uint16_t next_range; /* of a Dataset Management command */
-	bool is_held, is_orphan;
+	bool is_held, is_orphan, is_withdrawn;
 	struct nvmf_ns_channel *channel; /* while a namespace has it */
 	struct iovec iov;
 	struct bdev_user user;
@@ -137,7 +137,6 @@ struct nvmf_qpair {
 	unsigned executing; /* with a namespace or the thread */
 	uint16_t sq_id, sq_head, sq_entries;
 	struct nvmf_subsystem *subsystem;
-	const _Atomic uint8_t *ana_states;
 	struct nvmf_stats *stats;
 	uint64_t commands;
 	struct core_patience patience; /* for the transport to renew */
@@ -152,7 +151,7 @@ struct nvmf_qpair {
 	_Atomic bool copy; /* some bdev could not map `memory` */
 
 	/* Under the target's lock. */
-	struct nvmf_ctrlr *ctrlr;
+	struct nvmf_ctrlr *ctrlr; /* constant once it is set */
 	LIST_ENTRY(nvmf_qpair) ctrlr_link;
 	bool on_reactor, admitted, rejected, claims_reactor;
 	uint64_t deadline_ns; /* for being admitted */

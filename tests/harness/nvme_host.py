@@ -71,14 +71,17 @@ class Queue:
         self._outgoing, self._incoming, self._cid = {}, {}, 0
         try:
             self.sock.connect(("127.0.0.1", port))
+            if greet:
+                self._greet()
         except OSError:
             self.sock.close()
             raise
-        if greet:
-            header = struct.pack("<BBBBI", IC_REQUEST, 0, 128, 0, 128)
-            self.send(header + struct.pack("<HBB116x", 0, alignment // 4 - 1, digests))
-            reply = self._read(128)
-            assert (reply[0], reply[11]) == (IC_RESPONSE, digests)
+
+    def _greet(self):
+        header = struct.pack("<BBBBI", IC_REQUEST, 0, 128, 0, 128)
+        self.send(header + struct.pack("<HBB116x", 0, self.alignment // 4 - 1, self.digests))
+        reply = self._read(128)
+        assert (reply[0], reply[11]) == (IC_RESPONSE, self.digests)
 
     def send(self, data):
         self.sock.sendall(data)
@@ -172,10 +175,10 @@ class Queue:
     def connect(self, nqn=NQN, host=HOST, qid=0, cntlid=0xFFFF, size=31, flags=0, keep_alive=0):
         data = struct.pack(
             "<16sH238x256s256s256x",
-            uuid.uuid5(uuid.NAMESPACE_URL, host).bytes,
+            uuid.uuid5(uuid.NAMESPACE_URL, ascii(host)).bytes,
             cntlid,
             nqn.encode(errors="surrogateescape"),
-            host.encode(),
+            host.encode(errors="surrogateescape"),
         )
         return self.attempt(FABRICS, CONNECT, (qid << 16, size | flags << 16, keep_alive), data)
 
@@ -215,6 +218,10 @@ class Queue:
         self.close()
 
 
+class Refused(Exception):
+    """A Connect has failed."""
+
+
 class Controller:
     """An enabled controller."""
 
@@ -222,10 +229,18 @@ class Controller:
         self.port, self.nqn, self.host = port, nqn, host
         self.admin = Queue(port)
         self.queues = [self.admin]
-        answer = self.admin.connect(nqn, host, keep_alive=keep_alive)
-        assert answer.status == 0, f"status {answer.status:#x}"
-        self.cntlid = answer.result & 0xFFFF
-        self.set_property(CC, 0x460001)
+        try:
+            self.cntlid = self._join(self.admin, keep_alive=keep_alive) & 0xFFFF
+            self.set_property(CC, 0x460001)
+        except BaseException:
+            self.close()
+            raise
+
+    def _join(self, queue, *args, **options):
+        answer = queue.connect(self.nqn, self.host, *args, **options)
+        if answer.status:
+            raise Refused(f"status {answer.status:#x}")
+        return answer.result
 
     def set_property(self, offset, value):
         self.admin.run(FABRICS, PROPERTY_SET, (0, offset, value))
@@ -236,8 +251,7 @@ class Controller:
     def queue(self, flags=0, **options):
         queue = Queue(self.port, **options)
         self.queues.append(queue)
-        answer = queue.connect(self.nqn, self.host, len(self.queues) - 1, self.cntlid, 127, flags)
-        assert answer.status == 0, f"status {answer.status:#x}"
+        self._join(queue, len(self.queues) - 1, self.cntlid, 127, flags)
         return queue
 
     def identify(self, what, nsid=0):

@@ -185,7 +185,7 @@ def test_namespaces_come_grow_and_go_under_a_host(subsystem, target):
     assert controller.namespaces() == []
     assert queue.wait(queue.start_read(0, BLOCK)).status == 0x00B
     assert changed_by(lambda: subsystem.namespace(nsid=2)) == (2, 0)
-    assert queue.read(0, BLOCK, nsid=2) == bytes(BLOCK)
+    assert queue.read(controller.size(2) // BLOCK - 1, BLOCK, nsid=2) == bytes(BLOCK)
 
 
 def test_event_requests_are_limited_and_can_be_aborted(subsystem):
@@ -249,7 +249,8 @@ def test_only_named_hosts_connect_and_only_to_their_own_controllers(subsystems):
     subsystem, elsewhere, stranger = subsystems(), subsystems(), "nqn.2026-01.test:stranger"
     nqn, queue = subsystem.nqn, subsystem.connection()
     assert queue.attempt(nvme.IDENTIFY, 0, (1,), length=4096).status == 0x00C
-    assert queue.connect(nqn, stranger).status == 0x184
+    refusal = queue.connect(nqn, stranger)
+    assert (refusal.status, refusal.may_retry) == (0x184, True)
     unknown = queue.connect(elsewhere.nqn)
     assert (unknown.status, unknown.result, unknown.may_retry) == (0x182, 0x10100, True)
     assert queue.connect("n" * 256).status == queue.connect("\udcff").status == 0x182
