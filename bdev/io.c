@@ -263,6 +263,9 @@ __attribute__((noinline)) static void watch(struct bdev_channel *channel)
 	unsigned waiting = channel->lanes[BDEV_OP_READ].waiting_count +
 			   channel->lanes[BDEV_OP_WRITE].waiting_count + channel->holder.count;
 
+	/* These have landed, and their tracker may be waiting for a read that the gate holds. */
+	for (const struct bdev_io *io = channel->unnoted.head; io; io = io->next)
+		waiting++;
 	channel->watched = channel->gate && bdev_gate_watch(channel->gate, unfinished - waiting);
 	if (drain && unfinished == 0) {
 		channel->drain = NULL;

@@ -108,6 +108,8 @@ struct bdev_module {
 	const struct bdev_snapshot_ops *snapshots; /* optional */
 	/* Optional, likewise, for storage that servers can share: see bdev_exclude_others(). */
 	int (*exclude)(void *device, bool on);
+	/* Optional, likewise: see bdev_check_unread(). */
+	int (*check_unread)(void *device);
 	/* Optional, likewise: see bdev_list_marks(). */
 	void (*list_marks)(void *device, void (*add)(void *arg, const char *mark), void *arg);
 

@@ -40,8 +40,7 @@ void bdev_track_completed(struct bdev_channel *channel)
 		else
 			let_complete(channel, io);
 	}
-	/* A RAM disk's new bytes must be visible before the tracker decides that it can skip them.
-	 */
+	/* A RAM disk's new bytes must be visible before the tracker decides to skip them. */
 	core_full_fence();
 	while (unnoted->head && tracker->note(tracker, unnoted->head)) {
 		let_complete(channel, bdev_io_queue_pop(unnoted));
@@ -106,6 +105,18 @@ int bdev_exclude_others(struct bdev *bdev, bool on)
 	if (rc != 0)
 		return CORE_MIN(rc, 0);
 	rc = bottom->module->exclude(bottom->device, on);
+	bdev_return_device(bottom);
+	return rc;
+}
+
+int bdev_check_unread(struct bdev *bdev)
+{
+	CORE_CLEANUP(bdev_put_at) struct bdev *bottom = bdev_get_bottom(bdev);
+	int rc = bottom->module->check_unread ? bdev_borrow_device(bottom) : 1;
+
+	if (rc != 0)
+		return CORE_MIN(rc, 0);
+	rc = bottom->module->check_unread(bottom->device);
 	bdev_return_device(bottom);
 	return rc;
 }

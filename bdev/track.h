@@ -28,3 +28,5 @@ bool bdev_is_tracked(struct bdev *bdev);
  * bdev can tell that another server writes it, and otherwise keeps others out until it is undone.
  */
 int bdev_exclude_others(struct bdev *bdev, bool on);
+/* Before it is overwritten: -EBUSY if that storage can tell that anybody else reads it. */
+int bdev_check_unread(struct bdev *bdev);

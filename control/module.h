@@ -93,6 +93,8 @@ struct control_call {
 	bool starts_late;
 	/* Set before a failure that only ends a trial: the storage that its objects made stays. */
 	bool keeps_storage;
+	/* Set by a plan: its removals undo a call, so the storage that they created goes too. */
+	bool undoes;
 	/* Optional, unlocked: runs once the call is saved, before any step or other save. */
 	void (*saved)(struct control_call *call);
 
@@ -102,6 +104,7 @@ struct control_call {
 	size_t object_count;
 	bool must_wait; /* the plan met an object that is not free */
 	bool save_failed;
+	bool save_is_in_doubt; /* and the next start may find it all the same */
 };
 
 /* Checks a method's parameters. */
@@ -114,6 +117,8 @@ int control_transact(struct control_call *call, int (*plan)(struct control_call 
 /* In a plan: makes another method's plan a part of it. */
 int control_plan(struct control_call *call, const char *method, json_object *params);
 bool control_state_is_kept(void);
+/* Whether the start found a state file, which an earlier server wrote. */
+bool control_state_was_found(void);
 bool control_is_starting(void);
 bool control_waits_ended(void);
 

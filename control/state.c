@@ -29,7 +29,8 @@ static struct {
 	int new_fd;  /* the next file, with room reserved */
 	size_t size; /* of the last file that was written */
 	char *written;
-	bool is_paused; /* so a takeover holds the lock */
+	bool is_paused;	  /* so a takeover holds the lock */
+	bool is_in_doubt; /* the last save failed at its rename, or after it */
 
 	pthread_t thread;
 	sem_t news;
@@ -81,11 +82,13 @@ static int replace_file(const char *text)
 	if (state.size && size > state.size && !reserve(2 * size - state.size + BLOCK_BYTES))
 		return -errno;
 
-	bool done = dprintf(state.new_fd, "%s\n", text) >= 0 &&
-		    ftruncate(state.new_fd, (off_t)size) == 0 && fsync(state.new_fd) == 0 &&
-		    rename(state.new_path, state.path) == 0 && fsync(state.directory_fd) == 0;
+	bool is_whole = dprintf(state.new_fd, "%s\n", text) >= 0 &&
+			ftruncate(state.new_fd, (off_t)size) == 0 && fsync(state.new_fd) == 0;
+	bool done = is_whole && rename(state.new_path, state.path) == 0 &&
+		    fsync(state.directory_fd) == 0;
 	int rc = done ? 0 : -errno;
 
+	state.is_in_doubt = is_whole && !done;
 	if (done)
 		state.size = size;
 	open_next_file();
@@ -96,6 +99,7 @@ static int save(const struct control_call *call)
 {
 	CONTROL_AUTO_PUT json_object *root = control_new_object();
 
+	state.is_in_doubt = false;
 	control_set_int(root, CONTROL_STATE_KEY, CONTROL_STATE_VERSION);
 	pthread_mutex_lock(&control_lock);
 	control_print_state(root, call);
@@ -131,6 +135,7 @@ int control_state_commit(struct control_call *call)
 			       core_error());
 		core_log(CORE_LOG_ERROR, "%s", core_error());
 		call->save_failed = true;
+		call->save_is_in_doubt = state.is_in_doubt;
 		control_state_touch(); /* the rename may have been made, and only its sync failed */
 		return rc;
 	}

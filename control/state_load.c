@@ -21,6 +21,11 @@ static const struct control_param *const call_params = CONTROL_PARAMS(
 
 int64_t control_state_loaded_version;
 
+bool control_state_was_found(void)
+{
+	return control_state_loaded_version != 0;
+}
+
 static int load_call(json_object *call, enum control_phase phase)
 {
 	json_object *params = json_object_object_get(call, "params");

@@ -79,6 +79,7 @@ void control_call_commit(struct control_call *call)
 	FOREACH_HELD(object, call) {
 		bool waits_its_turn = call->starts_late && is_new(object);
 
+		object->is_taken_back |= call->undoes && object->spec.removed;
 		control_need_end_move(object);
 		control_spec_release(&object->before);
 		object->holder = waits_its_turn ? call : NULL;

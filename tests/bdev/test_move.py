@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from harness import luks, move
+from harness import luks, move, pool
 from harness.blk import Disk, Op
 from harness.ceph import Cluster
 from harness.ctl import Ctl
@@ -128,7 +128,13 @@ def test_unfit_destinations_are_refused(server, workdir):
     image(workdir / "small.img", SIZE - 512)
     image(workdir / "used.img", SIZE, b"data")
     server.rpc("ferrule_disk_add", disk=f"other={image(workdir / 'other.img', SIZE)}")
+    server.rpc("ferrule_disk_add", disk=f"golden={image(workdir / 'golden.img', SIZE)},ro")
+    server.rpc("ferrule_pool_create", name="p", source=str(image(workdir / "pool", 64 * MIB)))
+    base = image(workdir / "base.img", SIZE)
+    server.rpc("ferrule_disk_add", disk=f"clone=pool://p/clone,base={base}")
     before = config(server)
+    for taken in "golden.img", "base.img,shared":
+        assert "reads this image" in refusal(taken, force=True)
     assert "give a larger one" in refusal("small.img")
     assert "not blank" in refusal("used.img")
     for taken in "other.img", "other.img,shared", "a.img", "a.img,shared":
@@ -268,6 +274,22 @@ def test_disk_moves_into_a_pool_and_out(server, serve, workdir):
         model = workload.finish()
     assert_same(new.read_bytes(), model + (workdir / "a.img").read_bytes()[len(model) :], "it")
     assert {"one", "two"} <= {volume["name"] for volume in server.rpc("ferrule_get_volumes")}
+
+
+@pytest.mark.parametrize("source", ["ram:1M,block-size=4096", "odd.img"])
+def test_disk_of_any_geometry_has_snapshots_once_it_is_in_a_pool(server, workdir, source):
+    image(workdir / "odd.img", MIB + 512)
+    server.rpc("ferrule_pool_create", name="fast", source=str(image(workdir / "pool", 64 * MIB)))
+    server.rpc("ferrule_disk_add", disk=f"odd={source}")
+    move.move(server, "pool://fast/odd", name="odd")
+    assert "first" in Ctl(server.rpc_path)("snapshot", "odd", "first")
+
+
+def test_nothing_of_a_destinations_base_shows_in_the_holes(server, workdir):
+    (workdir / "base.img").write_bytes(b"b" * SIZE)
+    server.rpc("ferrule_pool_create", name="fast", source=str(image(workdir / "pool", 64 * MIB)))
+    move.move(server, f"pool://fast/vm,base={workdir}/base.img", force=True)
+    assert_same(pool.read(server, "vm"), (workdir / "a.img").read_bytes(), "the volume")
 
 
 @pytest.mark.slow

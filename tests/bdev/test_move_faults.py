@@ -1,19 +1,23 @@
 """A move meets a destination that fails, fills or stalls, and a server that is killed."""
 
 import collections
+import contextlib
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import move
-from harness.blk import Disk, Op
+from harness import move, pool
+from harness.blk import Disk, Op, RequestFailed
 from harness.full import Volume, small_file_system
 from harness.memory import KIB, MIB
 from harness.model import Workload, assert_same
-from harness.server import wait_for
-from harness.state import config, disks, saved, settle
+from harness.nvme_host import free_port
+from harness.relay import Relay
+from harness.server import RpcError, Server, wait_for
+from harness.state import config, disks, image, saved, settle
 
 SIZE = 4 * MIB
 
@@ -107,6 +111,107 @@ def test_storage_that_changes_under_a_move_ends_it(server, serve, workdir):
     os.truncate(workdir / "a.img", MIB)
     move.hurry(server)
     assert_failed(server, "source")
+
+
+def test_move_ends_when_the_disk_grows_even_if_the_destination_does(server, workdir):
+    move.start(server, workdir / "b.img", bandwidth=move.CRAWL)
+    move.wait_copying(server)
+    with contextlib.suppress(RpcError):  # it may end before any of these calls
+        for bdev, path in ("vm~1", "b.img"), ("vm", "a.img"):
+            os.truncate(workdir / path, 2 * SIZE)
+            server.rpc("bdev_aio_rescan", name=bdev)
+        move.hurry(server)
+    assert_failed(server, "resized")
+
+
+def test_full_pool_ends_the_move(server, workdir):
+    (workdir / "big.img").write_bytes(b"d" * 48 * MIB)
+    server.rpc("ferrule_disk_add", disk=f"big={workdir}/big.img")
+    server.rpc("ferrule_pool_create", name="p", source=str(image(workdir / "pool", 48 * MIB)))
+    move.start(server, "pool://p/big", name="big")
+    assert "No space left" in move.outcome(server, "big")["cause"]
+    assert server.rpc("ferrule_get_volumes") == []
+
+
+def test_discard_that_the_source_fails_changes_neither_side(serve, workdir):
+    server = serve(*move.SERVER)
+    server.rpc("bdev_malloc_create", name="ram", block_size=512, num_blocks=SIZE // 512)
+    server.rpc("bdev_error_create", base_name="ram")
+    server.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name="EE_ram")
+    with Disk(server.socket("vm")) as disk:
+        disk.write(0, data := b"d" * 64 * KIB)
+        move.start(server, new := workdir / "b.img", bandwidth=move.CRAWL)
+        wait_for(lambda: new.read_bytes().startswith(data), "the first chunk")
+        disk.write(MIB, data)
+        disk.write(2 * MIB, data)
+        fault = {"io_type": "unmap", "error_type": "failure", "num": 1}
+        server.rpc("bdev_error_inject_error", name="EE_ram", **fault)
+        with pytest.raises(RequestFailed):
+            disk.discard(0, len(data))
+        move.hurry(server)
+        move.finish(server)
+        assert disk.read(0, len(data)) == data
+
+
+def test_first_write_of_part_of_a_block_passes_a_full_backlog(serve):
+    """It waits for the requests in flight, and the copier's reads wait behind it."""
+    server = serve(*move.SERVER[:1])
+    server.rpc("ferrule_disk_add", disk="vm=ram:4M,block-size=4096,512e")
+    server.rpc("bdev_malloc_create", name="ram", block_size=4096, num_blocks=SIZE // 4096)
+    server.rpc("bdev_error_create", base_name="ram")
+    with Disk(server.socket("vm")) as disk:
+        for offset in 0, 2 * MIB:
+            disk.write(offset, b"x" * MIB)
+        move.start(server, bdev="EE_ram", bandwidth=move.CRAWL, timeout_ms=600_000)
+        move.wait_copying(server)
+        fault = {"io_type": "write", "error_type": "pending", "num": 1000}
+        server.rpc("bdev_error_inject_error", name="EE_ram", **fault)
+        for _ in range(15):
+            disk.write(0, b"x" * MIB)
+        disk.write(0, b"x" * 512 * KIB)
+        disk.write_zeroes(0, SIZE)
+        disk.submit(Op.WRITE, 0, b"y" * 4096)
+        wait_for(lambda: disk.read(0, 4096) == b"y" * 4096, "the write to land")
+        disk.submit(Op.WRITE, 512, b"z" * 512)
+        server.rpc("bdev_error_inject_error", name="EE_ram", io_type="clear")
+        disk.drain(10)
+        move.hurry(server)
+        move.finish(server)
+        assert disk.read(0, 1536) == b"y" * 512 + b"z" * 512 + b"y" * 512
+
+
+@pytest.mark.parametrize("first_move", ["is cancelled", "dies with its server"])
+def test_late_write_of_an_earlier_move_lands_before_the_next_begins(
+    server, serve, workdir, first_move
+):
+    (workdir / "store").mkdir()
+    port, nqn = free_port(), "nqn.2026-01.org.example:vm"
+    with Server(workdir / "store", "--disk=vm=ram:4M,no-socket") as store, Relay(port) as relay:
+        store.rpc(
+            "ferrule_export_add", disk="vm", url=f"nvme+tcp://127.0.0.1:{port}/{nqn},any-host"
+        )
+        server.rpc("bdev_nvme_set_options", keep_alive_timeout_ms=1000)
+        url = f"nvme+tcp://127.0.0.1:{relay.port}/{nqn},command-quiesce-time-ms=100"
+        with Disk(server.socket("vm")) as disk:
+            move.start(server, url, bandwidth=move.CRAWL)
+            wait_for(lambda: store.rpc("bdev_get_iostat")["bdevs"][0]["bytes_written"] >= 256 * KIB)
+            held = relay.links
+            relay.hold()
+            disk.write(0, b"1" * 512)
+            wait_for(lambda: any(b"1" * 512 in link.held for link in relay.links))
+            if first_move == "dies with its server":
+                server.kill()
+                server = settle(serve(*move.SERVER))
+        server.rpc("ferrule_disk_add", disk="next=ram:4M")
+        pool.write(server, "next", 0, b"2" * 512)
+        with ThreadPoolExecutor() as threads:  # the call waits for the write that is held
+            threads.submit(server.rpc, "ferrule_move_cancel", name="vm")
+            wait_for(lambda: "ferrule_move_start" not in dict(saved(workdir)))
+            move.move(server, url, name="next", force=True)
+            relay.restore()
+        wait_for(lambda: not any(link.open for link in held), "the old connections to end")
+        assert pool.read(server, "next")[:512] == b"2" * 512
+        server.stop()
 
 
 def kill_during_moves(server, serve, workdir, moves, seed):

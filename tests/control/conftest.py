@@ -14,7 +14,9 @@ from harness.state import SANITIZED
 class Faults(ctypes.Structure):
     """A server that is started with `environment` obeys these counters."""
 
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("allocations", "steps", "slow_opens"))
+    _fields_ = tuple(
+        (name, ctypes.c_int64) for name in ("allocations", "steps", "slow_opens", "syncs")
+    )
 
 
 @pytest.fixture(scope="session")

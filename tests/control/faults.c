@@ -19,6 +19,7 @@ struct faults {
 	_Atomic int64_t allocations; /* that succeed before all the rest fail */
 	_Atomic int64_t steps;	     /* that others can see, before the process is killed */
 	_Atomic int64_t slow_opens;  /* of a file named slow.img, before the rest hang */
+	_Atomic int64_t syncs;	     /* that succeed before all the rest fail */
 };
 
 static struct faults *faults;
@@ -90,6 +91,10 @@ static void *step(const char *name)
 
 int fsync(int fd)
 {
+	if (faults && has_run_out(&faults->syncs)) {
+		errno = EIO;
+		return -1;
+	}
 	return ((int (*)(int))step("fsync"))(fd);
 }
 

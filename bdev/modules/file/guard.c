@@ -17,6 +17,7 @@
 #include "bdev/modules/file/internal.h"
 #include "core/succession.h"
 
+#define QEMU_READS 100
 #define QEMU_WRITES 101
 #define QEMU_FORBIDS_WRITES 201
 #define IO_BASE (1LL << 48)
@@ -267,6 +268,18 @@ int file_exclude(void *device, bool on)
 	if (!file->exclusions)
 		fcntl(file->fd, F_OFD_SETLK, &moving);
 	return rc;
+}
+
+int file_check_unread(void *device)
+{
+	const struct file_device *file = device;
+	struct flock lock;
+
+	if (find_lock(file->fd, READS_BASE, READS_BASE + SLOT_COUNT, &lock) <= 0 &&
+	    find_lock(file->fd, QEMU_READS, QEMU_FORBIDS_WRITES + 1, &lock) <= 0)
+		return 0;
+	return core_fail(-EBUSY, "%s: a disk, a clone or QEMU reads this image; stop that first",
+			 file->path);
 }
 
 static void mark_slot(off_t slot, void (*add)(void *arg, const char *mark), void *arg)

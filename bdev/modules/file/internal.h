@@ -124,6 +124,7 @@ struct file_engine {
 		.check = file_check,                 \
 		.get_extent = file_get_extent,       \
 		.exclude = file_exclude,             \
+		.check_unread = file_check_unread,   \
 		.list_marks = file_list_marks,       \
 		.open_channel = file_channel_open,   \
 		.close_channel = file_channel_close, \
@@ -136,6 +137,7 @@ int file_create(const struct file_engine *engine, const struct bdev_file_options
 void file_destroy(void *device);
 void file_check(void *device);
 int file_exclude(void *device, bool on);
+int file_check_unread(void *device);
 void file_list_marks(void *device, void (*add)(void *arg, const char *mark), void *arg);
 int file_get_extent(void *device, const char *since, uint64_t offset, struct bdev_extent *extent);
 

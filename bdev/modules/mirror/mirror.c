@@ -85,7 +85,8 @@ static bool note_change(struct bdev_tracker *tracker, const struct bdev_io *io)
 	struct range change = {
 		.offset = io->offset,
 		.end = CORE_MIN(io->offset + io->length, frontier),
-		.task = io->op == BDEV_OP_DISCARD ? COPIER_DISCARD : COPIER_COPY_OR_ZERO,
+		.task = io->op == BDEV_OP_DISCARD && io->status == 0 ? COPIER_DISCARD
+								     : COPIER_COPY_OR_ZERO,
 	};
 
 	if (io->op == BDEV_OP_WRITE) {
@@ -261,12 +262,24 @@ static void await_news(struct mirror *mirror)
 		continue;
 }
 
+static int check_size(const struct mirror *mirror, const char *side, struct bdev *bdev)
+{
+	struct bdev_info info;
+
+	bdev_get_info(bdev, &info);
+	if (info.deleted)
+		return core_fail(-ESTALE, "the %s has gone", side);
+	return info.size == mirror->size ? 0 : core_fail(-ESTALE, "the %s was resized", side);
+}
+
 static int take_turn(struct mirror *mirror)
 {
 	uint64_t timeout_ns = mirror->options.timeout_ns;
-	int rc;
+	int rc = check_size(mirror, "source", mirror->options.source)
+			 ?: check_size(mirror, "destination", mirror->options.destination)
+			 ?: reap(mirror);
 
-	if ((rc = reap(mirror)) < 0)
+	if (rc < 0)
 		return rc;
 	start_flush(mirror);
 	/* The backlog waits with the sweep, or changes that keep coming could block it for ever. */
@@ -386,15 +399,21 @@ static void ask_for_flush(struct mirror *mirror, uint64_t below)
 	sem_post(&mirror->wakeup);
 }
 
-int mirror_tighten(struct mirror *mirror)
+static int flush_within(struct mirror *mirror, uint64_t backlog_limit)
 {
 	int rc;
 
-	mirror->backlog_limit = TIGHT_BACKLOG_LIMIT;
-	ask_for_flush(mirror, TIGHT_BACKLOG_LIMIT);
+	mirror->backlog_limit = backlog_limit;
+	ask_for_flush(mirror, backlog_limit);
 	while ((rc = await(mirror, &mirror->is_flushed, CORE_SEC)) == 0)
 		continue;
 	return CORE_MIN(rc, 0);
+}
+
+/* The first flush may take long, so the source's users keep their whole backlog until it ends. */
+int mirror_tighten(struct mirror *mirror)
+{
+	return flush_within(mirror, BACKLOG_LIMIT) ?: flush_within(mirror, TIGHT_BACKLOG_LIMIT);
 }
 
 int mirror_sync(struct mirror *mirror)

@@ -16,7 +16,7 @@ struct mirror;
 
 struct mirror_options {
 	struct bdev *source;
-	struct bdev *destination; /* no smaller */
+	struct bdev *destination; /* of the same size: it fails once either has another */
 	bool is_zeroed;		  /* the destination reads as zeroes throughout */
 	uint64_t bandwidth;	  /* of the sweep, in bytes a second; 0: no limit */
 	uint64_t timeout_ns;	  /* a destination that holds a request for longer has stalled */

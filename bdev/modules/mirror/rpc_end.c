@@ -1,5 +1,6 @@
 /* The two transactions that end a move. */
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "bdev/handle.h"
@@ -7,6 +8,7 @@
 #include "bdev/reopen.h"
 
 #define LIMIT_METHOD "bdev_set_qos_limit"
+#define SAVE_RETRY_US 1000000
 
 struct ending {
 	struct control_call call;
@@ -60,6 +62,7 @@ static int plan_abandon(struct control_call *call)
 	    control_user_find(bdev, ~0U, NULL))
 		return 0;
 	ending->image = control_copy(json_object_object_get(move->spec.facts, MOVE_CREATED));
+	call->undoes = true;
 	return control_source_remove(call, destination);
 }
 
@@ -163,19 +166,6 @@ static int plan_switch(struct control_call *call)
 	return rc == -EBUSY ? 0 : rc;
 }
 
-static int check_geometry(struct bdev *source, struct bdev *destination)
-{
-	struct bdev_info from, to;
-
-	bdev_get_info(source, &from);
-	bdev_get_info(destination, &to);
-	if (from.deleted || to.deleted)
-		return core_fail(-ESTALE, "the %s has gone", to.deleted ? "destination" : "source");
-	return from.size == to.size
-		       ? 0
-		       : core_fail(-ESTALE, "the source or the destination was resized");
-}
-
 /* The guest is paused from here until the call has been saved. */
 static int catch_up(struct control_call *call)
 {
@@ -184,8 +174,7 @@ static int catch_up(struct control_call *call)
 
 	if (rc < 0)
 		return rc == -ETIMEDOUT ? -EAGAIN : rc;
-	return mirror_sync(ending->mirror)
-		       ?: check_geometry(ending->handles.from, ending->handles.to);
+	return mirror_sync(ending->mirror);
 }
 
 static void switch_handles(struct control_call *call)
@@ -198,8 +187,7 @@ static void switch_handles(struct control_call *call)
 	move_run_conclude(ending->disk, MOVE_DONE, NULL, handles->resumed_ns - handles->paused_ns);
 }
 
-/* The holes of an image that was cut are no data, and one that lost its path is gone at a restart.
- */
+/* A cut image's holes are no data, and an image that lost its path is gone at a restart. */
 static int check_images(struct bdev *source, struct bdev *destination)
 {
 	CORE_CLEANUP(bdev_put_at) struct bdev *from = bdev_image_find(source);
@@ -222,6 +210,24 @@ static int plan_nothing(struct control_call *call)
 	return 0;
 }
 
+/* The state file may name the destination, so the source must not change until it does not. */
+static void save_source_again(const char *disk)
+{
+	CORE_AUTO_FREE char *cause = strdup(core_error());
+
+	for (unsigned tries = 0; !control_waits_ended(); tries++) {
+		if (control_transact(&(struct control_call){ 0 }, plan_nothing, NULL) == 0)
+			break;
+		if (tries == 0)
+			core_log(CORE_LOG_ERROR,
+				 "disk %s is paused until the state file can be written: that may "
+				 "name either side of its move",
+				 disk);
+		usleep(SAVE_RETRY_US);
+	}
+	core_error_set("%s", cause ?: "the state file could not be written");
+}
+
 int move_switch(const char *disk, const char *uuid, struct mirror *mirror, struct bdev *source,
 		struct bdev *destination, uint64_t quiesce_ns)
 {
@@ -236,9 +242,8 @@ int move_switch(const char *disk, const char *uuid, struct mirror *mirror, struc
 	int rc = mirror_tighten(mirror) ?: check_images(source, destination)
 			 ?: control_transact(&ending.call, plan_switch, catch_up);
 
-	/* The file may name the destination all the same, and must not once the source changes. */
-	if (ending.call.save_failed)
-		control_transact(&(struct control_call){ 0 }, plan_nothing, NULL);
+	if (ending.call.save_is_in_doubt)
+		save_source_again(disk);
 	bdev_switch_end(&ending.handles);
 	return rc;
 }

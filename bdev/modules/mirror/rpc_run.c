@@ -6,6 +6,7 @@
 
 #include "bdev/modules/mirror/rpc.h"
 #include "bdev/track.h"
+#include "core/succession.h"
 
 #define DEFAULT_TIMEOUT_MS 10000
 #define POLL_US 2000
@@ -16,6 +17,7 @@
 /* An outcome is shown once the storage has been let go, or after this long. */
 #define RELEASE_GRACE_NS (2 * CORE_SEC)
 #define RECORDS_MAX 256
+#define IDENTITY_MAX 512
 
 struct run {
 	/* Fixed, or the thread's. */
@@ -31,7 +33,7 @@ struct run {
 	enum move_state outcome; /* MOVE_WAITING until it has one */
 	char cause[CONTROL_CAUSE_MAX];
 	struct mirror *mirror;
-	struct bdev *written; /* the bottom of the destination, while its writes may be in flight */
+	char written[IDENTITY_MAX]; /* the destination's storage, while writes may be in flight */
 	uint64_t bandwidth, size, copied, pause_ns, concluded_ns;
 	bool has_begun; /* the call that started it was not refused */
 	bool is_stopped;
@@ -139,28 +141,48 @@ static int check_same(struct run *run, const char *side, struct bdev *bdev)
 		       : core_fail(-ESTALE, "the %s is not the storage that it was", side);
 }
 
-static bool claim_destination(struct run *run, struct bdev *bottom)
+/* A namespace is the same under any bdev. */
+static void identify_storage(struct bdev *bdev, char identity[IDENTITY_MAX])
+{
+	CORE_CLEANUP(bdev_put_at) struct bdev *bottom = bdev_get_bottom(bdev);
+	char name[BDEV_NAME_MAX + 1];
+	struct bdev_info info;
+
+	bdev_get_info(bottom, &info);
+
+	CONTROL_LOCK_SCOPE();
+	const struct control_object *provider = control_provider_find(NULL, info.name, name);
+	const char *known = provider ? control_identity_get(provider, name) : NULL;
+
+	snprintf(identity, IDENTITY_MAX, "%s %lu", known ?: "bdev", known ? 0 : info.serial);
+}
+
+static bool claim_destination(struct run *run, const char identity[IDENTITY_MAX])
 {
 	CORE_LOCK_SCOPE(&lock);
 	const struct run *other;
 
 	LIST_FOREACH(other, &runs, link)
-		if (other->written == bottom && (other->is_stopped || other->outcome))
+		if (strcmp(other->written, identity) == 0 && (other->is_stopped || other->outcome))
 			return false;
-	run->written = bottom;
+	memcpy(run->written, identity, IDENTITY_MAX);
 	return true;
 }
 
-/* A write of an earlier run, or of a dead server's, could land over one of ours. */
+/* A write of an earlier run could land over one of ours. So could any move's of a dead server. */
 static int await_late_writes(struct run *run)
 {
-	CORE_CLEANUP(bdev_put_at) struct bdev *bottom = bdev_get_bottom(run->options.destination);
-	int rc;
+	uint64_t fence_ns = bdev_get_fence_ns(run->options.destination);
+	uint64_t end_ns = control_state_was_found() ? core_fresh_start() + fence_ns : 0;
+	char identity[IDENTITY_MAX];
+	int rc = 0;
 
-	set_state(run, MOVE_WAITING, "earlier writes to the destination may still land");
-	rc = pause_for(run, run->is_resumed ? bdev_get_fence_ns(run->options.destination) : 0);
-	while (rc == 0 && (bdev_is_tracked(run->options.source) || !claim_destination(run, bottom)))
+	identify_storage(run->options.destination, identity);
+	while (rc == 0 && (core_clock() < end_ns || bdev_is_tracked(run->options.source) ||
+			   !claim_destination(run, identity))) {
+		set_state(run, MOVE_WAITING, "earlier writes to the destination may still land");
 		rc = pause_for(run, 20 * CORE_MSEC);
+	}
 	return rc;
 }
 
@@ -173,8 +195,6 @@ static int start_mirror(struct run *run)
 
 	bdev_get_info(run->options.source, &source);
 	bdev_get_info(run->options.destination, &destination);
-	if (source.size != destination.size)
-		return core_fail(-ESTALE, "the source or the destination was resized");
 
 	int rc = mirror_start(&run->options, &mirror);
 
@@ -274,7 +294,7 @@ static void *run_move(void *arg)
 
 	CORE_LOCK_SCOPE(&lock);
 	bdev_put(options->destination);
-	run->written = NULL;
+	run->written[0] = '\0';
 	run->has_thread = false;
 	return NULL;
 }

@@ -275,7 +275,7 @@ static int check_move(struct control_call *call)
 		attempt->has_window ? bdev_get_base(destination) : bdev_get(destination);
 
 	bdev_get_info(storage, &info);
-	rc = check_no_twin(info.name) ?: check_unshared(storage) ?: check_geometry(attempt, &info)
+	rc = check_no_twin(info.name) ?: check_unshared(storage) ?: bdev_check_unread(storage) ?: check_geometry(attempt, &info)
 		     ?: check_blank(attempt, storage);
 	if (rc < 0)
 		return rc;

@@ -1,0 +1,77 @@
+"""The save that switches a move is cut off at each of its steps, or fails half-way."""
+
+import contextlib
+import itertools
+
+import pytest
+
+from harness import move
+from harness.blk import Disk, Op
+from harness.memory import MIB
+from harness.model import Workload, assert_same
+from harness.server import TIMEOUT, RpcError, wait_for
+from harness.state import disks, saved, settle
+
+
+def is_saved_as_moving(workdir):
+    return any(method == "ferrule_move_start" for method, _ in saved(workdir))
+
+
+@pytest.fixture
+def server(serve, workdir, faults):
+    move.sparse_image(workdir / "a.img", MIB)
+    server = serve(*move.SERVER, env=faults.environment)
+    server.rpc("ferrule_disk_add", disk=f"vm={workdir}/a.img")
+    return server
+
+
+def test_kill_at_each_step_of_the_switch_loses_nothing(server, serve, workdir, faults):
+    with Disk(server.socket("vm"), 2) as disk:
+        workload = Workload(disk, 1)
+        for steps in itertools.count():
+            move.start(server, path := workdir / f"{steps}.img", bandwidth=move.CRAWL)
+            move.wait_copying(server)
+            workload.run(20)
+            workload.fill()
+            faults.steps = steps
+            with contextlib.suppress(ConnectionError):
+                move.hurry(server)
+            server.process.wait(TIMEOUT)
+            has_switched = not is_saved_as_moving(workdir)
+            faults.steps = -1
+            server.kill()
+            server = settle(serve(*move.SERVER, env=faults.environment))
+            disk.reconnect()
+            if not has_switched:
+                with contextlib.suppress(RpcError):  # it was saved as hurried, and has ended
+                    move.hurry(server)
+                move.finish(server, workload=workload)
+            assert_same(workload.finish(), path.read_bytes(), f"the image after {steps} steps")
+            if has_switched:
+                break
+
+
+def test_guest_waits_while_the_state_file_may_name_either_side(server, serve, workdir, faults):
+    """The file is renamed, and then its file system fails for good."""
+    with Disk(server.socket("vm")) as disk:
+        server.rpc("bdev_malloc_create", name="ram", block_size=512, num_blocks=2048)
+        server.rpc("bdev_error_create", base_name="ram")
+        hold = {"name": "EE_ram", "io_type": "flush", "error_type": "pending"}
+        server.rpc("bdev_error_inject_error", **hold, num=1)
+        move.start(server, bdev="EE_ram")
+        wait_for(lambda: move.status(server)["state"] == "switching")
+        server.rpc("ferrule_state_sync")
+        faults.syncs = 1
+        server.rpc("bdev_error_inject_error", name="EE_ram", io_type="clear")
+        wait_for(lambda: "disk vm is paused" in server.log(), "saves to fail")
+        assert not is_saved_as_moving(workdir)
+        write = disk.submit(Op.WRITE, 0, b"w" * 512)
+        with pytest.raises(AssertionError, match="no interrupt"):
+            disk.wait(write, timeout=0.1)
+        faults.syncs = -1
+        disk.finish(write)
+        assert "state file" in move.outcome(server)["cause"]
+        server.kill()
+        server = settle(serve(*move.SERVER))
+        disk.reconnect()
+        assert (disks(server)["vm"]["bdev"], disk.read(0, 512)) == ("vm", b"w" * 512)
