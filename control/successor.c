@@ -14,6 +14,7 @@
 
 static int link_fd = -1, predecessor_fd = -1;
 static json_object *described, *concluded;
+static uint64_t committed_ns;
 
 static json_object *part_of(json_object *message, const struct control_takeover *part)
 {
@@ -193,6 +194,7 @@ int control_takeover_commit(void)
 		rc = rc ?: part->accept ? part->accept(part_of(sealed, part)) : 0;
 	if (rc < 0 || (rc = exchange("accepted", "committed", &committed)) < 0)
 		return rc;
+	committed_ns = core_clock();
 	TAKEOVER_FOREACH_PART(part)
 		if (part->proceed)
 			part->proceed();
@@ -212,6 +214,8 @@ void control_takeover_finish(void)
 	takeover_receive(link_fd, "concluded", EXIT_MS * CORE_MSEC, &concluded);
 	/* What could not stand by may need its locks, ports and drives. */
 	poll(&(struct pollfd){ predecessor_fd, POLLIN, 0 }, predecessor_fd >= 0, EXIT_MS);
+	core_log(CORE_LOG_NOTICE, "took over from process %d, which exited %.1f ms after it let go",
+		 core_standby_for(), (double)(core_clock() - committed_ns) / CORE_MSEC);
 	core_standby_set(0);
 	control_objects_settle(CONTROL_GRACE_NS);
 	TAKEOVER_FOREACH_PART(part)

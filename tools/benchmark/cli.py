@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmark import curve, limits, luks, move, nbd, pools, rbd, report, scaling, targets
+from benchmark import curve, limits, luks, move, nbd, pools, rbd, report, scaling, takeover, targets
 from benchmark.fabrics import TCP_WORKLOADS, TcpBench
 from benchmark.measure import Bench
 from benchmark.process import BenchError
@@ -41,6 +41,7 @@ OTHERS = (
     luks.LUKS,
     nbd.NBD,
     move.MOVE,
+    takeover.TAKEOVER,
 )
 CHOICES = {**WORKLOADS, **{it.name: it for it in OTHERS}, **TCP_WORKLOADS, **rbd.RBD_WORKLOADS}
 CHOICES |= targets.TARGET_WORKLOADS
@@ -164,6 +165,7 @@ def _run(args: argparse.Namespace) -> None:
     accuracies = [limits.accuracy(bench, it) for it in limits.CASES if RATE_LIMITS.name in names]
     copies = nbd.measure(bench) if nbd.NBD.name in names else {}
     moves = move.measure(bench) if move.MOVE.name in names else {}
+    takeovers = takeover.measure(bench) if takeover.TAKEOVER.name in names else {}
     on_ceph = [rbd.RBD_WORKLOADS[it] for it in names if it in rbd.RBD_WORKLOADS]
     images = rbd.compare(bench, on_ceph) if on_ceph else []
     loads = [load for name, load in targets.TARGET_WORKLOADS.items() if name in names]
@@ -191,6 +193,8 @@ def _run(args: argparse.Namespace) -> None:
         print(f"\n{report.target_table(served)}")
     if moves:
         print(f"\n{report.spread_table('Moves', moves)}")
+    if takeovers:
+        print(f"\n{report.spread_table('Takeovers, ms', takeovers)}")
     if args.json:
         results = {
             "hardware": machine,
@@ -204,6 +208,7 @@ def _run(args: argparse.Namespace) -> None:
             "rate_limits": accuracies,
             "nbd": copies,
             "moves": moves,
+            "takeovers_ms": takeovers,
             "rbd": {result.workload.name: result for result in images},
             "targets": served,
             "initiators": {result.workload.name: result for result in initiators},
