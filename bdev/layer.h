@@ -123,7 +123,8 @@ struct bdev {
 		struct core_ratelimit log_limit;
 	} holds;
 
-	atomic_int pins; /* see reopen.h */
+	atomic_int pins;	/* see reopen.h */
+	atomic_bool was_fenced; /* likewise */
 
 	struct bdev_range_lock range_lock; /* for the channels' gates */
 };

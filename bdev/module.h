@@ -49,7 +49,7 @@ void bdev_witnesses_tell(struct bdev_witnesses *witnesses, enum bdev_danger dang
  * definition. The layer owns the fields. It is deaf before registration, and once `destroy` runs.
  */
 struct bdev_monitor {
-	struct bdev *bdev;
+	struct bdev *bdev; /* the module's `check` may read it */
 	unsigned troubles; /* atomic */
 	char *causes[BDEV_TROUBLE_COUNT];
 	char *remedies[BDEV_TROUBLE_COUNT];
@@ -147,6 +147,7 @@ struct bdev_definition {
 	 */
 	struct bdev_image_id image_id;
 	void (*reopen)(const char *name, uint64_t serial);
+	bool was_fenced; /* see bdev_image_was_fenced() */
 };
 
 /*

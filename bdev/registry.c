@@ -185,6 +185,7 @@ static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
 	bdev->keeps_size = definition->keeps_size;
 	bdev->image_id = definition->image_id;
 	bdev->reopen = definition->reopen;
+	bdev->was_fenced = definition->was_fenced;
 	bdev->size = definition->info.size;
 	bdev->read_only = definition->info.read_only;
 	bdev->references = 1;

@@ -41,6 +41,11 @@ bool bdev_image_is_cut(struct bdev *image)
 	return health.troubles & (1U << BDEV_TROUBLE_TRUNCATED | 1U << BDEV_TROUBLE_FENCED);
 }
 
+bool bdev_image_was_fenced(const struct bdev *image)
+{
+	return image->was_fenced;
+}
+
 bool bdev_image_has_moved(const struct bdev *image)
 {
 	return image->moved;
@@ -52,6 +57,7 @@ bool bdev_image_pin(struct bdev *image)
 
 	while (pins != REOPENING && !atomic_compare_exchange_weak(&image->pins, &pins, pins + 1))
 		continue;
+	image->was_fenced = false;
 	return pins != REOPENING;
 }
 

@@ -28,6 +28,8 @@ enum bdev_image_state {
 enum bdev_image_state bdev_image_look(struct bdev *image, uint64_t since_ns);
 /* Whether it was truncated or fenced when last seen, whatever is at its path. */
 bool bdev_image_is_cut(struct bdev *image);
+/* Whether its storage had shut out an earlier server of this host. The first pin ends that. */
+bool bdev_image_was_fenced(const struct bdev *image);
 
 /* Whether its users have gone on to a copy. */
 bool bdev_image_has_moved(const struct bdev *image);

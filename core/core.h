@@ -194,6 +194,8 @@ int core_socket_listen(const char *path, const struct core_access *access);
 /* A killed process keeps its number and its descriptors while any of its threads is in the kernel.
  */
 bool core_process_is_dying(int pid);
+/* Tells a process from a later one of its number. It is 0 for one that has ended or is hidden. */
+uint64_t core_process_started(int pid);
 /* Whether another process of this one's name has begun to exit, and may still hold its files. */
 bool core_namesake_is_exiting(void);
 

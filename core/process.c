@@ -10,7 +10,7 @@
 #define PF_EXITING 4
 
 /* Fields of /proc/PID/stat, as proc(5) numbers them. */
-enum { STATE = 3, FLAGS = 9, THREADS = 20, SIGNALS = 31 };
+enum { STATE = 3, FLAGS = 9, THREADS = 20, STARTED = 22, SIGNALS = 31 };
 
 struct process {
 	char name[32];
@@ -48,6 +48,13 @@ bool core_process_is_dying(int pid)
 	struct process process;
 
 	return read_process(pid, &process) && is_dying(&process);
+}
+
+uint64_t core_process_started(int pid)
+{
+	struct process process;
+
+	return read_process(pid, &process) && !process.is_zombie ? process.fields[STARTED] : 0;
 }
 
 bool core_namesake_is_exiting(void)

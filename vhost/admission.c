@@ -142,6 +142,8 @@ static const char *judge_running(struct vhost_device *device, struct bdev *image
 	struct bdev_image_id open = bdev_image_get_id(image);
 	uint64_t own = has_used_area(device) ? identity_at(read_id(device), open.path) : 0;
 
+	if (bdev_image_was_fenced(image)) /* its last server may never have known */
+		own &= ~WHOLE;
 	own = own ?: identity_at(admission->own, open.path);
 	if (own == open.identity)
 		return NULL;

@@ -451,7 +451,7 @@ static void usurp(struct sim_device *sim, struct pool_root *root)
 	root->generation++;
 	root->epoch++;
 	root->owner.pid = getppid();
-	root->owner.started = pool_process_started(getppid());
+	root->owner.started = core_process_started(getppid());
 	pool_root_seal(root, slot);
 	MUST(bdev_blocking_write(io, pool_slot_offset(root->generation), POOL_SLOT_SIZE, slot));
 }

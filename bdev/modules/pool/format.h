@@ -151,8 +151,6 @@ bool pool_batch_is_intact(const struct pool_batch *batch, size_t size_max, const
 
 /* owner.c */
 
-/* When a process started, or 0 if it has ended. */
-uint64_t pool_process_started(uint64_t pid);
 /* Describes this process. `options` may be NULL. */
 int pool_owner_get(const struct pool_options *options, struct pool_owner *owner);
 /* Whether `self` may open the pool without being told to take it over. */

@@ -1,14 +1,10 @@
 /* Whose a pool is: a host, one boot of it, and a process. */
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "bdev/modules/pool/format.h"
-
-#define STAT_STATE_FIELD 3
-#define STAT_STARTED_FIELD 22
 
 /* The text is empty if the file cannot be read. */
 static void read_text(const char *path, char *text, size_t size)
@@ -17,25 +13,6 @@ static void read_text(const char *path, char *text, size_t size)
 	ssize_t length = fd < 0 ? 0 : read(fd, text, size - 1);
 
 	text[CORE_MAX(length, 0)] = '\0';
-}
-
-uint64_t pool_process_started(uint64_t pid)
-{
-	char path[64], text[1024];
-	const char *fields[STAT_STARTED_FIELD + 1];
-
-	snprintf(path, sizeof path, "/proc/%lu/stat", pid);
-	read_text(path, text, sizeof text);
-
-	const char *at = strrchr(text, ')'); /* the second field is a name, with any bytes in it */
-
-	for (int field = STAT_STATE_FIELD; field <= STAT_STARTED_FIELD; field++) {
-		if (!at || !(at = strchr(at, ' ')))
-			return 0;
-		fields[field] = ++at;
-	}
-	return *fields[STAT_STATE_FIELD] == 'Z' ? 0
-						: strtoull(fields[STAT_STARTED_FIELD], NULL, 10);
 }
 
 static void read_machine_id(uint8_t machine[16])
@@ -51,7 +28,7 @@ int pool_owner_get(const struct pool_options *options, struct pool_owner *owner)
 {
 	char boot[UUID_STR_LEN];
 
-	*owner = (struct pool_owner){ .pid = getpid(), .started = pool_process_started(getpid()) };
+	*owner = (struct pool_owner){ .pid = getpid(), .started = core_process_started(getpid()) };
 	read_text("/proc/sys/kernel/random/boot_id", boot, sizeof boot);
 	if (uuid_parse(boot, owner->boot) < 0)
 		return core_fail(-EIO, "a pool needs /proc/sys/kernel/random/boot_id, to tell a "
@@ -91,7 +68,7 @@ int pool_owner_check(const struct pool_root *root, const struct pool_owner *self
 			root->name, owner->host,
 			root->state == POOL_CLOSED ? "" : ", which has not closed it");
 	if (root->state != POOL_CLOSED && is_same_boot(owner, self) && owner->pid != self->pid &&
-	    owner->started && pool_process_started(owner->pid) == owner->started)
+	    owner->started && core_process_started((int)owner->pid) == owner->started)
 		return core_fail(-EBUSY, "pool %s is open in process %lu; close it there first",
 				 root->name, owner->pid);
 	return 0;

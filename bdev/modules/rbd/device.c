@@ -11,6 +11,7 @@
 #define POLL_NS (50 * CORE_MSEC)
 #define RECONNECT_NS CORE_SEC
 #define MAX_TRANSFER (4 * CORE_MIB)
+#define RANGE_OBJECTS 256 /* that one discard or zeroing covers */
 /* The library leaves out the parts of a discard that are smaller, by default. */
 #define DISCARD_GRANULARITY (64 * CORE_KIB)
 
@@ -132,15 +133,24 @@ static int identify(struct ceph_device *device)
 	return 0;
 }
 
+static int find_object_size(struct ceph_device *device)
+{
+	rbd_image_info_t info;
+	int rc = ceph.rbd_stat(device->image, &info, sizeof info);
+
+	if (rc < 0)
+		return ceph_fail(device, rc, "find its layout");
+	device->object_size = info.obj_size;
+	return 0;
+}
+
 static int open_device(struct ceph_device *device)
 {
-	int rc;
+	int rc = ceph_writer_get_self(&device->self) ?: open_pool(device) ?: open_image(device)
+		?: ceph_check_overrides(device->image, device->uri) ?: identify(device)
+		?: find_object_size(device) ?: measure(device);
 
-	if ((rc = open_pool(device)) < 0 || (rc = open_image(device)) < 0 ||
-	    (rc = ceph_check_overrides(device->image, device->uri)) < 0 ||
-	    (rc = identify(device)) < 0 || (rc = measure(device)) < 0)
-		return rc;
-	return device->read_only ? 0 : ceph_writers_join(device);
+	return rc < 0 || device->read_only ? rc : ceph_writers_join(device);
 }
 
 /* The record goes while the image is still watched, or it could be taken for a dead writer's. */
@@ -324,10 +334,14 @@ static int publish(struct ceph_device *device, const struct bdev_rbd_options *op
 			  .discard_granularity = DISCARD_GRANULARITY,
 			  .numa_node = -1,
 			  .read_only = device->read_only },
-		.limits = { .max_transfer = MAX_TRANSFER, .native_fua = true },
+		.limits = { .max_transfer = MAX_TRANSFER,
+			    .max_discard = RANGE_OBJECTS * device->object_size,
+			    .max_zeroes = RANGE_OBJECTS * device->object_size,
+			    .native_fua = true },
 		.monitor = &device->monitor,
 		.image_id = make_image_id(device),
 		.reopen = options->reopen,
+		.was_fenced = device->has_mark,
 	};
 
 	uuid_copy(definition.info.uuid, options->uuid);
@@ -362,6 +376,7 @@ int ceph_device_create(struct ceph_connection *connection, const struct bdev_rbd
 		.block_size = options->block_size ?: BDEV_SECTOR_SIZE,
 		.read_only = options->read_only || options->address.snapshot[0],
 		.allow_shared = options->allow_shared,
+		.is_retry = options->is_retry,
 		.is_view = id != NULL,
 		.connection = connection,
 		.lock = PTHREAD_MUTEX_INITIALIZER,

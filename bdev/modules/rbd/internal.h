@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include <limits.h>
 #include <rbd/librbd.h>
 #include <semaphore.h>
 #include <stdatomic.h>
@@ -17,17 +18,17 @@
 #define CEPH_FUNCTIONS(X)                                                                          \
 	X(rados_blocklist_add) X(rados_break_lock) X(rados_cluster_fsid) X(rados_conf_read_file)   \
 	X(rados_conf_set) X(rados_connect) X(rados_create) X(rados_get_instance_id)                \
-	X(rados_ioctx_create) X(rados_ioctx_destroy) X(rados_ioctx_get_id)                         \
+	X(rados_getxattr) X(rados_ioctx_create) X(rados_ioctx_destroy) X(rados_ioctx_get_id)       \
 	X(rados_ioctx_set_namespace) X(rados_list_lockers) X(rados_lock_shared) X(rados_read)      \
-	X(rados_shutdown) X(rados_unlock) X(rados_wait_for_latest_osdmap)                          \
-	X(rbd_aio_create_completion) X(rbd_aio_discard) X(rbd_aio_get_return_value)                \
-	X(rbd_aio_readv) X(rbd_aio_release) X(rbd_aio_write_zeroes) X(rbd_aio_writev) X(rbd_close) \
-	X(rbd_config_image_list) X(rbd_config_image_list_cleanup) X(rbd_diff_iterate2)             \
-	X(rbd_get_size) X(rbd_get_stripe_count) X(rbd_open_by_id)                    \
+	X(rados_rmxattr) X(rados_setxattr) X(rados_shutdown) X(rados_unlock)                       \
+	X(rados_wait_for_latest_osdmap) X(rbd_aio_create_completion) X(rbd_aio_discard)            \
+	X(rbd_aio_get_return_value) X(rbd_aio_readv) X(rbd_aio_release) X(rbd_aio_write_zeroes)    \
+	X(rbd_aio_writev) X(rbd_close) X(rbd_config_image_list) X(rbd_config_image_list_cleanup)   \
+	X(rbd_diff_iterate2) X(rbd_get_size) X(rbd_get_stripe_count) X(rbd_open_by_id)             \
 	X(rbd_open_by_id_read_only) X(rbd_resize2) X(rbd_snap_create) X(rbd_snap_get_id)           \
 	X(rbd_snap_get_timestamp) X(rbd_snap_list) X(rbd_snap_list_end) X(rbd_snap_remove)         \
-	X(rbd_snap_rollback) X(rbd_update_unwatch) X(rbd_update_watch) X(rbd_watchers_list)        \
-	X(rbd_watchers_list_cleanup)
+	X(rbd_snap_rollback) X(rbd_stat) X(rbd_update_unwatch) X(rbd_update_watch)                 \
+	X(rbd_watchers_list) X(rbd_watchers_list_cleanup)
 /* clang-format on */
 CORE_LIBRARY_DECLARE(ceph, CEPH_FUNCTIONS);
 
@@ -67,6 +68,33 @@ int ceph_connection_fence(struct ceph_connection *connection, char *address, uin
 /* Refuses an image or pool whose own configuration undoes what connections insist on. */
 int ceph_check_overrides(rbd_image_t image, const char *uri);
 
+/* ---- cookie.c ---- */
+
+#define CEPH_COOKIE_SIZE 192
+/* The last word in the cookie of a second record, which keeps even `shared` writers out. */
+#define CEPH_SOLE "sole"
+
+/* A server's process. */
+struct ceph_writer {
+	char boot[UUID_STR_LEN];
+	char host[HOST_NAME_MAX + 1];
+	uint64_t namespace; /* of `pid` */
+	int pid;
+	uint64_t started;
+	bool is_sole;
+};
+
+int ceph_writer_get_self(struct ceph_writer *self);
+/* No two are alike. */
+void ceph_cookie_make(const struct ceph_writer *self, char cookie[CEPH_COOKIE_SIZE]);
+/* All is zero for a cookie of another format. */
+struct ceph_writer ceph_cookie_read(const char *cookie);
+bool ceph_writer_shares_boot(const struct ceph_writer *writer, const struct ceph_writer *self);
+bool ceph_writer_shares_host(const struct ceph_writer *writer, const struct ceph_writer *self);
+/* Whether its pid means the same here. Only of such a one is it known if it has died. */
+bool ceph_writer_is_visible(const struct ceph_writer *writer, const struct ceph_writer *self);
+bool ceph_writer_has_died(const struct ceph_writer *writer, const struct ceph_writer *self);
+
 /* ---- device.c ---- */
 
 struct ceph_device {
@@ -77,15 +105,22 @@ struct ceph_device {
 	uint32_t block_size;
 	bool read_only;
 	bool allow_shared;
+	bool is_retry;
 	bool is_view; /* of another bdev's snapshot: it goes by `id`, and not by name */
 	struct ceph_connection *connection;
 	rados_ioctx_t pool;
 	rbd_image_t image;
 	char id[CEPH_ID_SIZE];
 	uint64_t snapshot_id;
-	uuid_t identity;  /* a digest of the cluster, the pool and `id` */
-	char cookie[128]; /* of its record as a writer; empty if it has none */
+	uint64_t object_size;
+	uuid_t identity; /* a digest of the cluster, the pool and `id` */
+	struct ceph_writer self;
+	char cookie[CEPH_COOKIE_SIZE]; /* of its record as a writer; empty if it has none */
 	char header[sizeof("rbd_header.") + CEPH_ID_SIZE]; /* the object that has the records */
+
+	/* Another host has fenced an earlier server of this boot, and left a *mark* to say so. */
+	bool has_mark;		    /* the keeper's, once it is open */
+	atomic_bool mark_is_heeded; /* a guest has been let in since */
 
 	/* While anything excludes other writers, a second record says so. */
 	atomic_uint exclusions;
@@ -156,8 +191,9 @@ int ceph_writers_join(struct ceph_device *device);
 void ceph_writers_leave(struct ceph_device *device);
 /* Fences any that has died on this host. CEPH_BLOCKLISTED if the device's own record is gone. */
 int ceph_writers_review(struct ceph_device *device);
-/* -EBUSY if there is another. */
-int ceph_writers_check_sole(struct ceph_device *device);
+/* Keeps others out, as the module's `exclude` does, while `work` runs. */
+int ceph_writers_run_alone(struct ceph_device *device,
+			   int (*work)(struct ceph_device *, const char *), const char *arg);
 int ceph_writers_exclude(void *device, bool on);
 
 /* ---- watch.c ---- */

@@ -10,7 +10,6 @@
 #define IN_FLIGHT_MAX (32 * CORE_MIB)
 /* About what it allocates for each object that a request touches. */
 #define OBJECT_COST (16 * CORE_KIB)
-#define OBJECT_SIZE (4 * CORE_MIB)
 #define RING_FULL_USEC 100
 
 struct ceph_channel {
@@ -106,10 +105,10 @@ static void complete_ended(void *context)
 
 /* ---- On the submitter, and on the library's threads ---- */
 
-static uint64_t cost_of(const struct bdev_io *io)
+static uint64_t cost_of(const struct ceph_device *device, const struct bdev_io *io)
 {
 	return (io->op <= BDEV_OP_WRITE ? io->length : 0) +
-	       (1 + io->length / OBJECT_SIZE) * OBJECT_COST;
+	       (1 + io->length / device->object_size) * OBJECT_COST;
 }
 
 static void end(struct bdev_io *io, int status)
@@ -127,7 +126,7 @@ static void end(struct bdev_io *io, int status)
 
 	pthread_mutex_lock(&device->lock);
 	TAILQ_REMOVE(&device->in_flight, request, link);
-	device->in_flight_bytes -= cost_of(io);
+	device->in_flight_bytes -= cost_of(device, io);
 	pthread_cond_signal(&device->may_submit);
 	pthread_mutex_unlock(&device->lock);
 
@@ -168,11 +167,11 @@ static void admit(struct ceph_device *device, struct bdev_io *io)
 {
 	CORE_LOCK_SCOPE(&device->lock);
 
-	while (device->in_flight_bytes + cost_of(io) > IN_FLIGHT_MAX)
+	while (device->in_flight_bytes + cost_of(device, io) > IN_FLIGHT_MAX)
 		pthread_cond_wait(&device->may_submit, &device->lock);
 	while (device->pause_count && ceph_wait(device, &device->may_submit, device->pause_end_ns))
 		continue;
-	device->in_flight_bytes += cost_of(io);
+	device->in_flight_bytes += cost_of(device, io);
 	request_of(io)->sent_ns = core_clock();
 	TAILQ_INSERT_TAIL(&device->in_flight, request_of(io), link);
 }

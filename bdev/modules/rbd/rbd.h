@@ -31,6 +31,7 @@ struct bdev_rbd_options {
 	uint32_t block_size;
 	bool read_only;
 	bool allow_shared;
+	bool is_retry;		/* nobody has just asked for it, so it fences no other host */
 	bool waits_for_cluster; /* however long; otherwise -ETIMEDOUT after some seconds */
 	bool (*stopping)(void); /* optional: whether to give up waiting */
 	void (*reopen)(const char *name, uint64_t serial); /* as in struct bdev_definition */

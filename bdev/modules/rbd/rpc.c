@@ -45,6 +45,7 @@ static int start(const struct control_step *step)
 		.block_size = control_get_int(params, "block_size", 0),
 		.read_only = control_get_bool(params, "read_only"),
 		.allow_shared = control_get_bool(params, "allow_shared"),
+		.is_retry = step->is_retry,
 		.waits_for_cluster = step->from_startup || step->is_retry,
 		.stopping = control_step_is_cancelled,
 		.reopen = control_provider_restart,

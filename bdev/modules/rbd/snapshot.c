@@ -76,13 +76,17 @@ static int remove_snapshot(void *context, const char *name)
 	return fail(device, rc, "remove its snapshot", name);
 }
 
+static int restore(struct ceph_device *device, const char *name)
+{
+	return fail(device, ceph.rbd_snap_rollback(device->image, name), "roll it back", name);
+}
+
 static int roll_back(struct bdev *bdev, void *context, const char *name)
 {
 	struct ceph_device *device = context;
 
 	return check_writable(device)
-		       ?: ceph_writers_check_sole(device)
-		       ?: fail(device, ceph.rbd_snap_rollback(device->image, name), "roll it back", name)
+		       ?: ceph_writers_run_alone(device, restore, name)
 		       ?: ceph_take_up_size(bdev, device);
 }
 

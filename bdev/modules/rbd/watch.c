@@ -150,6 +150,7 @@ void ceph_check(void *context)
 {
 	struct ceph_device *device = context;
 
+	device->mark_is_heeded = !bdev_image_was_fenced(device->monitor.bdev);
 	ask_keeper(device);
 	if (ceph_is_stalled(device))
 		bdev_trouble_set(&device->monitor, BDEV_TROUBLE_STALLED,

@@ -3,24 +3,19 @@
  *
  * RBD's own lock passes to whoever asks, so it keeps nobody out. Each writer therefore leaves a
  * *record* on the image's header: a share in a RADOS lock of another name, whose cookie names the
- * process. docs/ceph.md gives the format, which every version must keep.
+ * process.
  */
-#include <fcntl.h>
-#include <inttypes.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "bdev/modules/rbd/internal.h"
 
 #define RECORDS "ferrule.writers"
 #define RBD_LOCK "rbd_lock"
 #define AUTOMATIC_COOKIE "auto " /* of RBD's lock, unless an operator has added that */
-#define COOKIE_VERSION "1"
-/* It ends the cookie of a second record, which keeps even `shared` writers out. */
-#define SOLE " sole"
+#define MARK "ferrule.fenced."	 /* and a boot id: the name of an attribute of the header */
+#define MARK_SIZE (sizeof(MARK) + UUID_STR_LEN)
 #define HOLDERS_MAX 64
 
 /* What a dead process sent is soon gone. A silent one may come back with its writes much later. */
@@ -35,7 +30,7 @@ struct holder {
 struct holders {
 	size_t count;
 	struct holder list[HOLDERS_MAX];
-	char clients[HOLDERS_MAX * 32], cookies[HOLDERS_MAX * 128];
+	char clients[HOLDERS_MAX * 32], cookies[HOLDERS_MAX * CEPH_COOKIE_SIZE];
 	char addresses[HOLDERS_MAX * CEPH_ADDRESS_SIZE];
 };
 
@@ -81,43 +76,17 @@ static bool is_own(const struct ceph_device *device, const struct holder *record
 	size_t length = strlen(device->cookie);
 
 	return length && strncmp(record->cookie, device->cookie, length) == 0 &&
-	       (!record->cookie[length] || strcmp(record->cookie + length, SOLE) == 0) &&
+	       (!record->cookie[length] || strcmp(record->cookie + length, " " CEPH_SOLE) == 0) &&
 	       is_on_our_connection(device, record);
 }
 
 /* ---- Who is dead ---- */
 
-static int make_cookie(struct ceph_device *device)
-{
-	static atomic_uint count;
-	CORE_AUTO_CLOSE int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
-	char boot[UUID_STR_LEN] = "";
-	struct stat namespace;
-
-	if (fd < 0 || read(fd, boot, sizeof(boot) - 1) < 0 ||
-	    stat("/proc/self/ns/pid", &namespace) < 0)
-		return core_fail(-errno, "%s: cannot identify this process: %m; mount /proc",
-				 device->uri);
-	snprintf(device->cookie, sizeof(device->cookie), COOKIE_VERSION " %s %ju/%d %u", boot,
-		 (uintmax_t) namespace.st_ino, getpid(), count++);
-	return 0;
-}
-
-/* Returns 0 unless the writer ran on this host, since it booted, and in our PID namespace. */
-static int local_pid(const struct ceph_device *device, const struct holder *record)
-{
-	size_t prefix = strcspn(device->cookie, "/") + 1;
-
-	return strncmp(record->cookie, device->cookie, prefix) == 0
-		       ? (int)strtol(record->cookie + prefix, NULL, 10)
-		       : 0;
-}
-
 static bool has_died(const struct ceph_device *device, const struct holder *record)
 {
-	int pid = local_pid(device, record);
+	struct ceph_writer writer = ceph_cookie_read(record->cookie);
 
-	return pid > 0 && ((kill(pid, 0) < 0 && errno == ESRCH) || core_process_is_dying(pid));
+	return ceph_writer_has_died(&writer, &device->self);
 }
 
 /* Ceph drops the watch of a client that has been silent for 30 s. Returns 1 if it has one. */
@@ -150,6 +119,45 @@ static int break_lock(struct ceph_device *device, const char *lock, const struct
 	return rc < 0 && rc != -ENOENT ? ceph_fail(device, rc, "break a dead writer's lock") : 0;
 }
 
+static const char *name_mark(const struct ceph_writer *writer, char name[MARK_SIZE])
+{
+	snprintf(name, MARK_SIZE, MARK "%s", writer->boot);
+	return name;
+}
+
+/* That server may end before it learns of the fence, and the next would let its guest go on. */
+static int leave_mark(struct ceph_device *device, const struct holder *record)
+{
+	struct ceph_writer writer = ceph_cookie_read(record->cookie);
+	char name[MARK_SIZE];
+
+	if (ceph_writer_shares_boot(&writer, &device->self))
+		return 0;
+
+	int rc =
+		ceph.rados_setxattr(device->pool, device->header, name_mark(&writer, name), "1", 1);
+
+	return rc < 0 ? ceph_fail(device, rc, "note that its writer is fenced") : 0;
+}
+
+static int find_mark(struct ceph_device *device)
+{
+	char name[MARK_SIZE], value;
+	int rc = ceph.rados_getxattr(device->pool, device->header, name_mark(&device->self, name),
+				     &value, 1);
+
+	device->has_mark = rc >= 0;
+	return rc < 0 && rc != -ENODATA ? ceph_fail(device, rc, "read its attributes") : 0;
+}
+
+static void remove_mark(struct ceph_device *device)
+{
+	char name[MARK_SIZE];
+	int rc = ceph.rados_rmxattr(device->pool, device->header, name_mark(&device->self, name));
+
+	device->has_mark = rc < 0 && rc != -ENODATA;
+}
+
 /* The record goes last, so that after a crash here the next server does it all again. */
 static int fence(struct ceph_device *device, const struct holder *record, bool is_dead)
 {
@@ -161,49 +169,73 @@ static int fence(struct ceph_device *device, const struct holder *record, bool i
 		return ceph_fail(device, rc, "blocklist its dead writer");
 	core_log(CORE_LOG_NOTICE, "%s: fenced %s at %s, %s", device->uri, record->client,
 		 record->address, is_dead ? "whose process has died" : "which has fallen silent");
-	rc = list_holders(device, RBD_LOCK, &owners);
+	rc = list_holders(device, RBD_LOCK, &owners) ?: leave_mark(device, record);
 	FOREACH_HOLDER(owner, &owners)
-	if (rc == 0 && strcmp(owner->client, record->client) == 0)
-		rc = break_lock(device, RBD_LOCK, owner);
+		if (rc == 0 && strcmp(owner->client, record->client) == 0)
+			rc = break_lock(device, RBD_LOCK, owner);
 	return rc ?: break_lock(device, RECORDS, record);
 }
 
 static int refuse(const struct ceph_device *device, const struct holder *holder, const char *remedy)
 {
-	int pid = local_pid(device, holder);
-	char process[64] = "";
+	struct ceph_writer writer = ceph_cookie_read(holder->cookie);
+	char process[32 + sizeof(writer.host)] = "";
 
-	if (pid)
-		snprintf(process, sizeof(process), ", process %d of this host", pid);
+	if (ceph_writer_is_visible(&writer, &device->self))
+		snprintf(process, sizeof(process), ", process %d of this host", writer.pid);
+	else if (writer.host[0])
+		snprintf(process, sizeof(process), ", on host %s", writer.host);
 	return core_fail(-EBUSY, "%s: another writer has it (%s at %s%s); %s", device->uri,
 			 holder->client, holder->address, process, remedy);
 }
 
 #define OR_SHARE "stop that, or set allow_shared for a migration"
 
-/* One that has closed the image since it was listed has no watch either. */
-static int fence_if_listed(struct ceph_device *device, const struct holder *record)
+/* Returns 1 if the record is still there. */
+static int is_listed(struct ceph_device *device, const struct holder *record)
 {
 	struct holders records;
 	int rc = list_holders(device, RECORDS, &records);
 
 	FOREACH_HOLDER(it, &records)
-	if (strcmp(it->client, record->client) == 0 && strcmp(it->cookie, record->cookie) == 0)
-		return fence(device, record, false);
+		rc |= strcmp(it->client, record->client) == 0 &&
+		      strcmp(it->cookie, record->cookie) == 0;
 	return rc;
+}
+
+/*
+ * Returns 1 if the writer lives, and 0 once it can write no more. Another host that is silent may
+ * only be cut off for a moment, and a fence would end all its guests. So that takes a command.
+ */
+static int fence_unless_alive(struct ceph_device *device, const struct holder *record,
+			      bool is_commanded)
+{
+	struct ceph_writer writer = ceph_cookie_read(record->cookie);
+
+	if (ceph_writer_has_died(&writer, &device->self))
+		return fence(device, record, true);
+
+	int rc = is_on_our_connection(device, record) ? 1 : has_watch(device, record);
+
+	/* One that has closed the image since it was listed has no watch either. */
+	if (rc != 0 || (rc = is_listed(device, record)) <= 0)
+		return rc;
+	if (!is_commanded && !ceph_writer_shares_host(&writer, &device->self))
+		return refuse(
+			device, record,
+			"it has fallen silent; to fence it, remove this disk and add it again");
+	return fence(device, record, false);
 }
 
 static int settle_with(struct ceph_device *device, const struct holder *record)
 {
-	if (has_died(device, record))
-		return fence(device, record, true);
-
-	int lives = is_on_our_connection(device, record) ? 1 : has_watch(device, record);
+	int lives = fence_unless_alive(device, record, !device->is_retry);
 
 	if (lives <= 0)
-		return lives ?: fence_if_listed(device, record);
-	if (strstr(record->cookie, SOLE))
-		return refuse(device, record, "it is moving the disk, so wait for that to end");
+		return lives;
+	if (ceph_cookie_read(record->cookie).is_sole)
+		return refuse(device, record,
+			      "it is moving the disk or rolling it back, so wait for that to end");
 	return device->allow_shared ? 0 : refuse(device, record, OR_SHARE);
 }
 
@@ -213,8 +245,7 @@ static int check_owner(struct ceph_device *device, const char *remedy)
 	struct holders owners;
 	int rc = list_holders(device, RBD_LOCK, &owners);
 
-	FOREACH_HOLDER(owner, &owners)
-	{
+	FOREACH_HOLDER(owner, &owners) {
 		if (strncmp(owner->cookie, AUTOMATIC_COOKIE, strlen(AUTOMATIC_COOKIE)) != 0)
 			return refuse(device, owner, "see rbd lock ls, and rbd lock rm");
 		if (!is_on_our_connection(device, owner) && (rc = has_watch(device, owner)))
@@ -237,12 +268,12 @@ static int add_record(struct ceph_device *device, const char *cookie)
 static int update_sole_record(struct ceph_device *device)
 {
 	CORE_LOCK_SCOPE(&device->sole_lock);
-	char cookie[sizeof(device->cookie) + sizeof(SOLE)];
+	char cookie[sizeof(device->cookie) + sizeof(CEPH_SOLE)];
 	bool is_wanted = device->exclusions > 0;
 
 	if (is_wanted == device->has_sole_record)
 		return 0;
-	snprintf(cookie, sizeof(cookie), "%s" SOLE, device->cookie);
+	snprintf(cookie, sizeof(cookie), "%s " CEPH_SOLE, device->cookie);
 
 	int rc = is_wanted ? add_record(device, cookie)
 			   : ceph.rados_unlock(device->pool, device->header, RECORDS, cookie);
@@ -255,20 +286,21 @@ static int update_sole_record(struct ceph_device *device)
 int ceph_writers_join(struct ceph_device *device)
 {
 	struct holders records;
-	int rc = make_cookie(device) ?: add_record(device, device->cookie);
+	int rc;
 
-	if (rc < 0)
+	ceph_cookie_make(&device->self, device->cookie);
+	if ((rc = add_record(device, device->cookie) ?: list_holders(device, RECORDS, &records)) <
+	    0)
 		return rc;
-	rc = list_holders(device, RECORDS, &records);
 	FOREACH_HOLDER(record, &records)
-	if (rc == 0 && !is_own(device, record))
-		rc = settle_with(device, record);
+		if (rc == 0 && !is_own(device, record))
+			rc = settle_with(device, record);
 	if (rc < 0)
 		return rc;
 	/* Somebody else may just have fenced a writer, in a map that we have yet to see. */
 	if ((rc = ceph.rados_wait_for_latest_osdmap(device->connection->rados)) < 0)
 		return ceph_fail(device, rc, "get its cluster's map");
-	return device->allow_shared ? 0 : check_owner(device, OR_SHARE);
+	return find_mark(device) ?: device->allow_shared ? 0 : check_owner(device, OR_SHARE);
 }
 
 void ceph_writers_leave(struct ceph_device *device)
@@ -283,28 +315,37 @@ void ceph_writers_leave(struct ceph_device *device)
 int ceph_writers_review(struct ceph_device *device)
 {
 	struct holders records;
-	bool is_listed = false;
+	bool has_record = false;
 
 	if (device->read_only || list_holders(device, RECORDS, &records) < 0)
 		return 0;
 	update_sole_record(device);
-	FOREACH_HOLDER(record, &records)
-	{
-		is_listed |= is_own(device, record);
+	if (device->has_mark && device->mark_is_heeded)
+		remove_mark(device);
+	FOREACH_HOLDER(record, &records) {
+		has_record |= is_own(device, record);
 		if (has_died(device, record))
 			fence(device, record, true);
 	}
-	return is_listed ? 0 : CEPH_BLOCKLISTED;
+	return has_record ? 0 : CEPH_BLOCKLISTED;
 }
 
-int ceph_writers_check_sole(struct ceph_device *device)
+/* ---- Being the only one ---- */
+
+/* A device that is read-only may lack the right to fence, and only passes over the silent. */
+static int check_sole(struct ceph_device *device)
 {
 	struct holders records;
 	int rc = list_holders(device, RECORDS, &records);
 
-	FOREACH_HOLDER(record, &records)
-	if (!is_own(device, record))
-		return refuse(device, record, "stop that first");
+	FOREACH_HOLDER(record, &records) {
+		if (is_own(device, record))
+			continue;
+		rc = device->read_only ? has_watch(device, record)
+				       : fence_unless_alive(device, record, true);
+		if (rc != 0)
+			return rc < 0 ? rc : refuse(device, record, "stop that first");
+	}
 	return rc ?: check_owner(device, "stop that first");
 }
 
@@ -317,14 +358,29 @@ int ceph_writers_exclude(void *context, bool on)
 	if (device->address.snapshot[0])
 		return 0;
 	if (device->read_only)
-		return on ? ceph_check_usable(device) ?: ceph_writers_check_sole(device) : 0;
+		return on ? ceph_check_usable(device) ?: check_sole(device) : 0;
 	if (on) {
 		device->exclusions++;
-		rc = ceph_check_usable(device) ?: update_sole_record(device) ?: ceph_writers_check_sole(device);
+		rc = ceph_check_usable(device) ?: update_sole_record(device) ?: check_sole(device);
 	}
 	if (!on || rc < 0) {
 		device->exclusions--;
 		ceph_wake_keeper(device);
 	}
+	return rc;
+}
+
+int ceph_writers_run_alone(struct ceph_device *device,
+			   int (*work)(struct ceph_device *, const char *), const char *arg)
+{
+	int rc = ceph_writers_exclude(device, true);
+
+	if (rc == 0) {
+		rc = work(device, arg);
+		ceph_writers_exclude(device, false);
+	}
+	if (!ceph_is_stalled(device))
+		update_sole_record(
+			device); /* so that others may come as soon as the caller knows */
 	return rc;
 }

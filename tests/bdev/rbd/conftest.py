@@ -24,9 +24,9 @@ def cluster():
 def image(cluster):
     """image(*options) makes one of 16 MiB, in objects of 1 MiB, and returns its name."""
 
-    def make(*options, name=None, size="16M"):
+    def make(*options, name=None, size="16M", object_size="1M"):
         name = name or f"image{next(NUMBERS)}"
-        cluster.rbd("create", f"rbd/{name}", "--size", size, "--object-size=1M", *options)
+        cluster.rbd("create", f"rbd/{name}", "--size", size, "--object-size", object_size, *options)
         return name
 
     return make

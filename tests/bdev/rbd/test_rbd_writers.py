@@ -1,6 +1,8 @@
 """Who may write an image: crashes, second writers, blocklisting, and a cluster that is down."""
 
+import os
 import signal
+import uuid
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from harness.server import wait_for
 from harness.state import SANITIZED, STATE, cause, disks, health, leave, settle
 
 OLD, NEW = b"o" * 4096, b"n" * 4096
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def writer_address(cluster, name):
@@ -85,15 +88,73 @@ def test_other_programs_locks_are_respected(cluster, image, host):
     assert "rbd lock rm" in cause(server, "ferrule_disk_add", disk=f"vm={cluster.source(locked)}")
 
 
-def test_writer_of_another_host_is_fenced_once_it_has_no_watch(cluster, image, host):
-    """The rados tool leaves a record as any host would, and ends without ever having a watch."""
-    name = image()
+def leave_record(cluster, name, cookie):
+    """The rados tool leaves a record as any server would, and ends without ever having a watch."""
     header = f"rbd_header.{cluster.ask('info', name)['id']}"
-    record = "--lock-type=shared", "--lock-cookie=1 another-boot 1/1 0"
+    record = "--lock-type=shared", f"--lock-cookie={cookie}"
     cluster.run("rados", "-p", "rbd", "lock", "get", header, "ferrule.writers", *record)
-    server = host("a", f"--disk=vm={cluster.source(name)}")
+
+
+def test_silent_writer_of_another_host_is_fenced_by_a_command_alone(cluster, image, host):
+    """A server that keeps trying its disk must not end another host's guests over a hiccup."""
+    name, elsewhere = image(), f"1 {uuid.uuid4()} 1/1 1 0 elsewhere"
+    add = {"disk": f"vm={cluster.source(name)}"}
+    with host("a", STATE) as server:
+        server.rpc("ferrule_disk_add", **add)
+    cluster.rbd("rename", name, f"{name}-away")
+    server = host("a", STATE)
+    leave_record(cluster, f"{name}-away", elsewhere)
+    cluster.rbd("rename", f"{name}-away", name)
+    wait_for(lambda: "host elsewhere); it has fallen silent" in str(disks(server)["vm"]["cause"]))
+    assert "fenced" not in server.log()
+    server.rpc("ferrule_disk_remove", name="vm")
+    server.rpc("ferrule_disk_add", **add)
     address = server.log().partition(", which has fallen silent")[0].split()[-1]
     assert address.removeprefix("v1:") in cluster.blocklist()
+
+    server.rpc("ferrule_snapshot_create", names=["vm"], snapshot="s")
+    leave_record(cluster, name, elsewhere)  # as the source of a migration does whose host dies
+    server.rpc("ferrule_snapshot_rollback", name="vm", snapshot="s")
+    assert server.log().count("which has fallen silent") == 2
+
+
+def test_dead_writer_is_known_although_its_pid_is_in_use_again(cluster, image, host):
+    boot, namespace = BOOT_ID.read_text().strip(), os.stat("/proc/self/ns/pid").st_ino
+    leave_record(cluster, name := image(), f"1 {boot} {namespace}/{os.getpid()} 1 0 here")
+    assert "whose process has died" in host("a", f"--disk=vm={cluster.source(name)}").log()
+
+
+def test_guest_waits_if_its_server_was_fenced_and_never_knew(cluster, image, host, attach, workdir):
+    name = image()
+    flag = f"--disk=vm={cluster.source(name)},shared"
+    (boot := workdir / "boot_id").write_text(f"{uuid.uuid4()}\n")
+    script = f'mount --bind {boot} {BOOT_ID} && exec "$@"'
+    other_host = {"prefix": ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "-"]}
+    server = host("a", flag, **other_host)
+    disk = attach(server)
+    disk.write(0, OLD)
+    server.kill()
+    disk.submit(Op.WRITE, 0, OLD)
+    # Its watch would end by itself in 30 s.
+    cluster.run("ceph", "osd", "blocklist", "add", writer_address(cluster, name))
+    wait_for(lambda: not cluster.ask("status", name)["watchers"])
+    there = attach(host("b", flag))
+    there.write(0, NEW)
+
+    server = host("a", flag, **other_host)
+    disk.reconnect()
+    wait_for(lambda: disk.reap() or "server was fenced" in (disks(server)["vm"]["cause"] or ""))
+    assert there.read(0, 4096) == NEW
+
+    leave(server, disk)
+    disk = attach(server)  # a guest that has started since is not in doubt, after a crash either
+    disk.write(4096, NEW)
+    header = f"rbd_header.{cluster.ask('info', name)['id']}"
+    wait_for(lambda: b"fenced" not in cluster.run("rados", "-p", "rbd", "listxattr", header))
+    server.kill()
+    host("a", flag, **other_host)
+    disk.reconnect()
+    assert disk.read(0, 8192) == NEW * 2
 
 
 def test_blocklisted_server_says_so_and_never_writes_again(cluster, image, host, attach):
@@ -134,7 +195,9 @@ def test_blocklisted_server_says_so_and_never_writes_again(cluster, image, host,
 def test_stalled_cluster_is_a_bounded_pause_for_its_own_disks(cluster, image, host, attach):
     source = cluster.source(image(size="128M"))
     flags = f"--disk=vm={source}", f"--disk=idle={cluster.source(image())}", "--disk=ram=ram:1M"
-    server = host("a", *flags)
+    crumbs = image("--image-feature=layering", size="128M", object_size="4K")
+    server = host("a", *flags, f"--disk=crumbs={cluster.source(crumbs)}")
+    crumbs = attach(server, "crumbs")
 
     def resident():
         return int(proc_status(Path(f"/proc/{server.pid}"))["RssAnon"].split()[0]) << 10
@@ -145,9 +208,11 @@ def test_stalled_cluster_is_a_bounded_pause_for_its_own_disks(cluster, image, ho
         before = resident()
         with cluster.stalled():
             requests = [disk.post_data(Op.WRITE, at * 2 * MIB, [data]) for at in range(64)]
+            for at in range(0, 128 * MIB, 16 * MIB):
+                crumbs.submit_range(Op.DISCARD, at, 16 * MIB)
             wait_for(lambda: health(server)["state"] == health(server, "idle")["state"] != "ok")
             assert health(server)["state"] == "stalled"
-            assert SANITIZED or resident() - before < 64 * MIB
+            assert SANITIZED or resident() - before < 2 * 48 * MIB
             assert (disk.reap(), in_flight(server)) == ([], 64)
             attach(server, "ram").write(0, NEW)
             assert "does not answer" in cause(server, "ferrule_disk_resize", name="vm", size="1G")
