@@ -281,17 +281,6 @@ static int await_idle(struct bdev_handle *handle, uint64_t timeout_ns)
 }
 
 /* The lock's holder may be waiting for the same storage. */
-static int lock_within(pthread_mutex_t *lock, uint64_t timeout_ns)
-{
-	struct timespec time;
-
-	clock_gettime(CLOCK_REALTIME, &time);
-	timeout_ns += time.tv_nsec;
-	time.tv_sec += (time_t)(timeout_ns / CORE_SEC);
-	time.tv_nsec = (long)(timeout_ns % CORE_SEC);
-	return -pthread_mutex_timedlock(lock, &time);
-}
-
 static int fail_stalled(const struct bdev_handle *handle, uint64_t timeout_ns)
 {
 	return core_fail(-ETIMEDOUT,
@@ -302,7 +291,7 @@ static int fail_stalled(const struct bdev_handle *handle, uint64_t timeout_ns)
 
 int bdev_handle_quiesce(struct bdev_handle *handle, struct bdev *next, uint64_t timeout_ns)
 {
-	if (lock_within(&handle->lock, timeout_ns) < 0)
+	if (core_lock_within(&handle->lock, timeout_ns) < 0)
 		return fail_stalled(handle, timeout_ns);
 
 	int rc = next ? prepare_spare(handle, next) : 0;
@@ -392,7 +381,7 @@ static int prepare_all(struct bdev_switch *all, uint64_t timeout_ns)
 
 	FOREACH_HANDLE(handle, all)
 	{
-		if (lock_within(&handle->lock, timeout_ns) < 0)
+		if (core_lock_within(&handle->lock, timeout_ns) < 0)
 			return fail_stalled(handle, timeout_ns);
 		all->locked_count++;
 		if (handle->current.bdev != all->from)
@@ -476,7 +465,7 @@ static void gather_exports(void)
 /* What a limit holds back would lengthen the pause. */
 static bool hold(struct bdev_handle *handle, uint64_t timeout_ns)
 {
-	if (handle->is_held || lock_within(&handle->lock, timeout_ns) < 0)
+	if (handle->is_held || core_lock_within(&handle->lock, timeout_ns) < 0)
 		return handle->is_held;
 	call_each_channel(handle, quiesce_channel);
 	if (handle->current.bdev)

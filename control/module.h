@@ -169,6 +169,8 @@ struct control_kind {
 	int (*update)(const struct control_step *step); /* its parameters or its need changed */
 	int (*stop)(const struct control_step *step);
 
+	bool is_one_off; /* once up it has done its work, so a successor does not make it */
+
 	/* Optional, under the lock. */
 	/* Whether what it stands on, besides its `need`, is there. If not it stops, and waits. */
 	bool (*can_run)(const struct control_object *object);

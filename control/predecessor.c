@@ -49,7 +49,8 @@ static void describe_objects(json_object *message)
 	control_set_int(state, CONTROL_STATE_KEY, CONTROL_STATE_VERSION);
 	control_print_state(state, NULL);
 	CONTROL_FOREACH_OBJECT(object) {
-		if (control_get_bool(object->spec.facts, "lost"))
+		if (control_get_bool(object->spec.facts, "lost") ||
+		    (object->kind->is_one_off && object->state == CONTROL_UP))
 			continue;
 
 		json_object *item = control_append_object(objects);

@@ -84,6 +84,8 @@ void core_close(int *fd);
 /* Returns *fd and sets it to -1: the caller now owns the descriptor. */
 int core_take_fd(int *fd);
 pthread_mutex_t *core_lock(pthread_mutex_t *mutex);
+/* Or else -ETIMEDOUT. */
+int core_lock_within(pthread_mutex_t *mutex, uint64_t timeout_ns);
 void core_unlock_at(pthread_mutex_t **mutex);
 /* Zeroed memory that starts a cache line and shares none. Release it with free(). */
 void *core_alloc_lines(size_t size);

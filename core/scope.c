@@ -30,6 +30,17 @@ pthread_mutex_t *core_lock(pthread_mutex_t *mutex)
 	return mutex;
 }
 
+int core_lock_within(pthread_mutex_t *mutex, uint64_t timeout_ns)
+{
+	struct timespec time;
+
+	clock_gettime(CLOCK_REALTIME, &time);
+	timeout_ns += time.tv_nsec;
+	time.tv_sec += (time_t)(timeout_ns / CORE_SEC);
+	time.tv_nsec = (long)(timeout_ns % CORE_SEC);
+	return -pthread_mutex_timedlock(mutex, &time);
+}
+
 void core_unlock_at(pthread_mutex_t **mutex)
 {
 	pthread_mutex_unlock(*mutex);

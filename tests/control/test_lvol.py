@@ -121,6 +121,7 @@ def test_a_config_makes_only_what_is_absent_and_may_name_only_volumes(serve, wor
         naming = save_config(workdir / "naming.json", aio("drive"), controller("a", name))
         with serve(naming) as server:
             assert read(server, "a") == b"a" * MIB
+            server.take_over()
             assert bdev(server, "lvs/snap")
             assert "found and not named" in cause(server, "bdev_get_bdevs", name="lvs/outer")
             server.rpc("ferrule_pool_open", name="lvs", bdev="drive")

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "tests/pool/pool_rig.h"
 
@@ -86,12 +87,17 @@ static void detach(int slot)
 	rig_detach(&world.disks[slot][0]);
 }
 
-static void open_all(const struct state *state)
+static void attach_all(const struct state *state)
 {
-	MUST(rig_open_pool(world.sim->bdev, world.boot, &world.pool));
 	for (int slot = 0; slot < OBJECTS; slot++)
 		if (is_volume(&state->objects[slot]))
 			attach(&state->objects[slot], slot);
+}
+
+static void open_all(const struct state *state)
+{
+	MUST(rig_open_pool(world.sim->bdev, world.boot, &world.pool));
+	attach_all(state);
 }
 
 static void detach_all(const struct state *state)
@@ -290,6 +296,21 @@ static bool run_call(struct state *state)
 	return true;
 }
 
+/* Requests run while the pool is on offer. */
+static void take_over(struct state *state, int volume)
+{
+	CORE_AUTO_CLOSE int offer = memfd_create("offer", MFD_CLOEXEC);
+	struct pool_options options = { .offer = &offer, .boot = (uuid_t){ world.boot } };
+
+	MUST(pool_offer(world.pool, offer));
+	run_requests(state, volume);
+	detach_all(state);
+	rig_stand_by(world.sim, &world.pool, &options);
+	attach_all(state);
+	MUST(pool_accept(world.pool));
+	pool_proceed(world.pool);
+}
+
 static void run_round(unsigned round)
 {
 	struct state *state = &world.states[round];
@@ -306,6 +327,8 @@ static void run_round(unsigned round)
 	} else if (kind == 8) {
 		MUST(unit_disk_do(&world.disks[volume][0], BDEV_OP_FLUSH, 0, 0, NULL, 0));
 		state->durable = round;
+	} else if (kind == 9 || kind == 10) {
+		take_over(state, volume);
 	} else if (run_requests(state, volume)) {
 		state->durable = round - 1;
 	}

@@ -1,6 +1,7 @@
 /* A pool that is full, whose device fails or stalls, or that is somebody else's. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "bdev/modules/memory/memory.h"
 #include "bdev/modules/pool/format.h"
@@ -344,11 +345,21 @@ UNIT_TEST(test_records_that_a_power_cut_voided_never_come_back)
 	rig_stop(&rig);
 }
 
+static uint64_t blocks_in_journal(struct sim_device *sim)
+{
+	CORE_CLEANUP(bdev_blocking_close_at) struct bdev_blocking *io = NULL;
+	struct pool_root root;
+
+	MUST(bdev_blocking_open(sim->bdev, &io));
+	MUST(pool_root_read(sim->bdev, io, &root));
+	return root.committed - root.journal_start;
+}
+
 UNIT_TEST(test_a_write_beside_a_checkpoint_is_kept)
 {
 	const uint64_t size = 300 * CLUSTER; /* whose records take three blocks */
 	struct rig rig = rig_start(4 * CORE_MIB);
-	struct unit_disk disk = rig_add(&rig, THIN("a"));
+	uint64_t end = 0;
 
 	MUST(bdev_null_create(&(struct bdev_memory_options){
 		"base", .num_blocks = size / SECTOR, .block_size = SECTOR, .numa_node = -1 }));
@@ -358,17 +369,22 @@ UNIT_TEST(test_a_write_beside_a_checkpoint_is_kept)
 
 	MUST(unit_disk_do(&zeroed, BDEV_OP_WRITE_ZEROES, 0, size, NULL, 0));
 	rig_detach(&zeroed);
+
+	struct unit_disk disk =
+		rig_add(&rig, THIN("a")); /* which ends any checkpoint that is due */
+
 	rig.sim->stalled_length = 3 * BLOCK;
 	rig.sim->stalled_ops = 1U << BDEV_OP_WRITE;
-	for (unsigned i = 0; i < 48; i++) /* enough for a checkpoint, and too few to wait for it */
-		MUST(rig_write(&disk, i * BLOCK, BLOCK, 1));
+	/* Enough for a checkpoint, and too few to have to wait for it. */
+	for (uint64_t used = blocks_in_journal(rig.sim); used < 48; used++, end += BLOCK)
+		MUST(rig_write(&disk, end, BLOCK, 1));
 	UNIT_AWAIT(rig.sim->stalled_count > 0);
 	MUST(rig_write(&disk, CLUSTER, BLOCK, 2));
 	rig.sim->stalled_ops = 0;
 	rig_detach(&disk);
 	rig_reopen(&rig);
 	disk = rig_attach(rig.pool, "a", NULL, 0);
-	CU_ASSERT(rig_holds(&disk, 0, 48 * BLOCK, 1) && rig_holds(&disk, CLUSTER, BLOCK, 2));
+	CU_ASSERT(rig_holds(&disk, 0, end, 1) && rig_holds(&disk, CLUSTER, BLOCK, 2));
 	rig_detach(&disk);
 	MUST(bdev_delete("base", NULL));
 	rig_stop(&rig);
@@ -438,6 +454,52 @@ UNIT_TEST(test_a_pool_has_one_owner)
 	MUST(pool_erase(rig.sim->bdev));
 	REFUSED(pool_probe(rig.sim->bdev, &label), -ENOENT, "holds no pool");
 	sim_destroy(rig.sim);
+}
+
+UNIT_TEST(test_storage_that_stalls_ends_a_takeover_and_nothing_else)
+{
+	CORE_AUTO_CLOSE int offer = memfd_create("offer", MFD_CLOEXEC);
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+	struct rig_request stalled;
+
+	rig.sim->stalled_ops = ~0U;
+	rig_start_write(&disk, &stalled, 0, 1);
+	UNIT_AWAIT(rig.sim->stalled_count > 0);
+	MUST(pool_offer(rig.pool, offer));
+	REFUSED(pool_halt(rig.pool, 10 * CORE_MSEC), -ETIMEDOUT, "has held a request");
+	pool_withdraw(rig.pool);
+	rig.sim->stalled_ops = 0;
+	MUST(unit_disk_finish(&stalled.unit));
+	MUST(pool_snapshot(rig.pool, "a", "s", NULL));
+	rig_detach(&disk);
+	rig_stop(&rig);
+}
+
+/* The cluster is released before the offer, or after it. */
+UNIT_TEST(test_a_successor_reuses_no_cluster_before_its_release_is_committed)
+{
+	for (int is_late = false; is_late <= true; is_late++) {
+		CORE_AUTO_CLOSE int offer = memfd_create("offer", MFD_CLOEXEC);
+		struct rig rig = rig_start(4 * CORE_MIB);
+		struct unit_disk disk = rig_add(&rig, THIN("a"));
+
+		MUST(rig_write(&disk, 0, BLOCK, 1));
+		MUST(unit_disk_do(&disk, BDEV_OP_FLUSH, 0, 0, NULL, 0));
+		rig.sim->errors[BDEV_OP_FLUSH] = -ENOLINK;
+		if (is_late)
+			MUST(pool_offer(rig.pool, offer));
+		MUST(unit_disk_do(&disk, BDEV_OP_DISCARD, 0, BLOCK, NULL, 0));
+		if (!is_late)
+			MUST(pool_offer(rig.pool, offer));
+		rig_detach(&disk);
+		rig_stand_by(rig.sim, &rig.pool, &(struct pool_options){ .offer = &offer });
+		MUST(pool_accept(rig.pool));
+		CU_ASSERT_EQUAL(rig_info(&rig).used, CLUSTER);
+		pool_proceed(rig.pool);
+		UNIT_AWAIT(rig_info(&rig).used == 0);
+		rig_stop(&rig);
+	}
 }
 
 /* Writes the next root, as another server's open would. */

@@ -76,6 +76,15 @@ void rig_kill(struct sim_device *sim, struct pool *pool)
 	sim_fail_all(sim, 0);
 }
 
+void rig_stand_by(struct sim_device *sim, struct pool **pool, const struct pool_options *options)
+{
+	MUST(pool_halt(*pool, 60 * CORE_SEC));
+	sim_fail_all(sim, -ENODEV);
+	pool_withdraw(*pool);
+	rig_kill(sim, *pool);
+	MUST(pool_open(sim->bdev, options, pool));
+}
+
 struct rig rig_start(uint64_t size)
 {
 	struct rig rig = { .sim = sim_create("device", size, 0) };

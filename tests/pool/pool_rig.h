@@ -29,6 +29,9 @@ void rig_delete_base(struct bdev *base);
 int rig_open_pool(struct bdev *device, uint8_t boot, struct pool **pool);
 /* Closes it with nothing reaching the device, as if the server were killed. */
 void rig_kill(struct sim_device *sim, struct pool *pool);
+/* Halts a pool that is on offer, and opens its successor in its place: a process cannot have both.
+ */
+void rig_stand_by(struct sim_device *sim, struct pool **pool, const struct pool_options *options);
 
 struct rig {
 	struct sim_device *sim;

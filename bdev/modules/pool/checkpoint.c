@@ -47,33 +47,17 @@ static int write_batch(struct writer *writer, bool is_last)
 	return rc;
 }
 
-static int make_room(struct writer *writer, size_t size)
+static int put_record(void *arg, const void *record, size_t size)
 {
-	return writer->batch->size + size > POOL_CLUSTER_SIZE ? write_batch(writer, false) : 0;
-}
-
-static void *take_room(struct pool_batch *batch, size_t size)
-{
-	batch->size += size;
-	return (char *)batch + batch->size - size;
-}
-
-static int write_layer(struct writer *writer, const struct pool_layer *layer)
-{
-	size_t size = pool_spec_record_size(&layer->spec);
-	struct pool_entry_record *record;
-	struct pool_entry entry;
+	struct writer *writer = arg;
+	struct pool_batch *batch = writer->batch;
 	int rc;
 
-	if ((rc = make_room(writer, size)) < 0)
+	if (batch->size + size > POOL_CLUSTER_SIZE &&
+	    (rc = writer->pool->is_halting ? -ECANCELED : write_batch(writer, false)) < 0)
 		return rc;
-	pool_spec_encode(&layer->spec, take_room(writer->batch, size));
-	for (uint32_t index = 0; pool_map_next(layer, &index, &entry); index++) {
-		if ((rc = make_room(writer, sizeof *record)) < 0)
-			return rc;
-		record = take_room(writer->batch, sizeof *record);
-		*record = pool_entry_encode(layer, index, entry);
-	}
+	memcpy((char *)batch + batch->size, record, size);
+	batch->size += size;
 	return 0;
 }
 
@@ -87,10 +71,8 @@ static int write_all(struct writer *writer, struct pool_root *root)
 	if ((rc = add_cluster(writer)) < 0)
 		return rc;
 	root->checkpoint = writer->list.clusters[0];
-	POOL_EACH_LAYER(layer, &writer->pool->image.table)
-		if ((rc = write_layer(writer, layer)) < 0)
-			return rc;
-	return write_batch(writer, true);
+	return pool_table_encode(&writer->pool->image.table, put_record, writer)
+		       ?: write_batch(writer, true);
 }
 
 struct mark {
@@ -142,6 +124,8 @@ void pool_checkpoint_if_due(struct pool *pool)
 
 	int rc = pool->failure ?: checkpoint(pool);
 
+	if (rc == -ECANCELED)
+		return;
 	if (rc < 0 && !pool->checkpoint_fails && !pool->failure)
 		core_log(CORE_LOG_ERROR,
 			 "pool %s: cannot write a checkpoint: %s; first writes will wait once the "

@@ -252,8 +252,31 @@ void pool_space_free_checkpoint(struct pool *pool, struct pool_cluster_list *lis
 void pool_space_release(struct pool *pool, uint32_t cluster);
 /* For the keeper: frees what was released. It calls `meanwhile` between requests. */
 void pool_space_reclaim(struct pool *pool, void (*meanwhile)(struct pool *pool));
+/* On standby: a cluster that nothing named is named now, or else it is released. */
+void pool_space_toggle(struct pool *pool, uint32_t cluster);
 /* On any thread. It fills in the sizes but for `provisioned`, and `is_full`. */
 void pool_space_describe(const struct pool *pool, struct pool_info *info);
+
+/* ---- handover.c ---- */
+
+/* For the thread of a takeover; but `has_overflowed` is written at home. */
+struct pool_handover_state {
+	struct pool_handover *file;
+	size_t mapped;
+	bool holds_fills, holds_lock, holds_device;
+	bool has_overflowed;
+	uint64_t applied; /* bytes of the records */
+};
+
+/* At home, while the pool is offered: these are in the journal, and not in the maps yet. */
+void pool_handover_add(struct pool *pool, const void *records, size_t size);
+/* As pool_image_load(), but from an offer. */
+int pool_handover_load(struct pool *pool, struct bdev *device, int fd);
+/* Once the pool is set up: releases the clusters that no map names, but that are not free yet. */
+void pool_handover_load_space(struct pool *pool);
+/* For the keeper, after the standby: records the new owner. */
+void pool_handover_end(struct pool *pool);
+void pool_handover_unmap(struct pool *pool);
 
 /* ---- The pool ---- */
 
@@ -274,6 +297,8 @@ struct pool {
 	struct pool_port *ports; /* by reactor; opened under `ports_lock` */
 	uuid_t uuid;
 	uint32_t journal_blocks;
+	struct pool_owner owner; /* this process */
+	bool is_inherited;
 
 	_Atomic int failure;
 	_Atomic uint8_t write_flags; /* of what changes a map */
@@ -301,6 +326,9 @@ struct pool {
 	atomic_bool is_merging;
 	_Atomic int merge_failure;
 	atomic_bool checkpoint_fails;
+
+	atomic_bool is_offered, is_halting, is_on_standby;
+	struct pool_handover_state handover;
 
 	/* Under the lock of pool.c. */
 	unsigned checkers;

@@ -72,6 +72,9 @@ static void end_batch(struct pool *pool, int status)
 
 	if (status == 0)
 		journal->written = journal->next;
+	if (status == 0 && pool->is_offered)
+		pool_handover_add(pool, journal->writing + 1,
+				  journal->writing->size - sizeof *journal->writing);
 	while ((change = pool_change_pop(&journal->in_writing))) {
 		if (change->kind == POOL_RECORDS) {
 			pool_change_end(change, status);

@@ -40,7 +40,7 @@ void pool_study_device(struct pool *pool)
 
 static void keep_journal(struct pool *pool)
 {
-	if (pool_journal_wants_checkpoint(pool)) {
+	if (pool_journal_wants_checkpoint(pool) && !pool->is_halting) {
 		CORE_LOCK_SCOPE(&pool->lock);
 		pool_checkpoint_if_due(pool);
 	}
@@ -60,19 +60,33 @@ static void warn_if_low(struct pool *pool, bool *was_low)
 	*was_low = info.is_low || (*was_low && info.free < info.total / 8);
 }
 
+/* Returns false if the pool closes first. */
+static bool stand_by(struct pool *pool, struct pool_thread *thread)
+{
+	while (pool->is_on_standby)
+		if (!rest(pool, thread, core_clock() + TICK_NS))
+			return false;
+	return true;
+}
+
 static void *run_keeper(void *arg)
 {
 	struct pool *pool = arg;
 	uint64_t tick_ns = core_clock() + TICK_NS;
 	bool was_low = false;
 
+	if (!stand_by(pool, &pool->keeper))
+		return NULL;
+	if (pool->is_inherited)
+		pool_handover_end(pool);
+	pool_thread_wake(&pool->keeper);
 	while (rest(pool, &pool->keeper, tick_ns)) {
 		keep_journal(pool);
 		pool_space_reclaim(pool, keep_journal);
 		pool->reclaims++;
 		if (core_clock() < tick_ns)
 			continue;
-		if (pool->journal.written != pool->commit.position)
+		if (pool->journal.written != pool->commit.position && !pool->is_offered)
 			pool_commit(pool, NULL);
 		pool_study_device(pool);
 		warn_if_low(pool, &was_low);
@@ -85,6 +99,8 @@ static void *run_merger(void *arg)
 {
 	struct pool *pool = arg;
 
+	if (!stand_by(pool, &pool->merger))
+		return NULL;
 	do {
 		int rc = pool->failure ? 0 : pool_merge_all(pool);
 
@@ -109,7 +125,6 @@ static int start(struct pool *pool, struct pool_thread *thread, const char *name
 
 int pool_threads_start(struct pool *pool)
 {
-	pool_thread_wake(&pool->keeper);
 	return start(pool, &pool->keeper, "pool-keeper", run_keeper)
 		       ?: start(pool, &pool->merger, "pool-merger", run_merger);
 }

@@ -129,13 +129,19 @@ static int verify_layer(struct pool_image *image, const struct pool_layer *layer
 	return 0;
 }
 
-int pool_image_load(struct pool_image *image, struct bdev *device, struct bdev_blocking *io,
-		    bool trust_uncommitted)
+int pool_image_verify(struct pool_image *image)
 {
-	CORE_AUTO_FREE void *buffer = pool_buffer_alloc(BUFFER_SIZE);
+	int rc = 0;
+
+	POOL_EACH_LAYER(layer, &image->table)
+		rc = rc ?: verify_layer(image, layer);
+	return rc;
+}
+
+int pool_image_begin(struct pool_image *image, struct bdev *device)
+{
 	const struct pool_root *root = &image->root;
 	struct bdev_info info;
-	int rc;
 
 	bdev_get_info(device, &info);
 	if (info.size < root->cluster_count * POOL_CLUSTER_SIZE)
@@ -144,17 +150,22 @@ int pool_image_load(struct pool_image *image, struct bdev *device, struct bdev_b
 			"pool %s has %llu bytes, but bdev %s only %lu; restore the storage's "
 			"size and contents",
 			root->name, root->cluster_count * POOL_CLUSTER_SIZE, info.name, info.size);
-	if (!buffer || core_dma_reserve(POOL_CLUSTERS_MAX / 8, &image->used) < 0)
+	if (core_dma_reserve(POOL_CLUSTERS_MAX / 8, &image->used) < 0)
 		return pool_fail_memory(root->name);
 	for (uint32_t cluster = 0; cluster < pool_first_cluster(root); cluster++)
 		mark_used(image, cluster);
-	if ((rc = load_checkpoint(image, io, buffer)) < 0 ||
-	    (rc = load_journal(image, io, buffer, trust_uncommitted)) < 0)
-		return rc;
-	POOL_EACH_LAYER(layer, &image->table)
-		if ((rc = verify_layer(image, layer)) < 0)
-			return rc;
 	return 0;
+}
+
+int pool_image_load(struct pool_image *image, struct bdev *device, struct bdev_blocking *io,
+		    bool trust_uncommitted)
+{
+	CORE_AUTO_FREE void *buffer = pool_buffer_alloc(BUFFER_SIZE);
+
+	if (!buffer)
+		return pool_fail_memory(image->root.name);
+	return pool_image_begin(image, device) ?: load_checkpoint(image, io, buffer)
+		       ?: load_journal(image, io, buffer, trust_uncommitted) ?: pool_image_verify(image);
 }
 
 void pool_image_release(struct pool_image *image)

@@ -6,6 +6,7 @@ bdev_sources += files(
   'extent.c',
   'flatten.c',
   'format.c',
+  'handover.c',
   'io.c',
   'journal.c',
   'keeper.c',
@@ -35,6 +36,7 @@ bdev_rpc_sources += files(
   'rpc_report.c',
   'rpc_search.c',
   'rpc_source.c',
+  'rpc_takeover.c',
   'rpc_upkeep.c',
   'rpc_volume.c',
 )

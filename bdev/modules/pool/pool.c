@@ -116,6 +116,7 @@ static void destroy(struct pool *pool)
 		core_reactor_unclaim(pool->home);
 	}
 	bdev_handle_close(pool->device);
+	pool_handover_unmap(pool);
 	pool_space_destroy(&pool->space);
 	pool_image_release(&pool->image);
 	free(pool->journal.filling);
@@ -152,7 +153,8 @@ void pool_close(struct pool *pool)
 	while (name_a_bdev(pool, name))
 		bdev_delete(name, POOL_MODULE);
 	pool_threads_stop(pool);
-	commit_closed(pool);
+	if (!pool->is_on_standby)
+		commit_closed(pool);
 	destroy(pool);
 }
 
@@ -177,28 +179,31 @@ static int await_fence(struct pool *pool, struct bdev *device, const struct pool
 }
 
 static int read_root(struct pool *pool, struct bdev *device, struct bdev_blocking *io,
-		     const struct pool_options *options, const struct pool_owner *self)
+		     const struct pool_options *options)
 {
 	int rc = pool_root_read(device, io, &pool->image.root);
 
-	return rc < 0 || options->take_over ? rc : pool_owner_check(&pool->image.root, self);
+	if (rc < 0 || options->take_over || options->offer)
+		return rc;
+	return pool_owner_check(&pool->image.root, &pool->owner);
 }
 
 /* It writes nothing. */
-static int load(struct pool *pool, struct bdev *device, const struct pool_options *options,
-		const struct pool_owner *self)
+static int load(struct pool *pool, struct bdev *device, const struct pool_options *options)
 {
 	CORE_CLEANUP(bdev_blocking_close_at) struct bdev_blocking *io = NULL;
 	const struct pool_root *root = &pool->image.root;
 	int rc;
 
 	if ((rc = bdev_blocking_open(device, &io)) < 0 ||
-	    (rc = read_root(pool, device, io, options, self)) < 0 || (rc = enlist(pool)) < 0)
+	    (rc = read_root(pool, device, io, options)) < 0 || (rc = enlist(pool)) < 0)
 		return rc;
+	if (options->offer)
+		return pool_handover_load(pool, device, *options->offer);
 	if (root->state != POOL_CLOSED && ((rc = await_fence(pool, device, options)) < 0 ||
-					   (rc = read_root(pool, device, io, options, self)) < 0))
+					   (rc = read_root(pool, device, io, options)) < 0))
 		return rc;
-	return pool_image_load(&pool->image, device, io, pool_owner_is_trusted(root, self));
+	return pool_image_load(&pool->image, device, io, pool_owner_is_trusted(root, &pool->owner));
 }
 
 static int set_up(struct pool *pool, struct bdev *device)
@@ -215,6 +220,8 @@ static int set_up(struct pool *pool, struct bdev *device)
 	if (!(pool->ports = core_alloc_lines(core_reactor_count() * sizeof *pool->ports)) ||
 	    pool_space_init(pool) < 0 || pool_journal_init(pool) < 0 || pool_commit_init(pool) < 0)
 		return pool_fail_memory(name);
+	if (pool->is_inherited)
+		pool_handover_load_space(pool);
 	pool_changes_init(pool);
 	if ((rc = bdev_handle_open(device, "pool", name, &pool->device)) < 0)
 		return rc;
@@ -225,21 +232,20 @@ static int set_up(struct pool *pool, struct bdev *device)
 }
 
 /* The commit keeps the records that were accepted, and the new epoch voids the others. */
-static int claim(struct pool *pool, const struct pool_owner *self)
+static int claim(struct pool *pool)
 {
 	CORE_LOCK_SCOPE(&pool->lock);
 	struct pool_root root = pool->image.root;
 
 	root.epoch++;
 	root.state = POOL_OPEN;
-	root.owner = *self;
+	root.owner = pool->owner;
 	return pool_commit(pool, &root);
 }
 
 int pool_open(struct bdev *device, const struct pool_options *options, struct pool **opened)
 {
 	struct pool *pool = core_alloc_lines(sizeof *pool);
-	struct pool_owner self;
 	int rc;
 
 	if (!pool)
@@ -252,9 +258,10 @@ int pool_open(struct bdev *device, const struct pool_options *options, struct po
 	pthread_cond_init(&pool->volume_returned, NULL);
 	sem_init(&pool->keeper.wake, 0, 0);
 	sem_init(&pool->merger.wake, 0, 0);
-	if ((rc = pool_owner_get(options, &self)) < 0 ||
-	    (rc = load(pool, device, options, &self)) < 0 || (rc = set_up(pool, device)) < 0 ||
-	    (rc = claim(pool, &self)) < 0 || (rc = pool_threads_start(pool)) < 0) {
+	pool->is_on_standby = pool->is_inherited = options->offer != NULL;
+	if ((rc = pool_owner_get(options, &pool->owner)) < 0 ||
+	    (rc = load(pool, device, options)) < 0 || (rc = set_up(pool, device)) < 0 ||
+	    (!options->offer && (rc = claim(pool)) < 0) || (rc = pool_threads_start(pool)) < 0) {
 		pool_threads_stop(pool);
 		destroy(pool);
 		return rc;

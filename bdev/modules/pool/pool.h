@@ -43,6 +43,7 @@ struct pool_options {
 	/* Optional: ends the wait for a dead server's writes with -ECANCELED. */
 	bool (*is_cancelled)(void *arg);
 	void *arg;
+	const int *offer; /* optional: the file of pool_offer(), to open it on standby */
 	/* For tests: stand in for this host's name and the identity of its boot. */
 	const char *host;
 	const unsigned char *boot;
@@ -100,6 +101,29 @@ struct pool_report {
  * -EUCLEAN says what is damaged.
  */
 int pool_check(struct bdev *device, struct pool_report *report);
+
+/* ---- A takeover. In each server, one thread makes the calls, in this order ---- */
+
+/*
+ * In the predecessor, which makes no other call that changes the pool from now on. It puts the maps
+ * into an empty file in memory, and keeps that up to date. Requests go on; merges and flattens
+ * wait.
+ */
+int pool_offer(struct pool *pool, int fd);
+/* Returns once the pool sends its device nothing more, and the file is complete. */
+int pool_halt(struct pool *pool, uint64_t timeout_ns);
+/* Goes on as before. It follows either of those, also if that has failed. */
+void pool_withdraw(struct pool *pool);
+
+/*
+ * In the successor, where the pool is on standby: its volumes can be attached and read, and it
+ * writes nothing. This applies what the predecessor has changed so far.
+ */
+int pool_catch_up(struct pool *pool);
+/* Likewise, once that has halted. */
+int pool_accept(struct pool *pool);
+/* The predecessor will never go on, so the pool is this server's. */
+void pool_proceed(struct pool *pool);
 
 /* ---- Volumes and snapshots ---- */
 

@@ -6,6 +6,7 @@
 
 #include "bdev/modules/pool/pool.h"
 #include "bdev/rpc.h"
+#include "control/takeover.h"
 
 #define POOL_NOUN "pool"
 #define POOL_SCHEME "pool://"
@@ -119,6 +120,18 @@ void pool_base_release_all(void);
 int pool_flatten_remove(struct control_call *call, const char *bdev);
 /* Returns once all their threads have ended. */
 void pool_flatten_stop_all(void);
+
+/* ---- rpc_takeover.c ---- */
+
+extern const struct control_takeover pool_takeover;
+
+/* Under the lock. */
+bool pool_can_stand_by(const struct control_object *pool);
+bool pool_volume_can_stand_by(const struct control_object *volume);
+/* Likewise: whether it is on standby, and the bdev that is its base has yet to start. */
+bool pool_volume_awaits_base(const struct control_object *volume);
+/* Returns the predecessor's file for this pool, to close; or -1. */
+int pool_inherit_offer(const char *name);
 
 /* ---- rpc_report.c ---- */
 

@@ -110,11 +110,17 @@ static int start_pool(const struct control_step *step)
 	if (check_sole_writer(step) < 0)
 		return -EBUSY;
 
+	CORE_AUTO_CLOSE int offer = core_standby_for() ? pool_inherit_offer(step->name) : -1;
+
+	if (core_standby_for() && offer < 0)
+		return core_fail(-EBUSY, "pool %s is still the running server's", step->name);
+
 	bool is_volatile = is_in_ram(device), creates = control_get_bool(step->params, "create");
 	const char *known = is_volatile && creates ? NULL : control_get_string(step->facts, "pool");
 	struct pool_options options = {
 		.take_over = control_get_bool(known ? step->facts : step->params, "take_over"),
 		.is_cancelled = is_cancelled,
+		.offer = offer >= 0 ? &offer : NULL,
 	};
 	int created = creates && !known ? create(step, device) : 0;
 	char uuid[UUID_STR_LEN];
@@ -354,7 +360,7 @@ static const struct control_kind pool_kind = {
 	.noun = POOL_NOUN, .type = "pool", .subsystem = "bdev",
 	.need = "bdev", .role = CONTROL_TAKES_OVER,
 	.stop_may_fail = true, /* it never does, but is then closed before its storage goes */
-	.start = start_pool, .stop = stop_pool, .print = print_pool,
+	.start = start_pool, .stop = stop_pool, .print = print_pool, .can_stand_by = pool_can_stand_by,
 };
 
 const struct control_method pool_methods[] = {
@@ -405,6 +411,7 @@ const struct control_module bdev_pool_module = {
 	.metrics = pool_metrics,
 	.put_metrics = pool_put_metrics,
 	.seek = pool_seek,
+	.takeover = &pool_takeover,
 	.end_waits = pool_end_waits,
 	.stop = stop,
 };

@@ -312,7 +312,7 @@ static int examine(struct control_call *call)
 /* clang-format off */
 static const struct control_kind search_kind = {
 	.noun = NOUN, .type = NOUN, .subsystem = "bdev",
-	.start = start_search, .expects = expects, .print = print_search,
+	.start = start_search, .expects = expects, .print = print_search, .is_one_off = true,
 };
 
 const struct control_method pool_search_methods[] = {

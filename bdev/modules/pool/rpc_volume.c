@@ -251,7 +251,8 @@ static bool can_run(const struct control_object *volume)
 
 	if (volume->state == CONTROL_UP)
 		return control_bdev_has_type(volume->name, POOL_MODULE);
-	return !pool || (pool->state == CONTROL_UP && !waits_its_turn(volume));
+	return !pool || (pool->state == CONTROL_UP && !waits_its_turn(volume) &&
+			 !pool_volume_awaits_base(volume));
 }
 
 static bool offers(const struct control_object *volume, const char *name)
@@ -392,6 +393,7 @@ const struct bdev_kind pool_volume_kind = {
 		.noun = "bdev", .type = POOL_MODULE, .subsystem = "bdev",
 		.start = start_volume, .stop = stop_volume, .can_run = can_run, .offers = offers,
 		.print = print_volume, .report = report_volume, .remove = remove_volume,
+		.can_stand_by = pool_volume_can_stand_by,
 	},
 	.describe = describe,
 	.resize = resize,

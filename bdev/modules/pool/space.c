@@ -67,13 +67,19 @@ bool pool_space_admits(const struct pool *pool, int64_t claim)
 	       room(pool, 2 * MARGIN) >= 0;
 }
 
+static bool has_just_refused(const struct pool_space *space)
+{
+	uint64_t refused_ns = space->refused_ns;
+
+	return refused_ns && core_clock() < refused_ns + FULL_FOR_NS;
+}
+
 void pool_space_describe(const struct pool *pool, struct pool_info *info)
 {
 	const struct pool_space *space = &pool->space;
 	int64_t metadata = 2 + pool->journal_blocks / POOL_CLUSTER_BLOCKS + kept_back(pool, MARGIN);
 	int64_t total = space->cluster_count - metadata, unused = room(pool, MARGIN);
 	int64_t reserved = promised(pool);
-	uint64_t refused_ns = space->refused_ns;
 
 	unused = CORE_MAX(CORE_MIN(unused, total), 0);
 	reserved = CORE_MIN(reserved, unused);
@@ -81,7 +87,7 @@ void pool_space_describe(const struct pool *pool, struct pool_info *info)
 	info->used = (total - unused) * POOL_CLUSTER_SIZE;
 	info->reserved = reserved * POOL_CLUSTER_SIZE;
 	info->free = (unused - reserved) * POOL_CLUSTER_SIZE;
-	info->is_full = info->free == 0 && refused_ns && core_clock() < refused_ns + FULL_FOR_NS;
+	info->is_full = info->free == 0 && has_just_refused(space);
 }
 
 /* ---- Taking ---- */
@@ -173,6 +179,19 @@ void pool_space_release(struct pool *pool, uint32_t cluster)
 	pool->space.released[cluster / 64] |= 1ULL << cluster % 64;
 }
 
+/* The predecessor may not have committed a release, so none makes a cluster free here. */
+void pool_space_toggle(struct pool *pool, uint32_t cluster)
+{
+	struct pool_space *space = &pool->space;
+	uint64_t bit = 1ULL << cluster % 64;
+
+	if (!(atomic_fetch_or(&space->used[cluster / 64], bit) & bit))
+		space->free--;
+	else
+		space->releasing +=
+			atomic_fetch_xor(&space->released[cluster / 64], bit) & bit ? -1 : 1;
+}
+
 static bool take_freeing(struct pool_space *space, uint32_t cluster)
 {
 	uint64_t *word = &space->freeing[cluster / 64], bit = 1ULL << cluster % 64;
@@ -183,12 +202,18 @@ static bool take_freeing(struct pool_space *space, uint32_t cluster)
 	return true;
 }
 
+/* A flush or a discard in flight would lengthen a takeover's pause. */
+static bool can_wait(const struct pool *pool)
+{
+	return pool->is_offered && !has_just_refused(&pool->space);
+}
+
 void pool_space_reclaim(struct pool *pool, void (*meanwhile)(struct pool *pool))
 {
 	struct pool_space *space = &pool->space;
 	uint32_t count = space->cluster_count;
 
-	if (!space->releasing)
+	if (!space->releasing || can_wait(pool))
 		return;
 	for (uint32_t word = 0; word < (count + 63) / 64; word++)
 		if (space->released[word])
@@ -212,5 +237,7 @@ void pool_space_reclaim(struct pool *pool, void (*meanwhile)(struct pool *pool))
 		for (uint32_t cluster = first; cluster < end; cluster++)
 			set_free(space, cluster);
 		meanwhile(pool);
+		if (can_wait(pool))
+			return;
 	}
 }

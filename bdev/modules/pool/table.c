@@ -115,6 +115,37 @@ struct pool_entry_record pool_entry_encode(const struct pool_layer *layer, uint3
 	};
 }
 
+static int encode_layer(const struct pool_layer *layer,
+			int (*put)(void *arg, const void *record, size_t size), void *arg)
+{
+	size_t size = pool_spec_record_size(&layer->spec);
+	CORE_AUTO_FREE struct pool_layer_record *first = malloc(size);
+	struct pool_entry entry;
+
+	if (!first)
+		return -ENOMEM;
+	pool_spec_encode(&layer->spec, first);
+
+	int rc = put(arg, first, size);
+
+	for (uint32_t index = 0; rc == 0 && pool_map_next(layer, &index, &entry); index++) {
+		struct pool_entry_record record = pool_entry_encode(layer, index, entry);
+
+		rc = put(arg, &record, sizeof record);
+	}
+	return rc;
+}
+
+int pool_table_encode(const struct pool_table *table,
+		      int (*put)(void *arg, const void *record, size_t size), void *arg)
+{
+	int rc = 0;
+
+	POOL_EACH_LAYER(layer, table)
+		rc = rc ?: encode_layer(layer, put, arg);
+	return rc;
+}
+
 /* ---- Applying them ---- */
 
 static int apply_entry(struct pool_table *table, struct pool_layer *layer,

@@ -151,6 +151,9 @@ size_t pool_spec_record_size(const struct pool_spec *spec);
 void pool_spec_encode(const struct pool_spec *spec, struct pool_layer_record *record);
 struct pool_entry_record pool_entry_encode(const struct pool_layer *layer, uint32_t index,
 					   struct pool_entry entry);
+/* Gives `put` the records that would make this table. Entries may change meanwhile; layers not. */
+int pool_table_encode(const struct pool_table *table,
+		      int (*put)(void *arg, const void *record, size_t size), void *arg);
 
 /*
  * Applies records, which are not trusted: -EUCLEAN or -ENOMEM. Given `dropped`, it leaves there the
@@ -183,4 +186,7 @@ struct pool_image {
 /* Reads and verifies all that follows from `root`, which is set. It writes nothing. */
 int pool_image_load(struct pool_image *image, struct bdev *device, struct bdev_blocking *io,
 		    bool trust_uncommitted);
+/* The first and last steps of that, for a table that comes from elsewhere. */
+int pool_image_begin(struct pool_image *image, struct bdev *device);
+int pool_image_verify(struct pool_image *image);
 void pool_image_release(struct pool_image *image);

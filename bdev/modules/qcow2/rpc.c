@@ -54,7 +54,7 @@ static int plan_source(struct control_call *call, const struct control_source *s
 
 /* clang-format off */
 static const struct bdev_kind qcow2_kind = {
-	.kind = { BDEV_KIND("qcow2"), .start = start_image, .report = report },
+	.kind = { BDEV_KIND("qcow2"), .can_stand_by = control_always, .start = start_image, .report = report },
 };
 
 static const struct control_method methods[] = {
