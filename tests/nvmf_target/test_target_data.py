@@ -13,7 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import nvme_host as nvme
+from harness.memory import KIB, MIB
 from harness.nvme_host import BLOCK, HOST, NQN, Controller, Refused, address, free_port
+from harness.pool import Pooled
 from harness.server import RpcError, Server, wait_for
 
 INVALID_NAMESPACE = 0x00B
@@ -98,6 +100,25 @@ def test_a_rate_limit_does_not_hold_up_a_removal(subsystem, target):
     assert controller.namespaces() == []
 
 
+def test_a_lost_hosts_write_that_waits_for_room_is_dropped(serve, workdir):
+    fast, port, data = Pooled(serve, workdir, 32 * MIB), free_port(), b"x" * 128 * KIB
+    fast.add("d", "size=1G,no-socket")
+    fast.rpc("ferrule_export_add", disk="d", url=f"{url(port)},any-host")
+    room = fast.pool()["free"]
+    with Controller(port) as lost, Controller(port) as controller:
+        queue = lost.queue()
+        for at in range(0, room, len(data)):
+            queue.write(at // BLOCK, data)
+        queue.start_write(room // BLOCK, data[:BLOCK])
+        wait_for(lambda: fast.pool()["state"] == "full", "a full pool")
+        lost.set_property(nvme.CC, 0)
+        wait_for(lambda: lost.get_property(nvme.CSTS) == 0, "the reset")
+        assert "still no room" not in fast.server.log()  # which comes after 10 s
+        queue = controller.queue()
+        queue.write(0, data)
+        assert queue.read(room // BLOCK, BLOCK) == bytes(BLOCK)
+
+
 def test_an_export_shows_its_disk_to_no_host_that_it_does_not_name(subsystem, target):
     subsystem.namespace()
     subsystem.rpc("nvmf_subsystem_add_host", host="nqn.other")
@@ -151,8 +172,47 @@ class Writer:
                 self.visit()
 
 
+@contextlib.contextmanager
+def writing(port, nqn):
+    """Yields a function that tells whether each of three hosts has made so many visits."""
+    writers, stop = [Writer(port, nqn, number) for number in range(3)], threading.Event()
+    with ThreadPoolExecutor() as threads:
+        running = [threads.submit(writer.run, stop) for writer in writers]
+        try:
+            yield (
+                lambda visits: (
+                    all(it.visits >= visits for it in writers) or any(it.done() for it in running)
+                )
+            )
+        finally:
+            stop.set()
+        for each in running:
+            each.result()
+    with Controller(port, nqn) as controller:
+        for writer in writers:
+            writer.check(controller.queue())
+
+
+@pytest.mark.parametrize("storage", ["file", "ram"])
+def test_hosts_lose_nothing_over_takeovers(serve, workdir, storage):
+    port, source = free_port(), "ram:1M" if storage == "ram" else workdir / "image"
+    (workdir / "image").write_bytes(bytes(MIB))
+    server = serve("--disk", f"d={source},no-socket", "--export", f"d={url(port)},any-host")
+    before = server.rpc("nvmf_get_subsystems")
+    with writing(port, NQN) as have_made:
+        for visits in (3, 6):
+            wait_for(lambda visits=visits: have_made(visits))
+            server.take_over()
+        wait_for(
+            lambda: (
+                [it["open"] for it in server.rpc("nvmf_subsystem_get_listeners", nqn=NQN)] == [True]
+            )
+        )
+    assert server.rpc("nvmf_get_subsystems") == before
+
+
 def test_hosts_lose_nothing_while_everything_around_them_changes(subsystems, target):
-    subsystem, rng, stop = subsystems(ana_reporting=True), random.Random(1), threading.Event()
+    subsystem, rng = subsystems(ana_reporting=True), random.Random(1)
     delays = dict.fromkeys(("avg_read", "p99_read", "avg_write", "p99_write"), 300)
     delays = {f"{name}_latency": value for name, value in delays.items()}
 
@@ -177,17 +237,8 @@ def test_hosts_lose_nothing_while_everything_around_them_changes(subsystems, tar
         subsystem.rpc("nvmf_subsystem_remove_listener", **place)
         subsystem.rpc("nvmf_subsystem_add_listener", **place, ana_state="non_optimized")
 
-    writers = [Writer(subsystem.port, subsystem.nqn, number) for number in range(3)]
-    with ThreadPoolExecutor() as threads:
-        running = [threads.submit(writer.run, stop) for writer in writers]
-        try:
-            while min(it.visits for it in writers) < 40 and not any(it.done() for it in running):
-                rng.choice([namespace] * 6 + [host, listener])()
-                subsystem.rpc("nvmf_subsystem_get_qpairs")
-        finally:
-            stop.set()
-        for each in running:
-            each.result()
+    with writing(subsystem.port, subsystem.nqn) as have_made:
+        while not have_made(40):
+            rng.choice([namespace] * 6 + [host, listener])()
+            subsystem.rpc("nvmf_subsystem_get_qpairs")
     subsystem.await_queues(0)
-    for writer in writers:
-        writer.check(subsystem.controller().queue())
