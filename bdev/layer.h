@@ -231,9 +231,6 @@ void bdev_hold(struct bdev_channel *channel, struct bdev_io *io);
 
 /* reshape.c */
 
-/* Marks the requests that the reshaper makes, which are no user's and are not counted. */
-#define BDEV_IO_PART (1 << 7)
-
 int bdev_reshaper_create(struct bdev_channel *channel);
 void bdev_reshaper_destroy(struct bdev_channel *channel);
 /* Whether the device can take this read or write as it is. */

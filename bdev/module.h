@@ -167,11 +167,20 @@ void bdev_resize(struct bdev *bdev, uint64_t size);
 /* Likewise. A guest is told when it next connects; a layer stays as it was made. */
 void bdev_set_read_only(struct bdev *bdev, bool read_only);
 
+/*
+ * Likewise, in a process that is about to exit: waits for the module's calls that run beside these,
+ * such as `get_extent`, and holds later ones for good. Returns false at the deadline.
+ */
+bool bdev_retire_device(struct bdev *bdev, uint64_t deadline_ns);
+
 /* Tells listeners of BDEV_EVENT_CUT. Not for reactors. */
 void bdev_announce_cut(const char *name);
 
 /* The bdev has gained a path on which a dead server's write may land for this long. */
 void bdev_raise_fence(struct bdev *bdev, uint64_t fence_ns);
+
+/* Marks the requests that the reshaper makes, which are no user's and are not counted. */
+#define BDEV_IO_PART (1 << 7)
 
 /*
  * A status for a write or zeroing that has a `user`, from a module that has a monitor. The layer

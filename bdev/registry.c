@@ -449,6 +449,14 @@ void bdev_return_device(struct bdev *bdev)
 	pthread_rwlock_unlock(&bdev->device_lock);
 }
 
+bool bdev_retire_device(struct bdev *bdev, uint64_t deadline_ns)
+{
+	uint64_t now_ns = core_clock();
+	struct timespec end = core_time_in(deadline_ns - CORE_MIN(now_ns, deadline_ns));
+
+	return pthread_rwlock_clockwrlock(&bdev->device_lock, CLOCK_MONOTONIC, &end) == 0;
+}
+
 /* Deleting a bdev waits for requests, which any layer above or below it might be holding. */
 static void begin_delete(struct bdev *bdev)
 {

@@ -12,10 +12,13 @@ import pytest
 from harness import luks
 from harness.blk import Disk
 from harness.memory import MIB
+from harness.model import Workload
 from harness.rig import threads
 from harness.server import wait_for
 from harness.state import SANITIZED, STATE, cause, config, disks, leave, settle
+from harness.takeover import Link, running
 
+CAN_READ_MEMORY = os.geteuid() == 0 and not SANITIZED
 RANDOM = random.Random(1)
 PASSPHRASE = RANDOM.randbytes(32).hex().encode()
 VOLUME_KEY, INLINE_KEY = RANDOM.randbytes(64), RANDOM.randbytes(64)
@@ -48,7 +51,7 @@ def serve_both_kinds(server, workdir):
     master = luks.key_file(workdir / "master", VOLUME_KEY)
     path = luks.luks_format(workdir / "disk", key, "--master-key-file", master)
     server.rpc("ferrule_disk_add", disk=f"luks={path},luks-key={key}")
-    server.rpc("bdev_malloc_create", name="ram", num_blocks=64, block_size=512)
+    server.rpc("bdev_malloc_create", name="ram", num_blocks=512, block_size=512)
     halves = {"key": INLINE_KEY[:32].hex(), "key2": INLINE_KEY[32:].hex(), "cipher": "AES_XTS"}
     assert "unknown key" in cause(server, "accel_crypto_key_create", nam="key", **halves)
     server.rpc("accel_crypto_key_create", name="unused", **halves)
@@ -59,6 +62,13 @@ def serve_both_kinds(server, workdir):
             disk.write(0, bytes(4096))
             assert disk.read(0, 4096) == bytes(4096)
             leave(server, disk, name)
+
+
+def remove_both_kinds(server):
+    server.rpc("ferrule_disk_remove", name="luks")
+    server.rpc("vhost_delete_controller", ctrlr="inline")
+    server.rpc("bdev_crypto_delete", name="inline")
+    server.rpc("accel_crypto_key_destroy", key_name="unused")
 
 
 def test_no_key_is_in_a_reply_the_log_the_state_or_a_core_dump(serve, workdir):
@@ -78,16 +88,46 @@ def test_no_key_is_in_a_reply_the_log_the_state_or_a_core_dump(serve, workdir):
     assert not found_in((replies + server.log() + (workdir / "state.json").read_text()).encode())
 
 
-@pytest.mark.skipif(SANITIZED or os.geteuid() != 0, reason="it reads all of the server's memory")
+@pytest.mark.skipif(not CAN_READ_MEMORY, reason="it reads all of the server's memory")
 def test_keys_are_wiped(serve, workdir):
     server = serve(STATE)
     serve_both_kinds(server, workdir)
     assert found_in(memory_of(server)) == {"volume key", "inline key"}
-    server.rpc("ferrule_disk_remove", name="luks")
-    server.rpc("vhost_delete_controller", ctrlr="inline")
-    server.rpc("bdev_crypto_delete", name="inline")
-    server.rpc("accel_crypto_key_destroy", key_name="unused")
+    remove_both_kinds(server)
     assert found_in(memory_of(server)) == set()
+
+
+def test_keys_pass_to_a_successor_and_nowhere_else(serve, workdir):
+    """With no key file it can be no new unlock. A takeover that fails comes first."""
+    server = serve(STATE)
+    serve_both_kinds(server, workdir)
+    (workdir / "key").unlink()
+    keys = server.rpc("accel_crypto_keys_get")
+    with Disk(server.socket("luks")) as first, Disk(server.socket("inline")) as second:
+        workloads = [Workload(disk, seed=1, span=MIB) for disk in (first, second)]
+        with running(*workloads):
+            link = Link(server)
+            link.hold("sealed")
+            link.successor.kill()
+            link.successor.wait()
+            link.close()
+            wait_for(lambda: "has not taken over" in server.log())
+            link = Link(server)
+            link.finish()
+            server.follow(link.successor)
+        for workload in workloads:
+            workload.finish()
+        leave(server, first, "luks")
+        leave(server, second, "inline")
+    assert server.rpc("accel_crypto_keys_get") == keys
+    assert int(Path(f"/proc/{server.pid}/coredump_filter").read_text(), 16) == 0
+    state = (workdir / "state.json").read_text()
+    assert not found_in((json.dumps(link.messages) + server.log() + state).encode())
+    if CAN_READ_MEMORY:
+        files = Path(f"/proc/{server.pid}/fd").iterdir()
+        assert not any("ferrule-keys" in os.path.realpath(file) for file in files)
+        remove_both_kinds(server)
+        assert found_in(memory_of(server)) == set()
 
 
 def test_the_libraries_are_loaded_when_first_used(serve, workdir):

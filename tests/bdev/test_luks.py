@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -13,10 +15,11 @@ from harness.luks import HEADER
 from harness.memory import KIB, MIB
 from harness.model import Workload, assert_same, compare_with_model
 from harness.rig import CPUS
-from harness.server import RpcError, wait_for
-from harness.state import STATE, cause, disks, image, settle
+from harness.server import FERRULE, RpcError, wait_for
+from harness.state import SANITIZED, STATE, cause, disks, image, settle
 from harness.views import names
 
+NOBODY = 65534
 SIZE = 2 * MIB
 DATA = random.Random(1).randbytes(SIZE)
 
@@ -177,6 +180,28 @@ def test_more_requests_than_buffers_wait_and_reads_pass_held_writes(rig, workdir
     rig.rpc("bdev_luks_delete", name="luks")
 
 
+def test_a_sector_reads_true_while_its_neighbour_is_written(serve, workdir, key):
+    """Without VAES, libgcrypt parks tweaks in its output, which on a RAM disk is the storage."""
+    source, library = Path(__file__).with_name("no_vaes.c"), workdir / "no_vaes.so"
+    luks.run("cc", "-shared", "-fPIC", "-o", library, source, "-lgcrypt")
+    preload = {} if SANITIZED else {"LD_PRELOAD": str(library)}
+    server = serve("-m", str(CPUS).replace(" ", ""), env=os.environ | preload)
+    server.rpc("bdev_malloc_create", name="ram", block_size=512, num_blocks=(HEADER + SIZE) // 512)
+    params = {"key_file": str(key), "key_is_random": True, "sector_size": 4096}
+    server.rpc("ferrule_luks_format", name="ram", **params)
+    server.rpc("bdev_luks_create", name="luks", base_bdev_name="ram", key_file=str(key))
+    server.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name="luks", emulate_512=True)
+    with Disk(server.socket("vm"), 2, 256) as disk:
+        disk.write(0, DATA[:4096])
+        for _ in range(30):
+            for _ in range(64):
+                disk.submit(Op.WRITE, 0, DATA[:512], publish=False)
+            reads = [disk.submit(Op.READ, 512, 3584, queue=1, publish=False) for _ in range(64)]
+            disk.publish()
+            disk.drain()
+            assert all(read.data == DATA[512:4096] for read in reads)
+
+
 def test_it_grows_with_its_base(server, workdir, key):
     path = formatted(server, workdir, key, sector_size=4096)
     with Disk(add(server, path, key)) as disk:
@@ -226,6 +251,18 @@ def test_ferrulectl_formats_with_a_new_key_and_serves(server, workdir):
     assert not (workdir / "other").exists()
     ctl("luks-format", "--force", path, workdir / "other")
     assert "wrong key" in refusal(server, path, workdir / "key")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="every other test then shows it")
+def test_it_needs_no_root(serve, workdir):
+    nobody = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+    for path in workdir, image(workdir / "disk", HEADER + SIZE):
+        os.chown(path, NOBODY, NOBODY)
+    server = serve(STATE, program=shutil.copy(FERRULE, workdir), **nobody)
+    Ctl(server.rpc_path)("luks-format", "disk", "key", cwd=workdir)
+    with Disk(add(server, workdir / "disk", workdir / "key")) as disk:
+        disk.write(0, DATA[:4096])
+        assert disk.read(0, 4096) == DATA[:4096]
 
 
 @pytest.mark.slow

@@ -156,14 +156,17 @@ static bool take_buffer(struct lane *lane, struct job *job, uint64_t length, uns
 /*
  * A RAM disk's own bytes serve as the buffer, which saves a copy. Not if the job has to wait, since
  * the base may then be another, nor for part of a block, which is changed under the base's lock.
+ * Nor for a block that is written back: the cipher uses its output as scratch space, and the
+ * block's other sectors may be read meanwhile.
  */
 static bool take_in_place(struct stack_channel *stack, struct job *job, const struct bdev_io *io)
 {
 	const struct device *device = (const struct device *)stack->device;
-	void *bytes =
-		stack->direct && stack->idle && device->sector_size == device->stack.block_size
-			? bdev_locate(stack->base.channel, device->stack.offset + io->offset)
-			: NULL;
+	bool is_safe = stack->direct && stack->idle &&
+		       device->sector_size == device->stack.block_size &&
+		       !(io->op == BDEV_OP_WRITE && io->flags & BDEV_IO_PART);
+	void *bytes = is_safe ? bdev_locate(stack->base.channel, device->stack.offset + io->offset)
+			      : NULL;
 
 	job->units = 0;
 	job->upcoming = bytes && io->next ? (char *)bytes - io->offset + io->next->offset : NULL;
@@ -189,7 +192,7 @@ static struct job *take_job(struct channel *channel, struct lane *lane, struct b
 	job->parent = io;
 	job->io.offset = io->offset;
 	job->io.length = io->length;
-	job->io.flags = io->flags & (BDEV_IO_FUA | BDEV_IO_REPLAY);
+	job->io.flags = io->flags & (BDEV_IO_FUA | BDEV_IO_REPLAY | BDEV_IO_UNLIMITED);
 	job->io.user = io->user;
 	return job;
 }
@@ -375,10 +378,14 @@ static void define(const void *defined, struct bdev_definition *definition)
 static const struct stack_layer luks_layer = LAYER("luks", "LUKS disk");
 static const struct stack_layer crypto_layer = LAYER("crypto", "crypto");
 
+void crypt_layer_options_wipe(struct crypt_layer_options *options)
+{
+	xts_key_wipe(&options->key);
+}
+
 int crypt_layer_create(const struct crypt_layer_options *options)
 {
-	/* So that a library which is missing, or refuses the key, fails now and not under a guest.
-	 */
+	/* A library that is missing, or refuses the key, must fail now and not under a guest. */
 	CORE_CLEANUP(xts_close) struct xts trial = { 0 };
 	int rc = xts_open(&trial, &options->key, options->sector_size);
 
@@ -395,4 +402,20 @@ int crypt_layer_create(const struct crypt_layer_options *options)
 	device->passes_discards = options->passes_discards;
 	return stack_create(options->offset ? &luks_layer : &crypto_layer, &device->stack,
 			    options->name, options->base, options->uuid);
+}
+
+static int copy_layout(struct bdev *bdev, void *found, void *arg)
+{
+	const struct device *device = found;
+	struct crypt_layer_options *options = arg;
+
+	options->key = device->key;
+	options->offset = device->stack.offset;
+	options->sector_size = device->sector_size;
+	return 0;
+}
+
+int crypt_layer_get_luks(const char *name, struct crypt_layer_options *options)
+{
+	return bdev_control(name, &luks_layer.module, copy_layout, options);
 }

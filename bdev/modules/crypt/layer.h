@@ -14,5 +14,10 @@ struct crypt_layer_options {
 	bool passes_discards;
 };
 
+#define CRYPT_AUTO_WIPE CORE_CLEANUP(crypt_layer_options_wipe)
+
+void crypt_layer_options_wipe(struct crypt_layer_options *options);
 /* Its module is "luks" if it has a header, and otherwise "crypto". It copies the key. */
 int crypt_layer_create(const struct crypt_layer_options *options);
+/* Sets `key`, `offset` and `sector_size` to those of a LUKS bdev. -ENODEV if this is none. */
+int crypt_layer_get_luks(const char *name, struct crypt_layer_options *options);

@@ -1,17 +1,12 @@
 /* The descriptor, and what both kinds of encrypted bdev do alike. */
 #include "bdev/modules/crypt/rpc.h"
 
-static void wipe(struct crypt_layer_options *layer)
-{
-	xts_key_wipe(&layer->key);
-}
-
 int crypt_rpc_start(const struct control_step *step,
 		    int (*fill)(const struct control_step *step, struct bdev *base,
 				struct crypt_layer_options *layer))
 {
-	CORE_CLEANUP(wipe)
-	struct crypt_layer_options layer = { .name = step->name, .base = step->need };
+	CRYPT_AUTO_WIPE struct crypt_layer_options layer = { .name = step->name,
+							     .base = step->need };
 	CORE_CLEANUP(bdev_put_at) struct bdev *base = NULL;
 	int rc = bdev_rpc_find(step->need, &base) ?: fill(step, base, &layer);
 
@@ -54,5 +49,6 @@ int crypt_rpc_resize(const struct bdev_info *info, uint64_t size)
 const struct control_module bdev_crypt_module = {
 	.methods = CONTROL_TABLES(crypt_luks_methods, crypt_spdk_methods),
 	.layer = &crypt_luks_option,
+	.takeover = &crypt_takeover,
 	.stop = crypt_rpc_wipe_keys,
 };

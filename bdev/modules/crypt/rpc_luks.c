@@ -18,7 +18,7 @@ static int unlock(const struct control_step *step, struct bdev *base,
 	};
 
 	layer->passes_discards = control_get_bool(step->params, "discard");
-	return luks_unlock(base, &options, layer);
+	return crypt_rpc_inherit_volume(layer) ? 0 : luks_unlock(base, &options, layer);
 }
 
 static int start(const struct control_step *step)

@@ -64,6 +64,19 @@ void crypt_rpc_wipe_keys(void)
 		forget_key(TAILQ_FIRST(&keys));
 }
 
+int crypt_rpc_visit_keys(int (*visit)(void *arg, const char *name, const struct xts_key *key,
+				      bool is_inline),
+			 void *arg)
+{
+	CONTROL_LOCK_SCOPE();
+	const struct named_key *key;
+	int rc = 0;
+
+	TAILQ_FOREACH(key, &keys, link)
+		rc = rc ?: visit(arg, key->name, &key->key, key->is_inline);
+	return rc;
+}
+
 static unsigned hex_value(char digit)
 {
 	return digit <= '9' ? digit - '0' : (digit | ' ') - 'a' + 10;
@@ -133,7 +146,7 @@ static int check_key(const char *bdev, json_object *facts, const struct xts_key 
 	return 0;
 }
 
-static int add_key(const char *name, const struct xts_key *key, bool is_inline)
+int crypt_rpc_add_key(const char *name, const struct xts_key *key, bool is_inline)
 {
 	CONTROL_LOCK_SCOPE();
 	char check[CHECK_SIZE];
@@ -164,7 +177,7 @@ static int create_named_key(json_object *params, const char *name, bool is_inlin
 	XTS_AUTO_WIPE struct xts_key key = { 0 };
 
 	secret_forbid_dumps();
-	return read_key(params, &key) ?: add_key(name, &key, is_inline);
+	return read_key(params, &key) ?: crypt_rpc_add_key(name, &key, is_inline);
 }
 
 static int create_key(struct control_call *call)

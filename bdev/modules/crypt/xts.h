@@ -5,7 +5,8 @@
 
 #define XTS_KEY_MAX 64
 
-/* What a sector's tweak of 16 bytes is made of. Numbers are little-endian. */
+/* What a sector's tweak of 16 bytes is made of. Numbers are little-endian.
+ * A takeover passes these values. */
 enum xts_tweak {
 	XTS_TWEAK_LUKS,	     /* the offset divided by 512, whatever the sector size; then zeroes */
 	XTS_TWEAK_LOW_HALF,  /* the sector's number, then zeroes */

@@ -194,6 +194,7 @@ static struct ceph_connection *take_connection(struct ceph_device *device)
 
 	connection->overdue_count -= device->is_abandoned;
 	device->connection = NULL;
+	pthread_cond_broadcast(&device->changed);
 	return connection;
 }
 
@@ -376,6 +377,8 @@ int ceph_device_create(struct ceph_connection *connection, const struct bdev_rbd
 		.block_size = options->block_size ?: BDEV_SECTOR_SIZE,
 		.read_only = options->read_only || options->address.snapshot[0],
 		.allow_shared = options->allow_shared,
+		.predecessor = options->predecessor,
+		.awaits_predecessor = options->predecessor != 0,
 		.is_retry = options->is_retry,
 		.is_view = id != NULL,
 		.connection = connection,

@@ -24,11 +24,11 @@
 	X(rados_wait_for_latest_osdmap) X(rbd_aio_create_completion) X(rbd_aio_discard)            \
 	X(rbd_aio_get_return_value) X(rbd_aio_readv) X(rbd_aio_release) X(rbd_aio_write_zeroes)    \
 	X(rbd_aio_writev) X(rbd_close) X(rbd_config_image_list) X(rbd_config_image_list_cleanup)   \
-	X(rbd_diff_iterate2) X(rbd_get_size) X(rbd_get_stripe_count) X(rbd_open_by_id)             \
-	X(rbd_open_by_id_read_only) X(rbd_resize2) X(rbd_snap_create) X(rbd_snap_get_id)           \
-	X(rbd_snap_get_timestamp) X(rbd_snap_list) X(rbd_snap_list_end) X(rbd_snap_remove)         \
-	X(rbd_snap_rollback) X(rbd_stat) X(rbd_update_unwatch) X(rbd_update_watch)                 \
-	X(rbd_watchers_list) X(rbd_watchers_list_cleanup)
+	X(rbd_diff_iterate2) X(rbd_get_size) X(rbd_get_stripe_count) X(rbd_lock_release)           \
+	X(rbd_open_by_id) X(rbd_open_by_id_read_only) X(rbd_resize2) X(rbd_snap_create)            \
+	X(rbd_snap_get_id) X(rbd_snap_get_timestamp) X(rbd_snap_list) X(rbd_snap_list_end)         \
+	X(rbd_snap_remove) X(rbd_snap_rollback) X(rbd_stat) X(rbd_update_unwatch)                  \
+	X(rbd_update_watch) X(rbd_watchers_list) X(rbd_watchers_list_cleanup)
 /* clang-format on */
 CORE_LIBRARY_DECLARE(ceph, CEPH_FUNCTIONS);
 
@@ -106,8 +106,9 @@ struct ceph_device {
 	bool read_only;
 	bool allow_shared;
 	bool is_retry;
+	uint64_t predecessor;
 	bool is_view; /* of another bdev's snapshot: it goes by `id`, and not by name */
-	struct ceph_connection *connection;
+	struct ceph_connection *connection; /* NULL again once the image is closed */
 	rados_ioctx_t pool;
 	rbd_image_t image;
 	char id[CEPH_ID_SIZE];
@@ -135,6 +136,7 @@ struct ceph_device {
 	_Atomic(struct bdev_io *) incoming;
 	sem_t has_incoming;
 	pthread_t submitter;
+	bool awaits_predecessor; /* the submitter's: it sends no change until that has left */
 
 	/* The rest is under this lock, which no reactor takes and nobody holds across librbd. */
 	pthread_mutex_t lock;
@@ -188,6 +190,8 @@ void ceph_commit(void *channel);
 
 /* Records the device as a writer, fences those that are dead, and refuses any that lives. */
 int ceph_writers_join(struct ceph_device *device);
+/* Waits for the predecessor to leave, and fences one that does not. */
+int ceph_writers_succeed(struct ceph_device *device);
 void ceph_writers_leave(struct ceph_device *device);
 /* Fences any that has died on this host. CEPH_BLOCKLISTED if the device's own record is gone. */
 int ceph_writers_review(struct ceph_device *device);

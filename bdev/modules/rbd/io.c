@@ -182,10 +182,11 @@ static void send_request(struct ceph_device *device, struct bdev_io *io)
 
 	admit(device, io);
 
-	int rc = ceph_is_fenced(device)
-			 ? -EIO
-			 : ceph.rbd_aio_create_completion(io, hear_completion, &completion);
+	int rc = ceph_is_fenced(device) ? -EIO : 0;
 
+	if (rc == 0 && device->awaits_predecessor && io->op != BDEV_OP_READ)
+		rc = ceph_writers_succeed(device);
+	rc = rc ?: ceph.rbd_aio_create_completion(io, hear_completion, &completion);
 	if (rc == 0 && (rc = call_library(device->image, io, completion)) < 0)
 		ceph.rbd_aio_release(completion);
 	if (rc < 0)

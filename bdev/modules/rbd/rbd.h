@@ -31,6 +31,7 @@ struct bdev_rbd_options {
 	uint32_t block_size;
 	bool read_only;
 	bool allow_shared;
+	uint64_t predecessor;	/* 0, or the client that writes the image until a takeover */
 	bool is_retry;		/* nobody has just asked for it, so it fences no other host */
 	bool waits_for_cluster; /* however long; otherwise -ETIMEDOUT after some seconds */
 	bool (*stopping)(void); /* optional: whether to give up waiting */
@@ -44,3 +45,12 @@ int bdev_rbd_check_cluster(const struct bdev_rbd_cluster *cluster);
 int bdev_rbd_create(const struct bdev_rbd_cluster *cluster, const struct bdev_rbd_options *options);
 /* Grows the image, or with size 0 only takes up the size that it has. */
 int bdev_rbd_resize(const char *name, uint64_t size);
+
+/* ---- For a server that is being taken over ---- */
+
+/* Gives the number that the image's cluster knows this server by. -ENODEV if it is no image. */
+int bdev_rbd_get_client(const char *name, uint64_t *client);
+/* Fails if any is fenced or stalled. */
+int bdev_rbd_check_all(void);
+/* Closes every image, none of which has a request. The process must exit next. */
+void bdev_rbd_close_all(uint64_t deadline_ns);

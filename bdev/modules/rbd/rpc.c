@@ -45,6 +45,7 @@ static int start(const struct control_step *step)
 		.block_size = control_get_int(params, "block_size", 0),
 		.read_only = control_get_bool(params, "read_only"),
 		.allow_shared = control_get_bool(params, "allow_shared"),
+		.predecessor = rbd_rpc_get_predecessor(step->name),
 		.is_retry = step->is_retry,
 		.waits_for_cluster = step->from_startup || step->is_retry,
 		.stopping = control_step_is_cancelled,
@@ -78,7 +79,8 @@ static int resize(const struct bdev_info *info, uint64_t size)
 }
 
 static const struct bdev_kind kind = {
-	.kind = { BDEV_KIND("rbd"), .start = start, .report = report },
+	.kind = { BDEV_KIND("rbd"), .can_stand_by = rbd_rpc_can_stand_by, .start = start,
+		  .report = report },
 	.describe = describe,
 	.resize = resize,
 };
@@ -201,6 +203,7 @@ static const struct control_param options[] = {
 
 const struct control_module bdev_rbd_module = {
 	.methods = CONTROL_TABLES(methods, rbd_rpc_cluster_methods),
+	.takeover = &rbd_takeover,
 	.schemes = (const struct control_scheme[]){
 		{ "rbd://", FORM, options, plan_source, NULL },
 		{ 0 },

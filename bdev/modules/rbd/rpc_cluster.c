@@ -93,7 +93,9 @@ static int start(const struct control_step *step)
 	return read_params(step->params, &cluster) ?: bdev_rbd_check_cluster(&cluster.description);
 }
 
-static const struct control_kind kind = { .noun = NOUN, .subsystem = "bdev", .start = start };
+static const struct control_kind kind = {
+	.noun = NOUN, .subsystem = "bdev", .can_stand_by = control_always, .start = start
+};
 
 static int plan_register(struct control_call *call)
 {

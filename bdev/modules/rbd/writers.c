@@ -17,6 +17,8 @@
 #define MARK "ferrule.fenced."	 /* and a boot id: the name of an attribute of the header */
 #define MARK_SIZE (sizeof(MARK) + UUID_STR_LEN)
 #define HOLDERS_MAX 64
+#define SUCCESSION_NS CORE_SEC
+#define SUCCESSION_POLL_US 500
 
 /* What a dead process sent is soon gone. A silent one may come back with its writes much later. */
 #define DEAD_SECONDS 3600
@@ -69,6 +71,11 @@ static uint64_t client_number(const struct holder *holder)
 static bool is_on_our_connection(const struct ceph_device *device, const struct holder *holder)
 {
 	return client_number(holder) == ceph.rados_get_instance_id(device->connection->rados);
+}
+
+static bool is_predecessor(const struct ceph_device *device, const struct holder *holder)
+{
+	return device->predecessor && client_number(holder) == device->predecessor;
 }
 
 static bool is_own(const struct ceph_device *device, const struct holder *record)
@@ -191,7 +198,10 @@ static int refuse(const struct ceph_device *device, const struct holder *holder,
 
 #define OR_SHARE "stop that, or set allow_shared for a migration"
 
-/* Returns 1 if the record is still there. */
+/*
+ * Returns 1 if the record is still there. A writer that has left since it was listed may also look
+ * dead or silent.
+ */
 static int is_listed(struct ceph_device *device, const struct holder *record)
 {
 	struct holders records;
@@ -201,6 +211,13 @@ static int is_listed(struct ceph_device *device, const struct holder *record)
 		rc |= strcmp(it->client, record->client) == 0 &&
 		      strcmp(it->cookie, record->cookie) == 0;
 	return rc;
+}
+
+static int fence_dead(struct ceph_device *device, const struct holder *record)
+{
+	int rc = is_listed(device, record);
+
+	return rc > 0 ? fence(device, record, true) : rc;
 }
 
 /*
@@ -213,11 +230,10 @@ static int fence_unless_alive(struct ceph_device *device, const struct holder *r
 	struct ceph_writer writer = ceph_cookie_read(record->cookie);
 
 	if (ceph_writer_has_died(&writer, &device->self))
-		return fence(device, record, true);
+		return fence_dead(device, record);
 
 	int rc = is_on_our_connection(device, record) ? 1 : has_watch(device, record);
 
-	/* One that has closed the image since it was listed has no watch either. */
 	if (rc != 0 || (rc = is_listed(device, record)) <= 0)
 		return rc;
 	if (!is_commanded && !ceph_writer_shares_host(&writer, &device->self))
@@ -248,7 +264,8 @@ static int check_owner(struct ceph_device *device, const char *remedy)
 	FOREACH_HOLDER(owner, &owners) {
 		if (strncmp(owner->cookie, AUTOMATIC_COOKIE, strlen(AUTOMATIC_COOKIE)) != 0)
 			return refuse(device, owner, "see rbd lock ls, and rbd lock rm");
-		if (!is_on_our_connection(device, owner) && (rc = has_watch(device, owner)))
+		if (!is_on_our_connection(device, owner) && !is_predecessor(device, owner) &&
+		    (rc = has_watch(device, owner)))
 			return rc < 0 ? rc : refuse(device, owner, remedy);
 	}
 	return rc;
@@ -289,9 +306,11 @@ int ceph_writers_join(struct ceph_device *device)
 	int rc;
 
 	ceph_cookie_make(&device->self, device->cookie);
-	if ((rc = add_record(device, device->cookie) ?: list_holders(device, RECORDS, &records)) <
-	    0)
+	if ((rc = add_record(device, device->cookie)) < 0)
 		return rc;
+	if (device->predecessor) /* which has settled with all others */
+		return find_mark(device);
+	rc = list_holders(device, RECORDS, &records);
 	FOREACH_HOLDER(record, &records)
 		if (rc == 0 && !is_own(device, record))
 			rc = settle_with(device, record);
@@ -303,10 +322,36 @@ int ceph_writers_join(struct ceph_device *device)
 	return find_mark(device) ?: device->allow_shared ? 0 : check_owner(device, OR_SHARE);
 }
 
+/* It has committed itself to write no more, so it is as good as dead. */
+int ceph_writers_succeed(struct ceph_device *device)
+{
+	uint64_t deadline_ns = core_clock() + SUCCESSION_NS;
+
+	for (;; usleep(SUCCESSION_POLL_US)) {
+		const struct holder *left = NULL;
+		struct holders records;
+		int rc = list_holders(device, RECORDS, &records);
+
+		FOREACH_HOLDER(record, &records)
+			if (is_predecessor(device, record))
+				left = record;
+		if (left && (has_died(device, left) || core_clock() > deadline_ns))
+			rc = fence_dead(device, left);
+		if (rc < 0)
+			return rc;
+		if (!left)
+			break;
+	}
+	device->awaits_predecessor = false;
+	return 0;
+}
+
+/* RBD's lock goes first, so that whoever finds no record can have that at once. */
 void ceph_writers_leave(struct ceph_device *device)
 {
 	if (!device->cookie[0])
 		return;
+	ceph.rbd_lock_release(device->image);
 	device->exclusions = 0;
 	update_sole_record(device);
 	ceph.rados_unlock(device->pool, device->header, RECORDS, device->cookie);
@@ -325,7 +370,7 @@ int ceph_writers_review(struct ceph_device *device)
 	FOREACH_HOLDER(record, &records) {
 		has_record |= is_own(device, record);
 		if (has_died(device, record))
-			fence(device, record, true);
+			fence_dead(device, record);
 	}
 	return has_record ? 0 : CEPH_BLOCKLISTED;
 }
@@ -339,7 +384,7 @@ static int check_sole(struct ceph_device *device)
 	int rc = list_holders(device, RECORDS, &records);
 
 	FOREACH_HOLDER(record, &records) {
-		if (is_own(device, record))
+		if (is_own(device, record) || is_predecessor(device, record))
 			continue;
 		rc = device->read_only ? has_watch(device, record)
 				       : fence_unless_alive(device, record, true);
