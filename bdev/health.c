@@ -215,8 +215,7 @@ static int start_checker(void)
 
 static void wait_for(pthread_cond_t *condition, uint64_t duration_ns)
 {
-	uint64_t end_ns = core_clock() + duration_ns;
-	struct timespec end = { (time_t)(end_ns / CORE_SEC), (long)(end_ns % CORE_SEC) };
+	struct timespec end = core_time_in(duration_ns);
 
 	pthread_cond_clockwait(condition, &lock, CLOCK_MONOTONIC, &end);
 }

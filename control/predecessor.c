@@ -72,7 +72,8 @@ static int describe(int socket)
 
 	control_set_int(message, "version", TAKEOVER_VERSION);
 	control_set_int(message, "pid", getpid());
-	control_set_int(message, "fresh_start_ns", (int64_t)core_fresh_start());
+	control_set_int(message, "since_fresh_start_ns",
+			(int64_t)(core_clock() - core_fresh_start()));
 	control_set_int(message, "log_level", core_log_get_level());
 	control_set_string(message, "state_file", control_state_path());
 	TAKEOVER_FOREACH_PART(part)

@@ -80,6 +80,13 @@ static int check_parts(void)
 	return 0;
 }
 
+static uint64_t time_before(uint64_t age_ns)
+{
+	uint64_t now_ns = core_clock();
+
+	return now_ns > age_ns ? now_ns - age_ns : 1;
+}
+
 int control_takeover_ask(const char *rpc_path)
 {
 	CONTROL_AUTO_PUT json_object *hello = takeover_message("hello");
@@ -93,7 +100,7 @@ int control_takeover_ask(const char *rpc_path)
 	if ((rc = takeover_receive(link_fd, "described", ANSWER_NS, &described)) < 0)
 		return rc;
 	core_standby_set((pid_t)control_get_int(described, "pid", 1));
-	core_fresh_start_set(control_get_int(described, "fresh_start_ns", 0));
+	core_fresh_start_set(time_before(control_get_int(described, "since_fresh_start_ns", 0)));
 	if (core_log_get_level() == CORE_LOG_NOTICE) /* no flag has set it */
 		core_log_set_level(control_get_int(described, "log_level", CORE_LOG_NOTICE));
 	predecessor_fd = core_inherited("process");

@@ -60,3 +60,10 @@ struct timespec core_time_in(uint64_t ns)
 	ns += now.tv_nsec;
 	return (struct timespec){ now.tv_sec + ns / CORE_SEC, ns % CORE_SEC };
 }
+
+struct timespec core_time_at(uint64_t clock_ns)
+{
+	uint64_t now_ns = core_clock();
+
+	return core_time_in(clock_ns > now_ns ? clock_ns - now_ns : 0);
+}

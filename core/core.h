@@ -143,10 +143,12 @@ bool core_ratelimit_pass(struct core_ratelimit *limit);
 
 /* ---- Time ---- */
 
-/* Reads the monotonic clock, on any thread. */
+/* On any thread. It never goes back, and its origin is this process's own. */
 uint64_t core_clock(void);
 /* That much from now on CLOCK_MONOTONIC, which is not core_clock(): for timed waits. */
 struct timespec core_time_in(uint64_t ns);
+/* Likewise for a time of core_clock(). */
+struct timespec core_time_at(uint64_t clock_ns);
 /* On a reactor: the clock as read once for this batch. */
 uint64_t core_now(void);
 /* On a reactor: reads that clock again, after work in a task that has taken long. */

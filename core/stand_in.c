@@ -146,12 +146,8 @@ static bool is_blocked(int tid, bool guess)
 
 static void wait_for_next_look(struct core_reactor *reactor)
 {
-	struct timespec until;
+	struct timespec until = core_time_in(LOOK_PERIOD_NS);
 
-	clock_gettime(CLOCK_MONOTONIC, &until);
-	until.tv_nsec += LOOK_PERIOD_NS;
-	until.tv_sec += until.tv_nsec / (long)CORE_SEC;
-	until.tv_nsec %= (long)CORE_SEC;
 	sem_clockwait(&reactor->stand_in_wanted, CLOCK_MONOTONIC, &until);
 }
 
@@ -243,8 +239,8 @@ bool core_reactor_threads_pin(struct core_reactor *reactor)
 	CPU_ZERO(&only);
 	CPU_SET(reactor->cpu, &only);
 	SLIST_FOREACH(thread, &reactor->threads, link)
-	if (pthread_setaffinity_np(thread->id, sizeof only, &only))
-		return false;
+		if (pthread_setaffinity_np(thread->id, sizeof only, &only))
+			return false;
 	return true;
 }
 

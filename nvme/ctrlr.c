@@ -179,12 +179,8 @@ void nvme_ctrlr_detach(struct nvme_ctrlr *ctrlr)
 /* Holding the lock. */
 static int await_attempt(struct nvme_ctrlr *ctrlr, uint64_t attempt, uint64_t timeout_ns)
 {
-	struct timespec until;
+	struct timespec until = core_time_in(CORE_MIN(timeout_ns, NVME_FOREVER / 2));
 
-	clock_gettime(CLOCK_MONOTONIC, &until);
-	timeout_ns = CORE_MIN(timeout_ns, NVME_FOREVER / 2) + until.tv_nsec;
-	until.tv_sec += (time_t)(timeout_ns / CORE_SEC);
-	until.tv_nsec = (long)(timeout_ns % CORE_SEC);
 	while (ctrlr->attempts_ended < attempt) {
 		if (ctrlr->info.state == NVME_CTRLR_DELETING)
 			return core_fail(-ECANCELED, "%s: it is being detached", ctrlr->name);

@@ -79,10 +79,8 @@ static void end_lost_ctrlrs(void)
 
 static void await_news(bool for_a_second)
 {
-	struct timespec until;
+	struct timespec until = core_time_in(CORE_SEC);
 
-	clock_gettime(CLOCK_MONOTONIC, &until);
-	until.tv_sec++;
 	if (for_a_second)
 		sem_clockwait(&news, CLOCK_MONOTONIC, &until);
 	else

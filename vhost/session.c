@@ -97,7 +97,7 @@ static void await_change(struct vhost_session *session)
 	}
 	end_ns = end_ns ?: core_clock() + QUIET_NS;
 
-	struct timespec end = { (time_t)(end_ns / CORE_SEC), (long)(end_ns % CORE_SEC) };
+	struct timespec end = core_time_at(end_ns);
 
 	if (pthread_cond_clockwait(&session->changed, &vhost_lock, CLOCK_MONOTONIC, &end) != 0)
 		session->bdev_changed = true;

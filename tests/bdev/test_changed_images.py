@@ -7,6 +7,7 @@ import random
 import shutil
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,19 @@ def waiting_read(server, disk, why, name="vm"):
 def crash(server):
     if server.rpc("ferrule_state_get")["file"]:
         server.rpc("ferrule_state_sync")
+    server.kill()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, for a time namespace")
+def test_checks_go_on_where_the_cycle_counter_is_far_from_the_kernels_clock(serve, attach, path):
+    """As after a suspend, or months of drift."""
+    behind = f"--monotonic={1 - int(time.monotonic())}"
+    server = serve(FLAG, prefix=["unshare", "--time", behind, "--fork", "--kill-child"])
+    disk = attach(server.socket("vm"))
+    disk.read(0, 512)
+    for logged in "deleted", "replaced":
+        path.unlink() if path.exists() else substitute(path)
+        wait_for(lambda word=logged: word in server.log(), "the change to be noticed", 20)
     server.kill()
 
 

@@ -376,10 +376,8 @@ static bool follow_referrals(struct service *service)
 static bool await_news(struct service *service)
 {
 	CORE_LOCK_SCOPE(&lock);
-	struct timespec until;
+	struct timespec until = core_time_in(CORE_SEC);
 
-	clock_gettime(CLOCK_MONOTONIC, &until);
-	until.tv_sec++;
 	if (!service->news && !service->stopping)
 		pthread_cond_clockwait(&service->wake, &lock, CLOCK_MONOTONIC, &until);
 	service->news = false;

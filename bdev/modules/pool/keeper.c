@@ -15,7 +15,7 @@ void pool_thread_wake(struct pool_thread *thread)
 /* Returns false once the pool is closing. */
 static bool rest(struct pool *pool, struct pool_thread *thread, uint64_t until_ns)
 {
-	struct timespec end = { (time_t)(until_ns / CORE_SEC), (long)(until_ns % CORE_SEC) };
+	struct timespec end = core_time_at(until_ns);
 
 	sem_clockwait(&thread->wake, CLOCK_MONOTONIC, &end);
 	thread->is_woken = false;

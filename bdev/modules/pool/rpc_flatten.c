@@ -64,8 +64,7 @@ static bool note_progress(void *arg, uint64_t done, uint64_t total)
 static void pause_after(struct job *job, int rc)
 {
 	CORE_LOCK_SCOPE(&lock);
-	uint64_t until_ns = core_clock() + RETRY_NS;
-	struct timespec until = { (time_t)(until_ns / CORE_SEC), (long)(until_ns % CORE_SEC) };
+	struct timespec until = core_time_in(RETRY_NS);
 
 	if (strcmp(job->cause, core_error()) != 0)
 		core_log(CORE_LOG_WARNING, "the flatten of %s is tried again each second: %s",

@@ -42,7 +42,7 @@ int ceph_fail(struct ceph_device *device, int rc, const char *action)
 
 bool ceph_wait(struct ceph_device *device, pthread_cond_t *condition, uint64_t deadline_ns)
 {
-	struct timespec end = { (time_t)(deadline_ns / CORE_SEC), (long)(deadline_ns % CORE_SEC) };
+	struct timespec end = core_time_at(deadline_ns);
 
 	return pthread_cond_clockwait(condition, &device->lock, CLOCK_MONOTONIC, &end) == 0;
 }
