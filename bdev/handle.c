@@ -1,6 +1,7 @@
 #include "bdev/handle.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -379,8 +380,7 @@ static int prepare_all(struct bdev_switch *all, uint64_t timeout_ns)
 {
 	int rc;
 
-	FOREACH_HANDLE(handle, all)
-	{
+	FOREACH_HANDLE(handle, all) {
 		if (core_lock_within(&handle->lock, timeout_ns) < 0)
 			return fail_stalled(handle, timeout_ns);
 		all->locked_count++;
@@ -403,12 +403,12 @@ int bdev_switch_quiesce(struct bdev_switch *all, uint64_t timeout_ns)
 		return rc;
 	all->paused_ns = core_clock();
 	FOREACH_HANDLE(handle, all)
-	call_each_channel(handle, quiesce_channel);
+		call_each_channel(handle, quiesce_channel);
 	/* What a limit holds back would lengthen the pause. */
 	bdev_qos_suspend(all->from, true);
 	FOREACH_HANDLE(handle, all)
-	if (rc == 0 && await_idle(handle, timeout_ns) < 0)
-		rc = fail_stalled(handle, timeout_ns);
+		if (rc == 0 && await_idle(handle, timeout_ns) < 0)
+			rc = fail_stalled(handle, timeout_ns);
 	bdev_qos_suspend(all->from, false);
 	return rc;
 }
@@ -416,7 +416,7 @@ int bdev_switch_quiesce(struct bdev_switch *all, uint64_t timeout_ns)
 void bdev_switch_commit(struct bdev_switch *all)
 {
 	FOREACH_HANDLE(handle, all)
-	bdev_handle_switch(handle);
+		bdev_handle_switch(handle);
 	bdev_move_layers(all->from, all->to);
 	all->from->moved = true;
 	bdev_announce(all->from, BDEV_EVENT_MOVED);
@@ -447,7 +447,7 @@ void bdev_switch_end(struct bdev_switch *all)
 
 /* ---- The handles of all exports ---- */
 
-/* How long the others wait for one that is slow, before they go on without it. */
+/* How long the others wait while no more become idle, before they go on without the slow ones. */
 #define NEIGHBOUR_NS (40 * CORE_MSEC)
 
 static SLIST_HEAD(, bdev_handle) exports;
@@ -467,7 +467,6 @@ static bool hold(struct bdev_handle *handle, uint64_t timeout_ns)
 {
 	if (handle->is_held || core_lock_within(&handle->lock, timeout_ns) < 0)
 		return handle->is_held;
-	call_each_channel(handle, quiesce_channel);
 	if (handle->current.bdev)
 		bdev_qos_suspend(handle->current.bdev, true);
 	return handle->is_held = true;
@@ -490,37 +489,89 @@ static uint64_t time_until(uint64_t deadline_ns)
 	return deadline_ns > now_ns ? deadline_ns - now_ns : 0;
 }
 
-/* Returns the first that is not idle in time, or NULL. */
-static struct bdev_handle *hold_all(void)
+/* One message does for them all: a busy reactor takes long to come round to the next. */
+static void quiesce_held(void *busy_count)
 {
+	struct bdev_handle_channel *channel;
 	struct bdev_handle *handle;
 
-	SLIST_FOREACH(handle, &exports, takeover_link)
-		if (!hold(handle, NEIGHBOUR_NS))
+	SLIST_FOREACH(handle, &exports, takeover_link) {
+		if (!handle->is_held)
+			continue;
+		LIST_FOREACH(channel, &handle->channels, link) {
+			if (channel->reactor != core_reactor_self())
+				continue;
+			(channel->quiesced ? check_channel : quiesce_channel)(channel);
+			*(unsigned *)busy_count += !channel->idle;
+		}
+	}
+}
+
+/* Returns false once no channel has become idle for `patience_ns`, or at the deadline. */
+static bool await_held(uint64_t patience_ns, uint64_t deadline_ns)
+{
+	uint64_t end_ns = 0;
+
+	for (unsigned least = UINT_MAX;; usleep(IDLE_POLL_US)) {
+		unsigned busy = 0;
+
+		core_reactors_call(quiesce_held, &busy);
+		if (busy == 0)
+			return true;
+		if (busy < least)
+			end_ns = CORE_MIN(core_clock() + patience_ns, deadline_ns);
+		else if (!time_until(end_ns))
+			return false;
+		least = busy;
+	}
+}
+
+static bool is_busy(const struct bdev_handle *handle)
+{
+	const struct bdev_handle_channel *channel;
+
+	LIST_FOREACH(channel, &handle->channels, link)
+		if (channel->quiesced && !channel->idle)
+			return true;
+	return false;
+}
+
+/* Holds and waits for all, or only for the slow ones. Returns one that is late, or NULL. */
+static struct bdev_handle *hold_each(bool only_slow, uint64_t patience_ns, uint64_t deadline_ns)
+{
+	struct bdev_handle *handle, *late = NULL;
+
+	SLIST_FOREACH(handle, &exports, takeover_link) {
+		if (only_slow && !handle->is_slow) {
+			let_go(handle);
+		} else if (!only_slow && !hold(handle, patience_ns)) {
+			handle->is_slow = true;
 			return handle;
-
-	uint64_t deadline_ns = core_clock() + NEIGHBOUR_NS;
-
+		}
+	}
 	SLIST_FOREACH(handle, &exports, takeover_link)
-		if (await_idle(handle, time_until(deadline_ns)) < 0)
-			break;
-	return handle;
+		if (handle->is_slow && !hold(handle, time_until(deadline_ns)))
+			return handle;
+	if (await_held(patience_ns, deadline_ns))
+		return NULL;
+	SLIST_FOREACH(handle, &exports, takeover_link) {
+		if (handle->is_held && is_busy(handle)) {
+			handle->is_slow = true;
+			late = handle;
+		}
+	}
+	return late;
 }
 
 int bdev_exports_quiesce(uint64_t timeout_ns)
 {
 	uint64_t deadline_ns = core_clock() + timeout_ns;
-	struct bdev_handle *slow, *handle;
+	struct bdev_handle *late;
 
 	gather_exports();
-	while ((slow = hold_all())) {
-		slow->is_slow = true;
-		SLIST_FOREACH(handle, &exports, takeover_link)
-			if (!handle->is_slow)
-				let_go(handle);
-		if (!time_until(deadline_ns) || !hold(slow, time_until(deadline_ns)) ||
-		    await_idle(slow, time_until(deadline_ns)) < 0)
-			return fail_stalled(slow, timeout_ns);
+	while ((late = hold_each(false, NEIGHBOUR_NS, deadline_ns))) {
+		if (!time_until(deadline_ns) || (late = hold_each(true, timeout_ns, deadline_ns)))
+			return fail_stalled(late, timeout_ns);
 	}
 	return 0;
 }

@@ -254,6 +254,8 @@ void core_reactor_unclaim(struct core_reactor *reactor);
 int core_reactor_send(struct core_reactor *reactor, void (*function)(void *), void *arg);
 /* Runs `function` on the reactor and waits for it. For control threads, and that reactor itself. */
 void core_reactor_call(struct core_reactor *reactor, void (*function)(void *), void *arg);
+/* On every reactor, one after another. */
+void core_reactors_call(void (*function)(void *), void *arg);
 
 /* ---- Loans: a thread with a loop of its own, such as a fio job, acts as a reactor ---- */
 

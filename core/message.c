@@ -113,3 +113,9 @@ void core_reactor_call(struct core_reactor *reactor, void (*function)(void *), v
 	}
 	sem_destroy(&call.returned);
 }
+
+void core_reactors_call(void (*function)(void *), void *arg)
+{
+	for (unsigned i = 0; i < core_reactor_count(); i++)
+		core_reactor_call(core_reactor_at(i), function, arg);
+}

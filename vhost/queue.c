@@ -352,30 +352,19 @@ void vhost_queue_pause(struct vhost_queue *queue)
 }
 
 /* No block that this server wrote back is still on its way, so the next need not wait for one. */
-static void freeze(void *arg)
+void vhost_queue_freeze(struct vhost_queue *queue)
 {
-	struct vhost_queue *queue = arg;
-
+	if (queue->reactor != core_reactor_self())
+		return;
 	stop_polling(queue);
 	if (queue->danger == BDEV_DANGER_THIS_SERVER)
 		vhost_inflight_note_late_blocks(&queue->ring.inflight, false);
 }
 
-void vhost_queue_freeze(struct vhost_queue *queue)
-{
-	core_reactor_call(queue->reactor, freeze, queue);
-}
-
-static void thaw(void *arg)
-{
-	struct vhost_queue *queue = arg;
-
-	note_late_blocks(&queue->storage.witness, queue->danger);
-}
-
 void vhost_queue_thaw(struct vhost_queue *queue)
 {
-	core_reactor_call(queue->reactor, thaw, queue);
+	if (queue->reactor == core_reactor_self())
+		note_late_blocks(&queue->storage.witness, queue->danger);
 }
 
 static atomic_uint without_inflight;

@@ -48,7 +48,7 @@ int vhost_queue_start(const struct vhost_queue_options *options,
 void vhost_queue_pause(struct vhost_queue *queue);
 /* Returns once the reactor has switched, and ends a pause. Pause first to take memory away. */
 void vhost_queue_update(struct vhost_queue *queue, const struct vhost_queue_setup *setup);
-/* Stops a queue that has no request in flight, as if for good, until an update. */
+/* These two act only on the queue's reactor. The first stops an idle queue until an update. */
 void vhost_queue_freeze(struct vhost_queue *queue);
 /* Before any bdev serves again: restores what the inflight area said of late blocks. */
 void vhost_queue_thaw(struct vhost_queue *queue);

@@ -61,8 +61,10 @@ int vhost_sessions_pause(uint64_t timeout_ns)
 	}
 }
 
-static void call_queues(void (*function)(struct vhost_queue *queue))
+static void visit_queues(void *arg)
 {
+	void (*function)(struct vhost_queue *queue) = arg;
+
 	FOREACH_SESSION(session)
 		for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++)
 			if (session->device.rings[i] && session->device.rings[i]->queue)
@@ -71,7 +73,7 @@ static void call_queues(void (*function)(struct vhost_queue *queue))
 
 void vhost_sessions_freeze(void)
 {
-	call_queues(vhost_queue_freeze);
+	core_reactors_call(visit_queues, vhost_queue_freeze);
 	is_frozen = true;
 }
 
@@ -94,7 +96,7 @@ static bool wake_sessions(void)
 void vhost_sessions_resume(void)
 {
 	if (is_frozen)
-		call_queues(vhost_queue_thaw);
+		core_reactors_call(visit_queues, vhost_queue_thaw);
 	is_frozen = false;
 	if (wake_sessions())
 		resume_readers();
