@@ -212,7 +212,8 @@ static void io_done(struct bdev_io *io)
 
 static uint16_t check_ana(const struct nvmf_qpair *qpair, const struct nvmf_ns *ns)
 {
-	uint8_t state = qpair->ctrlr->ana_states[ns->ana_group];
+	uint32_t group = ns->ana_group; /* as a subscript, gcc 12 would not load it atomically */
+	uint8_t state = qpair->ctrlr->ana_states[group];
 
 	switch (state) {
 	case NVME_ANA_STATE_INACCESSIBLE:
