@@ -1,5 +1,7 @@
 """Ferrule's RDMA target, over Soft-RoCE inside one guest, under Linux's host and Ferrule's own."""
 
+import json
+
 import pytest
 
 from harness.keys import dhchap_key
@@ -7,7 +9,7 @@ from harness.memory import KIB
 from harness.server import wait_for
 from lab import roce, uml
 from lab.ferrule_target import HOST, IMAGE, NQN, PORT, FerruleTarget
-from lab.fio import verify_command
+from lab.fio import Load, verify_command
 from lab.guest import Guest
 from lab.rdma_agent import FAULTS, Client, build_faults
 
@@ -90,6 +92,45 @@ def test_linux_loses_no_write_when_the_target_is_killed(rig):
         target.start()
     status, output = load.wait(600)
     assert status == 0, output
+
+
+@pytest.mark.slow
+def test_linux_loses_no_write_when_its_queues_are_torn_down(rig):
+    target, guest = rig.export(), rig.guest
+    target.connect()
+    load = Load(guest, "nvme0n1", path="nvme0c0n1", more_options="--bssplit=4k/60:32k/40")
+    for _ in range(3):
+        guest.run("echo 1 >/sys/class/nvme/nvme0/reset_controller")
+        load.advance()
+        target.rpc("nvmf_subsystem_remove_host", nqn=NQN, host=HOST)
+        target.rpc("nvmf_subsystem_add_host", nqn=NQN, host=HOST)
+        load.advance()
+    assert load.finish() > 0
+
+
+@pytest.mark.slow
+def test_connection_ends_while_storage_keeps_its_write(rig):
+    target, guest = rig.export(), rig.guest
+    target.rpc("bdev_malloc_create", name="ram", num_blocks=2048, block_size=512)
+    target.rpc("bdev_error_create", base_name="ram")
+    target.rpc("nvmf_subsystem_add_ns", nqn=NQN, namespace={"bdev_name": "EE_ram"})
+    target.rpc("bdev_error_inject_error", name="EE_ram", io_type="write", error_type="pending")
+    target.connect()
+    guest.until("[ -b /dev/nvme0n2 ]")
+    write = guest.start(verify_command("/dev/nvme0n2", "--size=64k --bs=64k"))
+    wait_for(lambda: target.rpc("bdev_get_iostat", name="EE_ram")["bdevs"][0]["queue_depth"])
+    guest.run("echo 1 >/sys/class/nvme/nvme0/reset_controller")
+
+    def states():
+        pairs = json.loads(guest.run("rdma -j resource show qp link rxe_target0/1"))
+        return sorted(pair["state"] for pair in pairs if pair["type"] == "RC")
+
+    wait_for(lambda: states() == ["ERR", "RTS", "RTS"], "the old I/O queue to be cut off")
+    assert write.running()
+    target.rpc("bdev_error_inject_error", name="EE_ram", io_type="clear", error_type="failure")
+    status, output = write.wait()
+    assert status == 0, output
+    wait_for(lambda: states() == ["RTS", "RTS"], "the old I/O queue to be freed")
 
 
 @pytest.mark.slow

@@ -16,6 +16,13 @@ HOST_ID = "5f0c2a0e-6f43-4d0b-9a57-3a8f1d6c7b21"
 HOST = f"nqn.2014-08.org.nvmexpress:uuid:{HOST_ID}"
 PORT = 4430
 IMAGE = "/run/target/image"
+CALLER = """
+import _socket, sys
+server = _socket.socket(_socket.AF_UNIX)
+server.connect("/run/target/rpc")
+server.sendall(sys.argv[1].encode())
+print(open(server.detach()).readline())
+"""
 
 Call = tuple[str, dict[str, Any]]
 
@@ -68,6 +75,12 @@ class FerruleTarget:
             "exec " + shlex.join([*self._prefix, str(PROGRAMS / "ferrule"), *flags])
         )
         self.await_log("listens on")
+
+    def rpc(self, method: str, **params: object) -> Any:
+        request = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+        reply = json.loads(self.guest.run(shlex.join(["python3", "-S", "-c", CALLER, request])))
+        assert "error" not in reply, reply["error"]
+        return reply["result"]
 
     def await_log(self, text: str, timeout: float = 300) -> None:
         self.job.await_output(text, timeout)
