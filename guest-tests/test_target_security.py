@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(
     reason="the guests' kernel lacks it; see tools/test debian13",
 )
 LOOPBACK = "127.0.0.1"
+VERSIONS = [1, pytest.param(0, marks=pytest.mark.slow)]  # of the TLS identity
 
 
 @pytest.fixture(scope="module")
@@ -76,13 +77,14 @@ def test_linux_authenticates_one_way_both_ways_and_again(guest, export):
 
 
 @pytest.mark.usefixtures("tlshd")
-def test_linux_reaches_ferrule_over_tls(guest, export):
+@pytest.mark.parametrize("version", VERSIONS)
+def test_linux_reaches_ferrule_over_tls(guest, export, version):
     target = export(psk=(key := tls_key()))
-    verify(guest, target.connect(f"tls,tls_key={insert_tls_key(guest, key, 1)}"))
+    verify(guest, target.connect(f"tls,tls_key={insert_tls_key(guest, key, version)}"))
 
 
 @pytest.mark.usefixtures("tlshd")
-@pytest.mark.parametrize("version", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("version", VERSIONS)
 def test_ferrule_reaches_linux_over_tls(guest, version):
     target, key = Target(guest, address=LOOPBACK), tls_key()
     subsystem = target.subsystem(f"nqn.2014-08.org.example:version{version}")

@@ -50,6 +50,39 @@ static bool expand(struct nvmf_secret *key, unsigned hash, const char *label, co
 	return done;
 }
 
+/* HKDF-Expand-Label to the hash's size, which takes one block. It replaces `secret`. */
+static bool expand_once(const EVP_MD *hash, struct nvmf_secret *secret, const char *label,
+			const uint8_t *context, uint8_t context_size)
+{
+	uint8_t info[32 + EVP_MAX_MD_SIZE] = { 0, secret->size };
+	uint8_t *end = put_text(info + 2, label, false);
+
+	*end++ = context_size;
+	end = mempcpy(end, context, context_size);
+	*end++ = 1;
+	return HMAC(hash, secret->bytes, (int)secret->size, info, end - info, secret->bytes, NULL);
+}
+
+/* RFC 8446, section 4.2.11.2. */
+bool nvmf_psk_binds(const struct nvmf_psk *psk, struct iovec hello, struct iovec binder)
+{
+	const EVP_MD *hash = nvmf_hash(psk->hash);
+	struct nvmf_secret secret = { .size = psk->key.size };
+	uint8_t digest[EVP_MAX_MD_SIZE];
+	size_t size = secret.size;
+	bool binds = binder.iov_len == size &&
+		     HMAC(hash, "", 0, psk->key.bytes, size, secret.bytes, NULL) &&
+		     EVP_Digest("", 0, digest, NULL, hash, NULL) &&
+		     expand_once(hash, &secret, "tls13 ext binder", digest, size) &&
+		     expand_once(hash, &secret, "tls13 finished", digest, 0) &&
+		     EVP_Digest(hello.iov_base, hello.iov_len, digest, NULL, hash, NULL) &&
+		     HMAC(hash, secret.bytes, (int)size, digest, size, secret.bytes, NULL) &&
+		     CRYPTO_memcmp(secret.bytes, binder.iov_base, size) == 0;
+
+	explicit_bzero(&secret, sizeof secret);
+	return binds;
+}
+
 /* Appends the digest of the retained key to the identity, and writes the context that has it. */
 static bool add_digest(struct nvmf_psk *psk, char context[CONTEXT_MAX + 1])
 {

@@ -1,6 +1,8 @@
 /* From a key in NVMe's interchange format to the identity and key that TLS uses. */
 #pragma once
 
+#include <sys/uio.h>
+
 #include "nvmf_common/secret.h"
 
 /* "NVMe1R01 HOSTNQN SUBNQN DIGEST", with its terminator. */
@@ -36,5 +38,7 @@ void nvmf_psk_wipe(struct nvmf_psk *psk);
 /* Reads the key's file, and derives from it. */
 int nvmf_psk_derive(const struct nvme_key *key, const char *hostnqn, const char *subnqn,
 		    enum nvmf_psk_form form, struct nvmf_psk *psk);
+/* Whether a first ClientHello, given up to its list of binders, has its binder from this key. */
+bool nvmf_psk_binds(const struct nvmf_psk *psk, struct iovec hello, struct iovec binder);
 /* Takes untrusted bytes. Returns false unless they name a retained key in a known version. */
 bool nvmf_psk_parse_identity(const void *bytes, size_t size, struct nvmf_psk_claim *claim);

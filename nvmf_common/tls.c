@@ -50,54 +50,103 @@ static bool has_identity(const struct nvmf_psk *psk, const uint8_t *identity, si
 	return strlen(psk->identity) == size && memcmp(psk->identity, identity, size) == 0;
 }
 
-/* Derives the key that an identity names, or fails with the reason. */
-static int find_key(struct nvmf_tls *tls, const uint8_t *identity, size_t size)
+/*
+ * Derives the key that an identity names, or fails with the reason. Only the binder shows whether
+ * the host derives in the legacy way. OpenSSL checks it too, but for one key alone.
+ */
+static int find_key(struct nvmf_tls *tls, struct iovec identity, struct iovec hello,
+		    struct iovec binder)
 {
+	static const enum nvmf_psk_form forms[][2] = { { NVMF_PSK_V0, NVMF_PSK_V0_LEGACY },
+						       { NVMF_PSK_V1, NVMF_PSK_V1_LEGACY } };
 	const struct nvmf_psk_claim *claim = &tls->claim;
 	struct nvme_key key;
 
-	if (!nvmf_psk_parse_identity(identity, size, &tls->claim))
+	if (!nvmf_psk_parse_identity(identity.iov_base, identity.iov_len, &tls->claim))
 		return core_fail(-EINVAL,
 				 "the host's TLS identity is not NVMe's for a retained key");
 	if (!tls->find(tls->arg, claim->hostnqn, claim->subnqn, &key))
 		return core_fail(-ENOKEY,
 				 "host %s has no TLS key for %s; add the host with its psk",
 				 claim->hostnqn, claim->subnqn);
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(forms[0]); i++) {
+		int rc = nvmf_psk_derive(&key, claim->hostnqn, claim->subnqn,
+					 forms[claim->version][i], &tls->psk);
 
-	/* Only version 1, by its digest, can show that a host derives in the legacy way. */
-	int rc = nvmf_psk_derive(&key, claim->hostnqn, claim->subnqn,
-				 claim->version ? NVMF_PSK_V1 : NVMF_PSK_V0, &tls->psk);
-
-	if (rc == 0 && claim->version && !has_identity(&tls->psk, identity, size))
-		rc = nvmf_psk_derive(&key, claim->hostnqn, claim->subnqn, NVMF_PSK_V1_LEGACY,
-				     &tls->psk);
-	if (rc == 0 && !has_identity(&tls->psk, identity, size))
-		return core_fail(-EKEYREJECTED, "host %s offers another TLS key than %s",
-				 claim->hostnqn, key.name);
-	return rc;
+		if (rc < 0 || (has_identity(&tls->psk, identity.iov_base, identity.iov_len) &&
+			       nvmf_psk_binds(&tls->psk, hello, binder)))
+			return rc;
+	}
+	return core_fail(-EKEYREJECTED, "host %s offers another TLS key than %s", claim->hostnqn,
+			 key.name);
 }
 
-/* OpenSSL chooses the cipher suite before it asks for a key, and the key must decide. */
+/* Takes `size` bytes from the start of `from`, or all that it has. */
+static struct iovec take_bytes(struct iovec *from, size_t size)
+{
+	struct iovec taken = { from->iov_base, CORE_MIN(size, from->iov_len) };
+
+	*from = (struct iovec){ (char *)from->iov_base + taken.iov_len,
+				from->iov_len - taken.iov_len };
+	return taken;
+}
+
+/* Takes a field that has `width` bytes of length before it. */
+static struct iovec take_field(struct iovec *from, size_t width)
+{
+	struct iovec length = take_bytes(from, width);
+	size_t size = 0;
+
+	for (size_t i = 0; i < length.iov_len; i++)
+		size = size << 8 | ((uint8_t *)length.iov_base)[i];
+	return take_bytes(from, size);
+}
+
+/* Finds the first key that fits of those in the pre_shared_key extension, which ends the hello. */
+static bool choose_key(struct nvmf_tls *tls)
+{
+	const uint8_t *bytes;
+	size_t size;
+
+	core_error_set("the host offers no pre-shared key");
+	if (!SSL_client_hello_get0_ext(tls->ssl, TLSEXT_TYPE_psk, &bytes, &size) ||
+	    size > tls->hello_size)
+		return false;
+
+	struct iovec rest = { (void *)bytes, size }, identities = take_field(&rest, 2);
+	struct iovec hello = { tls->gathered, tls->hello_size - rest.iov_len };
+	struct iovec binders = take_field(&rest, 2);
+
+	for (unsigned i = 0; i < IDENTITIES_MAX && identities.iov_len; i++) {
+		struct iovec identity = take_field(&identities, 2);
+
+		if (find_key(tls, identity, hello, take_field(&binders, 1)) == 0)
+			return true;
+		take_bytes(&identities, sizeof(uint32_t)); /* its age */
+	}
+	return false;
+}
+
+static void keep_hello(int sending, int version, int type, const void *bytes, size_t size, SSL *ssl,
+		       void *unused)
+{
+	struct nvmf_tls *tls = SSL_get_app_data(ssl);
+
+	if (type == SSL3_RT_HANDSHAKE && !sending && size <= sizeof tls->gathered)
+		memcpy(tls->gathered, bytes, tls->hello_size = size);
+}
+
+/*
+ * OpenSSL chooses the cipher suite before it asks for a key, and the key must decide. A host that
+ * is asked for another key share says hello twice, and keeps the key of the first.
+ */
 static int read_hello(SSL *ssl, int *alert, void *unused)
 {
 	struct nvmf_tls *tls = SSL_get_app_data(ssl);
-	const uint8_t *bytes;
-	size_t size, at = 2;
 
-	if (!SSL_client_hello_get0_ext(ssl, TLSEXT_TYPE_psk, &bytes, &size) || size < at)
-		size = 0;
-	else
-		size = CORE_MIN(size, at + (bytes[0] << 8 | bytes[1]));
-	core_error_set("the host offers no pre-shared key");
-	/* Each identity has two bytes of length before it, and four of age after. */
-	for (unsigned i = 0; i < IDENTITIES_MAX && at + 2 <= size; i++) {
-		size_t length = bytes[at] << 8 | bytes[at + 1];
-
-		if (at + 2 + length <= size && find_key(tls, bytes + at + 2, length) == 0 &&
-		    SSL_set_ciphersuites(ssl, suites[tls->psk.hash].name))
-			return SSL_CLIENT_HELLO_SUCCESS;
-		at += 2 + length + 4;
-	}
+	tls->has_key = tls->has_key || choose_key(tls);
+	if (tls->has_key && SSL_set_ciphersuites(ssl, suites[tls->psk.hash].name))
+		return SSL_CLIENT_HELLO_SUCCESS;
 	snprintf(tls->refusal, sizeof tls->refusal, "%s", core_error());
 	*alert = SSL_AD_UNKNOWN_PSK_IDENTITY;
 	return SSL_CLIENT_HELLO_ERROR;
@@ -182,6 +231,7 @@ int nvmf_tls_accept(int fd, nvmf_tls_find_fn *find, void *arg, struct nvmf_tls *
 		return fail_setup(tls);
 	(*tls)->find = find;
 	(*tls)->arg = arg;
+	SSL_set_msg_callback((*tls)->ssl, keep_hello);
 	SSL_set_accept_state((*tls)->ssl);
 	return 0;
 }
@@ -198,13 +248,9 @@ void nvmf_tls_destroy(struct nvmf_tls *tls)
 
 static int fail_handshake(struct nvmf_tls *tls)
 {
-	const char *reason = ERR_reason_error_string(ERR_peek_error());
+	const char *reason =
+		tls->refusal[0] ? tls->refusal : ERR_reason_error_string(ERR_peek_error());
 
-	if (tls->refusal[0])
-		reason = tls->refusal;
-	else if (tls->find && ERR_GET_REASON(ERR_peek_error()) == SSL_R_BINDER_DOES_NOT_VERIFY)
-		reason = "the host has another TLS key; or it has libnvme before 1.16, and needs "
-			 "identity version 1 and a key with hash 01";
 	core_error_set("the TLS handshake failed: %s", reason ?: "the connection was closed");
 	ERR_clear_error();
 	return -EKEYREJECTED;

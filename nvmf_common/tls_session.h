@@ -28,6 +28,8 @@ struct nvmf_tls {
 	/* For the handshake. */
 	nvmf_tls_find_fn *find;
 	void *arg;
+	size_t hello_size; /* of the host's ClientHello, which is in `gathered` */
+	bool has_key;
 	struct nvmf_psk psk;
 	struct nvmf_psk_claim claim;
 	char refusal[NVME_MESSAGE_MAX];

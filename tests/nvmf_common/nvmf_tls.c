@@ -92,6 +92,7 @@ struct pair {
 	struct nvmf_tls *host, *target;
 	struct nvme_key key;
 	int key_fd;
+	bool retried; /* the target asks for another key share */
 };
 
 static void pair_close(struct pair *pair)
@@ -109,18 +110,27 @@ static bool find(void *arg, const char *hostnqn, const char *subnqn, struct nvme
 	return strcmp(hostnqn, HOST) == 0 && strcmp(subnqn, DISK) == 0;
 }
 
-/* Returns the result of the target's handshake. */
-static int pair_open(struct pair *pair, const char *host_key, const char *hostnqn,
-		     enum nvmf_psk_form form, const char *target_key)
+static void pair_start(struct pair *pair, const char *host_key, const char *hostnqn,
+		       enum nvmf_psk_form form, const char *target_key)
 {
 	struct nvmf_psk psk;
-	int rc = 1;
 
 	pair->key_fd = make_key(target_key, &pair->key);
 	CU_ASSERT_FATAL(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair->fds) == 0 &&
 			derive(host_key, hostnqn, form, &psk) == 0 &&
 			nvmf_tls_connect(pair->fds[0], &psk, &pair->host) == 0 &&
 			nvmf_tls_accept(pair->fds[1], find, pair, &pair->target) == 0);
+	if (pair->retried)
+		CU_ASSERT(SSL_set1_groups_list(pair->target->ssl, "P-384"));
+}
+
+/* Returns the result of the target's handshake. */
+static int pair_open(struct pair *pair, const char *host_key, const char *hostnqn,
+		     enum nvmf_psk_form form, const char *target_key)
+{
+	int rc = 1;
+
+	pair_start(pair, host_key, hostnqn, form, target_key);
 	for (unsigned turn = 0; rc > 0; turn++) {
 		CU_ASSERT_FATAL(turn < 10 && nvmf_tls_handshake(pair->host) >= 0);
 		rc = nvmf_tls_handshake(pair->target);
@@ -128,13 +138,15 @@ static int pair_open(struct pair *pair, const char *host_key, const char *hostnq
 	return rc;
 }
 
-UNIT_TEST(target_takes_each_form_that_it_can_tell_with_each_hash)
+UNIT_TEST(target_takes_each_form_with_each_hash)
 {
-	for (unsigned i = 0; i < 2 * NVMF_PSK_V0_LEGACY; i++) {
-		CORE_CLEANUP(pair_close) struct pair pair = { 0 };
-		const char *key = i % 2 ? KEY32 : KEY48;
+	static const char *const keys[] = { KEY32, KEY48, "NVMeTLSkey-1:00:" BODY32 };
 
-		CU_ASSERT_FATAL(pair_open(&pair, key, HOST, i / 2, key) == 0);
+	for (unsigned i = 0; i < 2 * NVMF_PSK_FORMS * CORE_ARRAY_SIZE(keys); i++) {
+		CORE_CLEANUP(pair_close) struct pair pair = { .retried = i % 2 };
+		const char *key = keys[i / 2 / NVMF_PSK_FORMS];
+
+		CU_ASSERT_FATAL(pair_open(&pair, key, HOST, i / 2 % NVMF_PSK_FORMS, key) == 0);
 		CU_ASSERT_STRING_EQUAL(nvmf_tls_claim(pair.target)->hostnqn, HOST);
 		CU_ASSERT_STRING_EQUAL(nvmf_tls_claim(pair.target)->subnqn, DISK);
 	}
@@ -155,6 +167,26 @@ UNIT_TEST(wrong_key_or_host_is_refused_with_the_cause)
 	CU_ASSERT(is_refused(KEY48, HOST, NVMF_PSK_V0, "another TLS key than key0"));
 	CU_ASSERT(is_refused("NVMeTLSkey-1:00:" BODY32, HOST, NVMF_PSK_V1, "another TLS key"));
 	CU_ASSERT(is_refused("NVMeTLSkey-1:00:" BODY32, HOST, NVMF_PSK_V0, "another TLS key"));
+}
+
+UNIT_TEST(hello_with_any_byte_of_its_keys_changed_is_refused)
+{
+	enum { EXTENSION_SIZE = sizeof "NVMe0R01 " HOST " " DISK - 1 + 2 + 2 + 4 + 2 + 1 + 32 };
+
+	for (unsigned back = 1; back <= EXTENSION_SIZE; back++) {
+		CORE_CLEANUP(pair_close) struct pair pair = { 0 };
+		uint8_t hello[4096];
+
+		pair_start(&pair, KEY32, HOST, NVMF_PSK_V0, KEY32);
+		CU_ASSERT_FATAL(nvmf_tls_handshake(pair.host) > 0);
+
+		ssize_t size = read(pair.fds[1], hello, sizeof hello);
+
+		CU_ASSERT_FATAL(size > EXTENSION_SIZE);
+		hello[size - back] ^= 1 + unit_random(255);
+		CU_ASSERT(write(pair.fds[0], hello, size) == size);
+		CU_ASSERT(nvmf_tls_handshake(pair.target) == -EKEYREJECTED);
+	}
 }
 
 /* Cuts the start of a buffer into some vectors, of all sizes. */
