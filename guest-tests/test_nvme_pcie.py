@@ -344,7 +344,26 @@ def test_a_killed_server_is_replaced_with_no_request_lost(machine, agent):
     machine.check_image("main1")
 
 
-def test_a_pool_on_a_drive_outlives_a_kill(machine, agent):
+@pytest.mark.slow
+def test_a_drive_passes_to_a_successor(machine, agent):
+    """Prints the pause."""
+    agent.start("--disk", f"main1=pcie://{MAIN},nsid=1")
+    for _ in range(3):
+        flags = "--json --interrupts -w verify -q 4 -t 1000 -S 1"
+        client = machine.guest.start(f"exec {PERF} {flags} /run/ferrule/main1")
+        wait_for(client.output, "the client to run")
+        agent.server_call("take_over")
+        agent.server_call("wait_until_started")
+        served = agent.rpc("bdev_get_iostat")["bdevs"][0]["num_read_ops"]
+        wait_for(lambda n=served: agent.rpc("bdev_get_iostat")["bdevs"][0]["num_read_ops"] > n)
+        client.signal()
+        output = client.wait().output
+        total = json.JSONDecoder().raw_decode(output[output.index("{") :])[0]["total"]
+        assert total["verified_reads"] > 0
+        print(f"the longest request took {total['latency_ns']['max'] / 1e6:.0f} ms")
+
+
+def test_a_pool_on_a_drive_outlives_a_kill_and_a_takeover(machine, agent):
     state = "--state-file=pool.json"
     agent.start(state)
     agent.rpc("ferrule_pool_create", name="fast", source=f"pcie://{MAIN},nsid=2", force=True)
@@ -357,6 +376,8 @@ def test_a_pool_on_a_drive_outlives_a_kill(machine, agent):
     agent.server_call("kill")
     agent.start(state)
     agent.disk_call("vm", "reconnect")
+    agent.work("vm", 20)
+    agent.server_call("take_over")
     agent.work("vm", 20)
     agent.finish("vm")
     assert agent.rpc("ferrule_pool_check", name="fast")["snapshots"] == 1

@@ -86,7 +86,9 @@ static bool wake_sessions(void)
 	vhost_sessions_are_paused = false;
 	FOREACH_SESSION(session) {
 		session->device.is_held = false;
-		session->device.admission.retry_ns = 1; /* so that its rings are applied */
+		if (session->device
+			    .bdev) /* so that its rings are applied, as they are for a new bdev */
+			session->device.admission.retry_ns = 1;
 		session->bdev_changed = true;
 		pthread_cond_signal(&session->changed);
 	}

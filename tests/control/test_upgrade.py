@@ -13,6 +13,7 @@ from harness.memory import MIB
 from harness.model import Workload
 from harness.server import ROOT, wait_for
 from harness.state import SANITIZED, STATE, disks, image, limit, saved_state
+from harness.takeover import refusal
 from harness.views import served
 
 RELEASE = "0f52a68"
@@ -112,3 +113,10 @@ def test_guests_under_load_outlive_the_upgrade(release, serve, workdir):
     assert new.rpc("vhost_get_controllers", name="u")[0]["delay_base_us"] == 5
     assert {disk["state"] for disk in disks(new).values()} == {"up"}
     assert saved_state(workdir)["ferrule_state"] == 2
+
+
+def test_release_without_a_takeover_is_told_apart_and_serves_on(release, serve):
+    old = serve(STATE, "--disk=vm=ram:1M", program=release)
+    with Disk(old.socket("vm")) as disk:
+        assert "restart it instead" in refusal(old, status=3)
+        disk.write(0, bytes(512))
