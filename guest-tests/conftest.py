@@ -24,6 +24,13 @@ def folder():
         yield Path(directory)
 
 
+@pytest.fixture
+def memory_folder():
+    """For images with thousands of scattered blocks, which are slow to sync and to delete."""
+    with tempfile.TemporaryDirectory(prefix="ferrule-", dir="/dev/shm") as directory:
+        yield Path(directory)
+
+
 @pytest.fixture(scope="module")
 def image(folder):
     """image(name, size) makes a sparse file in `folder`, and returns its path."""

@@ -44,14 +44,9 @@ def read_every_byte(server, *options):
     return blocks
 
 
-@pytest.fixture
-def folder():
-    """In memory, as thousands of scattered blocks are slow to sync and to delete."""
-    with tempfile.TemporaryDirectory(prefix="ferrule-", dir="/dev/shm") as directory:
-        yield Path(directory)
+def test_a_full_and_two_incremental_backups_under_fio_each_restore(memory_folder):
+    folder = memory_folder
 
-
-def test_a_full_and_two_incremental_backups_under_fio_each_restore(folder):
     def count_written():
         return server.rpc("bdev_get_iostat", name="vm")["bdevs"][0]["bytes_written"] // BLOCK
 

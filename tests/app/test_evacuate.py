@@ -3,24 +3,24 @@
 import os
 import shlex
 import shutil
-import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import luks, move
+from harness import luks, move, pool
 from harness.blk import Disk
 from harness.ctl import Ctl
-from harness.memory import MIB
+from harness.memory import KIB, MIB
 from harness.model import Workload, assert_same
-from harness.server import Server
-from harness.state import config, limit
+from harness.nvme_host import free_port
+from harness.server import Server, wait_for
+from harness.state import config, image, limit
 
 
 class Hosts:
     def __init__(self, here, there):
         self.here, self.there, self.ctl = here, there, Ctl(here.rpc_path)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.via = f"nvme+tcp://127.0.0.1:{probe.getsockname()[1]}"
+        self.via = f"nvme+tcp://127.0.0.1:{free_port()}"
         self.peer = "--peer", there.rpc_path
         self.new = there.directory / "new.img"
 
@@ -84,6 +84,28 @@ def test_guest_follows_its_disk(hosts, workdir):
     assert_same(hosts.new.read_bytes(), expected, "the peer's image")
     assert move.allocated(hosts.new) < 3 * MIB
     assert (config(here), there.rpc("ferrule_get_exports"), limit(there, "vm")) == ([], [], 90_000)
+
+
+def test_failed_copy_gives_the_peer_no_socket_and_can_be_repeated(hosts, workdir):
+    ctl, here, there = hosts.ctl, hosts.here, hosts.there
+    (workdir / "a.img").write_bytes(data := os.urandom(8 * MIB))
+    here.rpc("ferrule_disk_add", disk="vm=a.img")
+    there.rpc("ferrule_pool_create", name="p", source=str(image(workdir / "pool", 64 * MIB)))
+    words = hosts.evacuate("pool://p/vm,socket-mode=0640")
+    with ThreadPoolExecutor() as threads:
+        refusal = threads.submit(ctl.refusal, *words, "--bandwidth=1M")
+        wait_for(lambda: (move.status(here) or {}).get("copied", 0) > 256 * KIB, "the copy")
+        here.rpc("ferrule_move_cancel", name="vm")
+        assert "stays where it was" in refusal.result()
+    assert not there.socket("vm").exists()
+    ctl(*words, "--force")
+    assert there.socket("vm").stat().st_mode & 0o777 == 0o640
+    assert_same(pool.read(there, "vm"), data, "the peer's volume")
+
+    # A copy that was finished is never taken for a leftover.
+    move.move(here, "back.img")
+    assert "has a disk named vm" in ctl.refusal(*words, "--force")
+    assert "yet to move" in ctl.refusal(*words, "--finish")
 
 
 def test_encrypted_disk_is_evacuated_as_ciphertext(hosts, workdir):

@@ -2,12 +2,15 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
+from harness import move
 from harness import nbd_client as nbd
 from harness.backup import Site
 from harness.ceph import Cluster
@@ -96,23 +99,21 @@ def test_what_would_leave_a_gap_or_wrong_bytes_is_refused(site, workdir):
     assert not [*workdir.glob("x.*"), *workdir.glob("new.*")]
 
 
-def test_no_kill_leaves_a_file_that_looks_whole_or_a_gap(site, workdir):
+def test_killed_backup_leaves_no_gap_and_the_next_outlives_its_server(site, workdir):
     site.backup("full.qcow2")
-    site.server.rpc("ferrule_disk_resize", name="vm", size="20M")  # more than is read ahead
-    site.write(0, random.Random(1).randbytes(20 * MIB))
-    for victim in ("ferrulectl", "server"):
-        with site.slow_backup("next.qcow2", "--since", "full.qcow2") as backup:
-            if victim == "server":
-                assert "another backup" in site.refusal("backup", "vm", "x.qcow2")
-                site.restart()
-            else:
-                backup.kill()
-        assert backup.returncode and not (workdir / "next.qcow2").exists()
-        if victim == "ferrulectl":
-            [partial] = workdir.glob("*.partial")
-            assert b"ferrule-backup" not in partial.read_bytes()
-    last = site.backup("next.qcow2", "--since", "full.qcow2")
-    assert site.snapshots() == [last["snapshot"]]
+    site.server.rpc("ferrule_disk_resize", name="vm", size="12M")  # more than is read ahead
+    site.write(0, random.Random(1).randbytes(12 * MIB))
+    with site.slow_backup("next.qcow2", "--since", "full.qcow2") as backup:
+        backup.kill()
+    [partial] = workdir.glob("*.partial")
+    assert b"ferrule-backup" not in partial.read_bytes() and not (workdir / "next.qcow2").exists()
+
+    with site.slow_backup("next.qcow2", "--since", "full.qcow2") as backup:
+        assert "another backup" in site.refusal("backup", "vm", "x.qcow2")
+        site.server.take_over("--state-file=state.json")
+        site.restart()
+    assert (backup.returncode, len(site.snapshots())) == (0, 1)
+    site.check("next.qcow2")
     assert (site.server.rpc("ferrule_get_exports"), list(workdir.glob("*.partial"))) == ([], [])
 
 
@@ -143,6 +144,38 @@ def test_an_encrypted_disks_backup_is_ciphertext(site, workdir):
     assert site.read("new") == site.read("vm")
 
 
+def test_restore_leaves_nothing_of_what_was_there(site, workdir):
+    site.scribble(5)
+    site.backup("full.qcow2")
+    (workdir / "used.img").write_bytes(b"u" * 9 * MIB)
+    site.ctl("restore", "full.qcow2", "new=used.img", "--force", cwd=workdir)
+    assert site.read("new") == site.model + bytes(MIB)
+    site.server.rpc("ferrule_disk_add", disk="big=pool://p/big,size=8M,block-size=4096")
+    site.server.rpc("ferrule_disk_remove", name="big")
+    assert "blocks of 4096" in site.refusal("restore", "full.qcow2", "big=pool://p/big", "--force")
+
+
+# As the guest's agent does, it refuses a second freeze.
+AGENT = """#!/bin/sh
+case $1 in
+domfsfreeze) mkdir frozen && until [ -e go ]; do sleep 0.01; done ;;
+domfsthaw) rmdir frozen ;;
+esac
+"""
+
+
+def test_backups_of_one_guests_disks_take_turns_to_freeze_it(site, workdir):
+    site.server.rpc("ferrule_disk_add", disk="data=pool://p/data,size=1M")
+    site.install_virsh(AGENT)
+    with site.begin("backup", "vm", "vm.qcow2", "--freeze", "guest") as first:
+        wait_for((workdir / "frozen").exists, "the freeze")
+        with site.begin("backup", "data", "data.qcow2", "--freeze", "guest") as second:
+            waits = re.compile(rf"-> POSIX +ADVISORY +WRITE +{second.pid} ")
+            wait_for(lambda: second.poll() or waits.search(Path("/proc/locks").read_text()))
+            (workdir / "go").touch()
+            assert (first.communicate()[1], second.communicate()[1]) == ("", "")
+
+
 # Each call waits until the test takes it.
 VIRSH = """#!/bin/sh
 echo "$*" >calls
@@ -163,11 +196,9 @@ def test_a_guest_is_frozen_for_the_snapshot_and_always_thawed(site, workdir, tro
         (workdir / "answers").write_text(f"{status}\n")
         return snapshots
 
-    (workdir / "virsh").write_text(VIRSH)
-    (workdir / "virsh").chmod(0o755)
+    site.install_virsh(VIRSH)
     for name in ("calls", "answers"):
         os.mkfifo(workdir / name)
-    site.ctl.env["PATH"] = f"{workdir}:{os.environ['PATH']}"
     with site.begin("backup", "vm", "full.qcow2", "--freeze", "a guest") as backup:
         assert answer("domfsfreeze", int(trouble == "no agent")) == []
         assert bool(answer("domfsthaw")) == (not trouble)
@@ -191,6 +222,54 @@ def test_a_chain_outlives_kills_at_any_instant(site, workdir, seed):
             since = ["--since", name]
     last = site.backup("last.qcow2", *since)
     assert site.snapshots() == [last["snapshot"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_clones_chain_follows_any_history(serve, workdir, seed):
+    rng, since, kept = random.Random(seed), [], {}
+    site = Site(serve, workdir)
+    site.model[:] = rng.randbytes(3 * MIB + 512).ljust(len(site.model), b"\0")
+    (workdir / "base.img").write_bytes(site.model[: 3 * MIB + 512])
+    site.server.rpc("ferrule_disk_remove", name="vm")
+    site.server.rpc("ferrule_disk_add", disk=f"vm=pool://p/clone,size=8M,base={workdir}/base.img")
+    for index in range(60):
+        action = rng.choice(
+            ["write", "write", "snapshot", "delete", "back", "grow", "kill", "backup"]
+        )
+        if index == 30:
+            site.ctl("flatten", "vm")
+        elif action == "write":
+            site.scribble(5, rng)
+        elif action == "snapshot":
+            site.server.rpc("ferrule_snapshot_create", names=["vm"], snapshot=f"s{index}")
+            kept[f"s{index}"] = bytes(site.model)
+        elif action == "delete" and kept:
+            del kept[name := rng.choice(list(kept))]
+            site.server.rpc("ferrule_snapshot_delete", name="vm", snapshot=name)
+        elif action == "back" and kept:
+            site.model = bytearray(kept[name := rng.choice(list(kept))])
+            site.server.rpc("ferrule_snapshot_rollback", name="vm", snapshot=name, force=True)
+        elif action == "grow":
+            site.model += bytes(512 * rng.randint(1, 600))
+            site.server.rpc("ferrule_disk_resize", name="vm", size=str(len(site.model)))
+        elif action == "kill":
+            site.restart()
+        else:
+            site.backup(f"{index}.qcow2", *since)
+            since = ["--since", f"{index}.qcow2"]
+
+
+@pytest.mark.slow
+def test_backup_outlives_a_move_of_its_disk(site, workdir):
+    site.server.rpc("ferrule_disk_resize", name="vm", size="12M")  # more than is read ahead
+    site.write(0, random.Random(1).randbytes(12 * MIB))
+    with site.slow_backup("full.qcow2") as backup:
+        move.move(site.server, "pool://p/other")
+    assert backup.returncode == 0
+    site.check("full.qcow2")
+    assert site.server.rpc("ferrule_get_exports") == []
+    assert "does not have" in site.refusal("backup", "vm", "x.qcow2", "--since", "full.qcow2")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A server with one disk to back up, and a model of that disk's bytes."""
 
 import contextlib
+import os
 import random
 import signal
 import subprocess
@@ -77,6 +78,11 @@ class Site:
     def refusal(self, *words):
         return self.ctl.refusal(*words, cwd=self.folder)
 
+    def install_virsh(self, script):
+        (self.folder / "virsh").write_text(script)
+        (self.folder / "virsh").chmod(0o755)
+        self.ctl.env["PATH"] = f"{self.folder}:{os.environ['PATH']}"
+
     def begin(self, *words):
         options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
         command = [*self.ctl.command, *words]
@@ -92,7 +98,7 @@ class Site:
             with contextlib.suppress(FileNotFoundError):
                 return any(path.stat().st_size > MIB for path in self.folder.glob("*.partial"))
 
-        with self.begin("backup", "vm", *words, "--bandwidth=4M") as backup:
+        with self.begin("backup", "vm", *words, "--bandwidth=8M") as backup:
             wait_for(has_begun, "the backup to begin")
             backup.send_signal(signal.SIGSTOP)
             try:

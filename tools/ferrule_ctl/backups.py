@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import fcntl
+import glob
 import hashlib
 import os
 import re
@@ -11,6 +12,7 @@ import signal
 import time
 import urllib.parse
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from ferrule_ctl import chain, copier, disks, freeze, text
 from ferrule_ctl.command import Commands, Run, complain, number
@@ -19,8 +21,6 @@ from ferrule_ctl.rpc import Failure, Json, Refused
 SERIES = "[A-Za-z0-9_-]{1,24}"
 SNAPSHOT = re.compile(rf"backup\.({SERIES})\.\d{{8}}T\d{{6}}Z\.[0-9a-f]{{4}}")
 USUAL_SERIES = "main"
-# The options of a source that are not its storage's.
-DISK_OPTION = re.compile(r"ro|serial|copy|512e|no-socket|socket-.*|luks-.*")
 
 
 def _undo(run: Run, method: str, **params: object) -> None:
@@ -29,22 +29,42 @@ def _undo(run: Run, method: str, **params: object) -> None:
         run.connect().call(method, **params)
 
 
+def _digest(words: str) -> str:
+    return hashlib.sha256(os.fsencode(words)).hexdigest()[:8]
+
+
 @contextlib.contextmanager
-def _turn(run: Run, name: str) -> Iterator[str]:
-    """Keeps other runs from this name on this server. Gives a key that stands for it."""
-    key = hashlib.sha256(os.fsencode(f"{os.path.realpath(run.client.path)} {name}")).hexdigest()[:8]
+def _turn(run: Run, name: str) -> Iterator[tuple[str, BinaryIO]]:
+    """Keeps other runs from this name on this server. Gives its key, and the file of locks."""
+    socket = os.path.realpath(run.client.path)
+    key = _digest(f"{socket} {name}")
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
     # The server's own lock on this file is an flock, which a byte's lock does not meet.
-    with open(os.open(f"{os.path.realpath(run.client.path)}.lock", os.O_WRONLY), "wb") as lock:
+    with open(os.open(f"{socket}.lock", os.O_WRONLY), "wb") as lock:
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, int(key, 16))
         except (BlockingIOError, PermissionError) as error:
             raise Failure(
                 f"disk {name}: another backup or restore is running; wait for it"
             ) from error
-        yield key
+        yield key, lock
+
+
+@contextlib.contextmanager
+def _frozen(domain: str | None, lock: BinaryIO) -> Iterator[None]:
+    """Backups of one guest's disks take turns, or one would thaw it under the other."""
+    if domain is None:
+        yield
+        return
+    byte = 1 << 32 | int(_digest(domain), 16)
+    fcntl.lockf(lock, fcntl.LOCK_EX, 1, byte)
+    try:
+        with freeze.frozen(domain):
+            yield
+    finally:
+        fcntl.lockf(lock, fcntl.LOCK_UN, 1, byte)
 
 
 @contextlib.contextmanager
@@ -96,6 +116,14 @@ def _check_earlier(run: Run, path: str, snapshots: list[Json]) -> chain.Label:
     return label
 
 
+def _choose_partial(folder: str, key: str) -> str:
+    """Removes those that killed runs left. Other hosts may share the folder, and the key."""
+    prefix = os.path.join(folder, f"ferrule-{_digest(f'{os.uname().nodename} {key}')}-")
+    for stale in glob.glob(f"{glob.escape(prefix)}*.partial"):
+        _remove_file(stale)
+    return f"{prefix}{secrets.token_hex(4)}.partial"
+
+
 def _write(run: Run, url: str, partial: str, since: str | None, earlier: str | None) -> int:
     with contextlib.ExitStack() as stack:
         title = f"disk {run.disk}"
@@ -112,7 +140,7 @@ def _write(run: Run, url: str, partial: str, since: str | None, earlier: str | N
 def _prune(run: Run, bdev: str, series: str, snapshots: list[Json]) -> None:
     for name in (one["name"] for one in snapshots if _series_of(one["name"]) == series):
         try:
-            run.client.call("ferrule_snapshot_delete", name=bdev, snapshot=name)
+            run.connect().call("ferrule_snapshot_delete", name=bdev, snapshot=name)
         except Failure as error:
             complain(f"the backup is whole, but snapshot {name} stays until the next: {error}")
 
@@ -127,18 +155,17 @@ def backup(run: Run) -> None:
     bdev = disks.bdev_of(run.client, run.disk)
     block_size, encrypted = disks.storage_format(run.client, bdev)
 
-    with _turn(run, bdev) as key, contextlib.ExitStack() as undo:
+    with _turn(run, bdev) as (key, lock), contextlib.ExitStack() as undo:
         older = run.client.call("ferrule_snapshot_list", name=bdev)
         parent = _check_earlier(run, earlier, older) if earlier else None
         series = run.series or (parent and _series_of(parent.snapshot)) or USUAL_SERIES
         now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         name = f"backup.{series}.{now}.{secrets.token_hex(2)}"
-        partial = os.path.join(folder, f"ferrule-{key}.partial")
-        _remove_file(partial)
+        partial = _choose_partial(folder, key)
         undo.callback(_remove_file, partial)
         undo.callback(_undo, run, "ferrule_snapshot_delete", name=bdev, snapshot=name)
 
-        with freeze.frozen(run.freeze) if run.freeze is not None else contextlib.nullcontext():
+        with _frozen(run.freeze, lock):
             run.client.call("ferrule_snapshot_create", names=[bdev], snapshot=name)
         listed = run.client.call("ferrule_snapshot_list", name=bdev)
         [taken] = [one for one in listed if one["name"] == name]
@@ -162,10 +189,6 @@ def backup(run: Run) -> None:
 
 
 # ---- Restoring ----
-
-
-def _option_name(option: str) -> str:
-    return option.partition("=")[0].strip().lower().replace("_", "-")
 
 
 def _create_image(run: Run, path: str, size: int) -> None:
@@ -196,7 +219,7 @@ def _open_storage(
     if is_image:
         _create_image(run, address, size)
         undo.callback(_remove_file, address)
-    if is_volume and "size" not in map(_option_name, fields[1:]):
+    if is_volume and "size" not in map(disks.option_name, fields[1:]):
         fields = [*fields, f"size={size}"]
     run.client.call("ferrule_disk_add", disk=f"{name}={','.join(fields)},no-socket")
     if is_volume:
@@ -214,7 +237,7 @@ def restore(run: Run) -> None:
         raise Failure(f"disk {name} exists; restore under another name, or remove it first")
     label = chain.check(path := os.path.realpath(run.file))
     address, *options = disks.FIELD.findall(source)
-    given = set(map(_option_name, options))
+    given = set(map(disks.option_name, options))
     if label.encrypted and not given & {"luks-key", "no-socket"}:
         raise Failure(f"{run.file} is encrypted; add ,luks-key=FILE to the source")
     if "luks-key" in given and not label.encrypted:
@@ -229,8 +252,15 @@ def restore(run: Run) -> None:
         options.append("raw")
 
     interim = f"{name}~restore"
-    storage = [address, *(one for one in options if not DISK_OPTION.fullmatch(_option_name(one)))]
-    with _turn(run, name) as key, chain.open_to_read(path) as image, contextlib.ExitStack() as undo:
+    storage = [
+        address,
+        *(one for one in options if not disks.DISK_OPTION.fullmatch(disks.option_name(one))),
+    ]
+    with (
+        _turn(run, name) as (key, _),
+        chain.open_to_read(path) as image,
+        contextlib.ExitStack() as undo,
+    ):
         is_new = _open_storage(run, interim, storage, image.size, undo)
         with (
             _exported(run, interim, key, "writable") as url,
@@ -238,11 +268,21 @@ def restore(run: Run) -> None:
         ):
             if disk.size < image.size:
                 raise Failure(f"{address} is too small; the backup has {image.size} bytes")
+            found, _ = disks.storage_format(run.client, interim)
+            if found != label.block_size and "block-size" not in given:
+                raise Failure(
+                    f"{address} has blocks of {found} bytes, and the backup's disk had "
+                    f"{label.block_size}; restore it elsewhere, and then move it here"
+                )
+            if not is_new:
+                disk.zero_from(image.size)
             copier.copy(image, disk, [(0, image.size)], is_new, run.bandwidth)
         run.client.call("ferrule_disk_remove", name=interim)
         undo.pop_all()
-    for_creating = ("size", "reserve", "block-size") if is_volume else ()
-    kept = ",".join([address, *(one for one in options if _option_name(one) not in for_creating)])
+    for_creating = disks.NEW_VOLUME_OPTIONS if is_volume else ()
+    kept = ",".join(
+        [address, *(one for one in options if disks.option_name(one) not in for_creating)]
+    )
     try:
         run.client.call("ferrule_disk_add", disk=f"{name}={kept}")
     except Failure as error:

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import errno
 import importlib
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -19,8 +20,14 @@ PIECE = 1 << 20
 SPAN = 1 << 30  # of a request that carries no data
 DEPTH = 8
 POLL_MS = 200  # libnbd's waits do not see Python's signals
+RECONNECT_SECONDS = 30
+LOSSES_MAX = 3  # of the connection, over one piece
 
 Range = tuple[int, int]  # its start and end
+
+
+class Lost(Failure):
+    """The connection has ended, or cannot be made."""
 
 
 def _libnbd() -> Any:
@@ -34,16 +41,28 @@ class Export:
     """A connection to a URL, or to the qemu-nbd of these arguments. Failures name `title`."""
 
     def __init__(self, title: str, place: str | Sequence[str], context: str = ALLOCATION) -> None:
-        self.title = title
-        self._nbd = _libnbd().NBD()
+        self.title, self._place, self._context = title, place, context
         self._requests: collections.deque[int] = collections.deque()
+        self._connect()
+
+    def _connect(self) -> None:
+        self._nbd = _libnbd().NBD()
+        self._requests.clear()
         with self._explained():
-            self._nbd.add_meta_context(context)
-            if isinstance(place, str):
-                self._nbd.connect_uri(place)
+            self._nbd.add_meta_context(self._context)
+            if isinstance(self._place, str):
+                self._nbd.connect_uri(self._place)
             else:
-                self._nbd.connect_systemd_socket_activation(["qemu-nbd", *place])
+                self._nbd.connect_systemd_socket_activation(["qemu-nbd", *self._place])
             self.size = int(self._nbd.get_size())
+
+    def _reconnect(self, loss: Lost) -> None:
+        deadline = time.monotonic() + RECONNECT_SECONDS
+        while isinstance(self._place, str) and time.monotonic() < deadline:
+            time.sleep(POLL_MS / 1000)
+            with contextlib.suppress(Lost):
+                return self._connect()
+        raise loss
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -52,8 +71,10 @@ class Export:
         except _libnbd().Error as error:
             if error.errnum == errno.ENOSPC:
                 raise Failure(f"{self.title}: there is no space left; free some") from None
-            cause = "an I/O error" if error.errnum == errno.EIO else "the connection was lost"
-            raise Failure(f"{self.title}: {cause} ({error.string}); try again") from None
+            if error.errnum == errno.EIO:
+                raise Failure(f"{self.title}: an I/O error ({error.string}); try again") from None
+            message = f"{self.title}: the connection was lost ({error.string}); try again"
+            raise Lost(message) from None
 
     def _extents(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         entries: list[int] = []
@@ -91,17 +112,27 @@ class Export:
         with self._explained():
             self._requests.append(getattr(self._nbd, f"aio_{request}")(*args))
 
-    def read(self, pieces: Iterable[Range]) -> Iterator[tuple[int, Any]]:
-        """Each one's offset and buffer, read ahead."""
-        ahead: collections.deque[tuple[int, Any]] = collections.deque()
-        for start, end in pieces:
-            ahead.append((start, _libnbd().Buffer(end - start)))
-            self._start("pread", ahead[-1][1], start)
-            if len(ahead) == DEPTH:
-                self.wait(DEPTH - 1)
-                yield ahead.popleft()
-        self.wait()
-        yield from ahead
+    def read(self, pieces: Iterator[Range]) -> Iterator[tuple[int, Any]]:
+        """Each one's offset and buffer, read ahead. It goes on with a server's next process."""
+        ahead: collections.deque[Range] = collections.deque()
+        buffers: collections.deque[Any] = collections.deque()
+        losses = 0
+        ahead.extend(itertools.islice(pieces, DEPTH))
+        while ahead:
+            try:
+                for start, end in list(ahead)[len(buffers) :]:
+                    buffers.append(_libnbd().Buffer(end - start))
+                    self._start("pread", buffers[-1], start)
+                self.wait(len(ahead) - 1)
+            except Lost as loss:
+                if (losses := losses + 1) > LOSSES_MAX:
+                    raise
+                self._reconnect(loss)
+                buffers.clear()
+            else:
+                losses = 0
+                yield ahead.popleft()[0], buffers.popleft()
+                ahead.extend(itertools.islice(pieces, 1))
 
     def write(self, offset: int, buffer: Any) -> None:
         self._start("pwrite", buffer, offset)
@@ -110,6 +141,10 @@ class Export:
     def zero(self, start: int, end: int) -> None:
         self._start("zero", end - start, start)
         self.wait(DEPTH)
+
+    def zero_from(self, start: int) -> None:
+        for piece in _cut([start, self.size], SPAN):
+            self.zero(*piece)
 
     def flush(self) -> None:
         self.wait()

@@ -15,6 +15,9 @@ LIMITS = {
     "write_bandwidth": "w_mbytes_per_sec",
 }
 FIELD = re.compile(r"(?:[^,]|,,)+")  # two commas in a row stand for one
+# The options of a source that are not its storage's, and those that only a new volume takes.
+DISK_OPTION = re.compile(r"ro|serial|copy|512e|no-socket|socket-.*|luks-.*")
+NEW_VOLUME_OPTIONS = ("size", "reserve", "block-size")
 NOT_A_PATH = re.compile(r"ram:|null:|[a-z+]+://", re.IGNORECASE)
 CEPH_OPTION = re.compile(r"( *(?:conf|keyring)=)(.+)", re.IGNORECASE | re.DOTALL)
 IMAGE = re.compile(r"(qcow2:)(.*)", re.IGNORECASE | re.DOTALL)
@@ -23,6 +26,10 @@ KEY_OPTION = re.compile(
     r"( *(?:dhchap[-_](?:ctrlr[-_])?key|psk|luks[-_]key)=)(?!DHHC-|NVMeTLSkey-)(.+)",
     re.IGNORECASE | re.DOTALL,
 )
+
+
+def option_name(option: str) -> str:
+    return option.partition("=")[0].strip().lower().replace("_", "-")
 
 
 def resolve_source(source: str) -> str:

@@ -68,9 +68,9 @@ class Evacuee:
 
     def __post_init__(self) -> None:
         [self.disk] = disks.fetch(self.run.client, [self.name])
-        self.address, *self.options = disks.FIELD.findall(self.source) or [""]
-        self.keys = {option.partition("=")[0].strip().replace("_", "-") for option in self.options}
-        self.is_encrypted = "luks-key" in self.keys
+        self.address, *options = disks.FIELD.findall(self.source) or [""]
+        self.options = {disks.option_name(option): option for option in options}
+        self.is_encrypted = "luks-key" in self.options
         # The peer cannot unlock what has yet to arrive, so ciphertext goes to a disk of its own.
         self.receiver = self.name + INCOMING * self.is_encrypted
 
@@ -80,6 +80,14 @@ class Evacuee:
     def their_export(self) -> str | None:
         disk = self.their_disk(self.receiver)
         return find_export(disk) if disk else None
+
+    def their_socket(self) -> str | None:
+        """It has none until all the data is there, so no guest can migrate onto a part."""
+        return (self.their_disk(self.name) or {}).get("socket")
+
+    def has_moved(self) -> bool:
+        url = self.their_export()
+        return bool(url and is_using(self.run.client, self.name, url))
 
     def check(self) -> None:
         layers = (self.disk["source"] or "").split(" on ")[:-1]
@@ -95,27 +103,45 @@ class Evacuee:
             raise Failure(f"disk {self.name}: give the peer's path in full, from /")
         if self.is_encrypted and not self.address.startswith("/"):
             raise Failure(f"disk {self.name}: evacuate it to an image or a device; then move it")
-        if self.their_disk(self.name) and not self.their_export():
+        if kept := self.options.keys() & {"ro", "serial", "512e", "no-socket"}:
+            raise Failure(f"disk {self.name}: what its guest sees stays; leave out {min(kept)}")
+        is_leftover = self.their_export() and not self.their_socket()
+        if self.their_disk(self.name) and not (is_leftover or self.has_moved()):
             raise Failure(f"the peer has a disk named {self.name} already; remove that one")
 
-    def specification(self) -> str:
-        """Of a disk that shows the guest what this one does."""
+    def storage(self, size: int) -> str:
+        """The source of the peer's disk that receives the copy."""
+        options = {
+            key: it for key, it in self.options.items() if not disks.DISK_OPTION.fullmatch(key)
+        }
+        if self.is_encrypted:
+            options["shared"] = "shared"
+        elif self.address.startswith(("/", "pool://", "ram:")):
+            options.setdefault("block-size", f"block-size={self.disk['block_size']}")
+        if self.address.startswith("pool://"):
+            options.setdefault("size", f"size={size}")
+            volumes = self.there.call("ferrule_get_volumes")
+            if any(self.address == f"pool://{one['pool']}/{one['name']}" for one in volumes):
+                options = {key: options[key] for key in options.keys() - disks.NEW_VOLUME_OPTIONS}
+        return ",".join([self.address, *options.values(), "no-socket"])
+
+    def add_socket(self) -> None:
+        """It shows the guest what ours does."""
         [controller] = self.run.client.call("vhost_get_controllers", name=self.name)
         block = controller["backend_specific"]["block"]
-        implied: Json = {
-            "serial": block["serial"].replace(",", ",,"),
-            "512e": "on" * block["emulate_512"],
-            "copy": "on" * block["copy"],
-            "shared": "on" * self.is_encrypted,
-        }
-        if self.address.startswith("pool://"):
-            implied["size"] = self.disk["size"]
-        if self.address.startswith(("/", "pool://", "ram:")) and not self.is_encrypted:
-            implied["block-size"] = self.disk["block_size"]
-        more = [
-            f"{key}={value}" for key, value in implied.items() if value and key not in self.keys
-        ]
-        return f"{self.name}=" + ",".join([self.source, *more])
+        params = {key: block[key] for key in ("serial", "emulate_512", "copy")}
+        params["copy"] |= "copy" in self.options
+        layer = [self.address, "shared", "no-socket"]
+        for key, option in self.options.items():
+            if key.startswith("socket-"):
+                params[key.replace("-", "_")] = option.partition("=")[2]
+            elif key not in ("copy", "shared"):
+                layer.append(option)
+        if not self.their_disk(self.name):
+            self.there.call("ferrule_disk_add", disk=f"{self.name}={','.join(layer)}")
+        self.there.call(
+            "vhost_create_blk_controller", ctrlr=self.name, dev_name=self.name, **params
+        )
 
     def stored_size(self) -> int:
         stack = disks.bdevs_under(self.run.client, self.name)
@@ -129,10 +155,7 @@ class Evacuee:
         if self.address.startswith("/"):
             path = self.address.replace(",,", ",")
             self.there.call("ferrule_image_create", filename=path, size=size)
-        receiver = f"{self.receiver}={self.address},shared,no-socket"
-        self.there.call(
-            "ferrule_disk_add", disk=receiver if self.is_encrypted else self.specification()
-        )
+        self.there.call("ferrule_disk_add", disk=f"{self.receiver}={self.storage(size)}")
         if (found := (self.their_disk(self.receiver) or {}).get("size")) != size:
             self.there.call("ferrule_disk_remove", name=self.receiver)
             raise Failure(
@@ -155,13 +178,13 @@ class Evacuee:
             raise
 
     def send(self) -> None:
-        url, under_way = self.their_export(), move.find(self.run, self.name)
-        if not (url and is_using(self.run.client, self.name, url)):
-            if not (url and under_way and under_way["state"] not in move.OUTCOMES):
+        under_way = move.find(self.run, self.name)
+        if not self.has_moved():
+            if not (self.their_export() and under_way and under_way["state"] not in move.OUTCOMES):
                 under_way = self.start_move()
             move.wait(self.run, under_way)
-        if not self.their_disk(self.name):
-            self.there.call("ferrule_disk_add", disk=self.specification())
+        if not self.their_socket():
+            self.add_socket()
         if limits := self.disk["limits"]:
             rates = {
                 disks.LIMITS[key]: rate // (1 if key == "iops" else text.MIB)
@@ -173,7 +196,7 @@ class Evacuee:
 
     def prove(self) -> None:
         proof = peer.prove(self.run.client, self.there, self.name, self.name)
-        socket = (self.their_disk(self.name) or {})["socket"]
+        socket = self.their_socket()
         say(self.run, f"{self.name}: the same data as {socket} on {self.run.peer}: {proof}")
 
 
@@ -185,7 +208,7 @@ def finish(run: Run, there: Client, name: str) -> None:
         raise Failure(f"disk {name} is not being evacuated to {run.peer}")
     [(receiver, url)] = exports
     if any(disk["name"] == name for disk in disks.fetch(run.client)):
-        if not is_using(run.client, name, url):
+        if not (is_using(run.client, name, url) and any(disk["socket"] for disk in theirs)):
             raise Failure(f"disk {name} has yet to move; evacuate it without --finish")
         release(run.client, "ferrule_disk_remove", name=name)
     if receiver == name:
