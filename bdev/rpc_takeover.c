@@ -90,7 +90,7 @@ static int prepare(json_object *described)
 	return rc;
 }
 
-static int quiesce(json_object *own)
+static int drain(json_object *own)
 {
 	return bdev_exports_quiesce(QUIESCE_NS);
 }
@@ -223,7 +223,7 @@ static void settle(json_object *concluded)
 const struct control_takeover bdev_takeover = {
 	.key = "bdevs",
 	.describe = describe,
-	.quiesce = quiesce,
+	.drain = drain,
 	.seal = seal,
 	.resume = resume,
 	.conclude = conclude,

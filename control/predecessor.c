@@ -91,6 +91,8 @@ static int seal(int socket)
 	int rc = 0;
 
 	TAKEOVER_FOREACH_PART(part)
+		rc = rc ?: part->drain ? part->drain(part_of(message, part)) : 0;
+	TAKEOVER_FOREACH_PART(part)
 		rc = rc ?: part->quiesce ? part->quiesce(part_of(message, part)) : 0;
 	TAKEOVER_FOREACH_PART(part)
 		rc = rc ?: part->seal ? part->seal(part_of(message, part)) : 0;

@@ -18,7 +18,8 @@ struct control_takeover {
 
 	/* In the predecessor, where no object changes any more. */
 	int (*describe)(json_object *own);  /* while requests flow */
-	int (*quiesce)(json_object *own);   /* exports have stopped, and bdevs still serve */
+	int (*drain)(json_object *own);	    /* exports have stopped, and every bdev still serves */
+	int (*quiesce)(json_object *own);   /* only a layer's own work is left, and devices serve */
 	int (*seal)(json_object *own);	    /* no device is sent anything more */
 	void (*resume)(void);		    /* last module first: it has failed, at any stage */
 	void (*conclude)(json_object *own); /* committed: it exits next, and may write nothing */
@@ -26,7 +27,7 @@ struct control_takeover {
 	/* In the successor. Each gets what the stage named wrote, or NULL. */
 	int (*inherit)(json_object *described); /* before any object is loaded */
 	int (*prepare)(json_object *described); /* the objects that can stand by have started */
-	int (*accept)(json_object *sealed);	/* of `quiesce` and `seal`; guests are waiting */
+	int (*accept)(json_object *sealed);	/* of `drain` to `seal`; guests are waiting */
 	void (*proceed)(void);			/* committed: serve */
 	void (*settle)(json_object *concluded); /* the other objects have started too */
 };

@@ -1,5 +1,6 @@
 /* Exports: their storage, their names at a listener, and the connections that use them. */
 #include <errno.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +11,7 @@
 #include "nbd/internal.h"
 
 #define SWITCH_TIMEOUT_NS (2 * CORE_SEC)
+#define LEAVER_GRACE_NS CORE_SEC
 
 pthread_mutex_t nbd_lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t nbd_changed = PTHREAD_COND_INITIALIZER;
@@ -275,15 +277,44 @@ int nbd_export_admit(struct nbd_connection *connection)
 	return 0;
 }
 
-/* A client that reconnects sends its writes again, and the first copies must not land over newer.
+/* Its own thread may not have noticed yet. */
+static bool has_left(const struct nbd_connection *connection)
+{
+	return connection->stage == NBD_LEAVING ||
+	       (connection->stage == NBD_SERVING &&
+		poll(&(struct pollfd){ connection->wire.fd, POLLRDHUP, 0 }, 1, 0) > 0);
+}
+
+static bool find_earlier_leavers(struct nbd_connection *connection, bool cut)
+{
+	bool found = false;
+
+	while ((connection = LIST_NEXT(connection, export_link))) {
+		if (!has_left(connection))
+			continue;
+		found = true;
+		if (cut)
+			shutdown(connection->wire.fd, SHUT_RDWR);
+	}
+	return found;
+}
+
+/*
+ * A client that reconnects sends its writes again, and the first copies must not land over newer.
+ * One that has only stopped sending has a moment to read its replies.
  */
 void nbd_export_await_leavers(struct nbd_connection *connection)
 {
 	CORE_LOCK_SCOPE(&nbd_lock);
 	const struct nbd_export *served = connection->served;
+	uint64_t cut_ns = core_clock() + LEAVER_GRACE_NS;
 
-	while (!served->read_only && !served->is_ending && count_connections(served, NBD_LEAVING))
-		pthread_cond_wait(&nbd_changed, &nbd_lock);
+	while (!served->read_only && !served->is_ending &&
+	       find_earlier_leavers(connection, core_clock() >= cut_ns)) {
+		struct timespec until = core_time_in(LEAVER_GRACE_NS);
+
+		pthread_cond_clockwait(&nbd_changed, &nbd_lock, CLOCK_MONOTONIC, &until);
+	}
 }
 
 void nbd_export_release(struct nbd_connection *connection)

@@ -8,6 +8,8 @@
 #include "nbd/pipeline.h"
 
 #define TIMEOUT_NS (10 * CORE_SEC)
+#define STORAGE_WAIT_NS (60 * CORE_SEC)
+#define STORAGE_POLL_US 2000
 #define OPTION_MAX (16 * CORE_KIB)
 #define PREFERRED_BLOCK_SIZE 4096
 
@@ -354,4 +356,23 @@ int nbd_handshake(struct nbd_connection *connection)
 	if (rc == -ETIMEDOUT)
 		return core_fail(-EPROTO, "it chose no export in %llu s", TIMEOUT_NS / CORE_SEC);
 	return CORE_MIN(rc, 0);
+}
+
+/* Storage that could not be opened beside the predecessor may still be on its way. */
+int nbd_handshake_skip(struct nbd_connection *connection)
+{
+	uint64_t size = connection->size, deadline_ns = core_clock() + STORAGE_WAIT_NS;
+	struct nbd_export_info served;
+	struct nbd_block_size_info sizes;
+
+	while (describe(connection, &served, &sizes) < 0) {
+		if (connection->served->is_ending || core_clock() > deadline_ns)
+			return -EPROTO;
+		usleep(STORAGE_POLL_US);
+	}
+	connection->size = size;
+	return nbd_pipeline_open(connection->served->handle, connection->wake_fd,
+				 &connection->pipeline) < 0
+		       ? -EPROTO
+		       : 0;
 }

@@ -7,11 +7,10 @@
 #include "nbd/protocol.h"
 
 #define NBD_PAYLOAD_MAX (32 * CORE_MIB)
-#define NBD_CONTEXTS_MAX 8
 
 /* Guards every list and count of this file. It is never held across anything that waits. */
 extern pthread_mutex_t nbd_lock;
-/* Broadcast when a connection ends. */
+/* Broadcast when a connection or a pause ends. */
 extern pthread_cond_t nbd_changed;
 
 struct nbd_listener;
@@ -39,7 +38,7 @@ struct nbd_wire {
 	int fd;
 	uint64_t deadline_ns; /* 0: none */
 	size_t start, end;    /* of what has been read ahead */
-	uint8_t input[4096];
+	uint8_t input[NBD_READ_AHEAD];
 };
 
 int nbd_wire_receive(struct nbd_wire *wire, void *buffer, size_t size);
@@ -85,14 +84,24 @@ struct nbd_connection {
 		NBD_LEAVING, /* the client has gone, and its last requests have yet to end */
 		NBD_ENDED,
 	} stage;
+	bool is_at_rest; /* in nbd_connection_rest() */
 	LIST_ENTRY(nbd_connection) export_link;
 	TAILQ_ENTRY(nbd_connection) listener_link;
 };
 
 /* handshake.c: on success the connection has an export and a pipeline. */
 int nbd_handshake(struct nbd_connection *connection);
+/* Likewise for one that a predecessor has greeted, and that has its export. */
+int nbd_handshake_skip(struct nbd_connection *connection);
 /* transmission.c: serves requests until the client leaves. -EPROTO has a message. */
 int nbd_transmit(struct nbd_connection *connection);
+
+/* ---- handover.c ---- */
+
+extern _Atomic bool nbd_is_paused;
+
+/* On its thread, with no request under way: returns when the pause has ended. */
+void nbd_connection_rest(struct nbd_connection *connection);
 
 /* ---- listener.c ---- */
 
@@ -101,6 +110,11 @@ int nbd_listener_get(const struct nbd_address *address, const struct core_access
 		     struct nbd_listener **listener);
 /* Accepts NULL. */
 void nbd_listener_put(struct nbd_listener *listener);
+/* Serves a predecessor's connection as a client of the export there, or frees it. */
+int nbd_listener_adopt(const struct nbd_address *address, struct nbd_connection *connection);
+/* Calls the function under nbd_lock for every connection, until it fails. */
+typedef int nbd_visitor(struct nbd_connection *connection, void *arg);
+int nbd_connections_visit(nbd_visitor *visit, void *arg);
 
 /* ---- export.c: for a connection's thread ---- */
 
@@ -108,7 +122,7 @@ void nbd_listener_put(struct nbd_listener *listener);
 int nbd_export_attach(struct nbd_connection *connection, const char *name);
 /* Counts the connection as a client of that export, if there is room. */
 int nbd_export_admit(struct nbd_connection *connection);
-/* Waits for clients that have left to have no request under way. */
+/* Waits for earlier clients that have left to have no request under way. */
 void nbd_export_await_leavers(struct nbd_connection *connection);
 /* Does nothing if it has none. */
 void nbd_export_release(struct nbd_connection *connection);

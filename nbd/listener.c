@@ -53,7 +53,8 @@ static void complain(struct nbd_listener *listener, const char *what, const char
 static void *converse(void *arg)
 {
 	struct nbd_connection *connection = arg;
-	int rc = nbd_handshake(connection) ?: nbd_transmit(connection);
+	int rc = (connection->served ? nbd_handshake_skip : nbd_handshake)(connection)
+			 ?: nbd_transmit(connection);
 
 	if (rc == -EPROTO)
 		complain(connection->listener, "dropped a client", core_error());
@@ -124,6 +125,20 @@ static void set_option(int fd, int level, int name, int value)
 	setsockopt(fd, level, name, &value, sizeof(value));
 }
 
+static int start_connection(struct nbd_connection *connection)
+{
+	CORE_LOCK_SCOPE(&nbd_lock);
+
+	if ((connection->wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) < 0)
+		return core_fail(-errno, "%m");
+
+	int rc = core_thread_start(&connection->thread, "nbd", converse, connection);
+
+	if (rc == 0)
+		TAILQ_INSERT_TAIL(&connection->listener->connections, connection, listener_link);
+	return rc;
+}
+
 static int welcome(struct nbd_listener *listener)
 {
 	CORE_AUTO_CLOSE int fd = accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
@@ -140,20 +155,12 @@ static int welcome(struct nbd_listener *listener)
 		set_option(fd, SOL_SOCKET, SO_SNDBUF, UNIX_SEND_BUFFER);
 	connection->listener = listener;
 	connection->wire.fd = core_take_fd(&fd);
-	connection->wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
 
-	int rc = connection->wake_fd < 0
-			 ? -errno
-			 : core_thread_start(&connection->thread, "nbd", converse, connection);
+	int rc = start_connection(connection);
 
-	if (rc < 0) {
+	if (rc < 0)
 		free_connection(connection);
-		return rc;
-	}
-
-	CORE_LOCK_SCOPE(&nbd_lock);
-	TAILQ_INSERT_TAIL(&listener->connections, connection, listener_link);
-	return 0;
+	return rc;
 }
 
 static void *accept_clients(void *arg)
@@ -165,14 +172,14 @@ static void *accept_clients(void *arg)
 
 	while (!listener->is_ending || !TAILQ_EMPTY(&listener->connections)) {
 		bool is_ending = listener->is_ending;
-		bool pauses =
-			cut_handshakes(listener, is_ending ? 0 : HANDSHAKES_MAX) > 0 || rc < 0;
+		bool pauses = cut_handshakes(listener, is_ending ? 0 : HANDSHAKES_MAX) > 0 ||
+			      rc < 0 || nbd_is_paused;
 
 		fds[1].revents = 0;
 		poll(fds, pauses || is_ending ? 1 : 2, pauses ? ACCEPT_PAUSE_MS : -1);
 		eventfd_read(listener->wake_fd, &count);
 		reap(listener);
-		if ((rc = fds[1].revents ? welcome(listener) : 0) < 0)
+		if ((rc = fds[1].revents && !nbd_is_paused ? welcome(listener) : 0) < 0)
 			complain(listener, "cannot take a client", strerror(-rc));
 	}
 	return NULL;
@@ -264,10 +271,8 @@ static int open_listener(const struct nbd_address *address, const struct core_ac
 	return 0;
 }
 
-static int share_or_open(const struct nbd_address *address, const struct core_access *access,
-			 const struct addrinfo *tcp, struct nbd_listener **found)
+static struct nbd_listener *find_listener(const struct nbd_address *address)
 {
-	CORE_LOCK_SCOPE(&listeners_lock);
 	struct nbd_listener *listener;
 
 	LIST_FOREACH(listener, &listeners, link)
@@ -275,6 +280,15 @@ static int share_or_open(const struct nbd_address *address, const struct core_ac
 		    strcasecmp(listener->address.host, address->host) == 0 &&
 		    port_of(&listener->address) == port_of(address))
 			break;
+	return listener;
+}
+
+static int share_or_open(const struct nbd_address *address, const struct core_access *access,
+			 const struct addrinfo *tcp, struct nbd_listener **found)
+{
+	CORE_LOCK_SCOPE(&listeners_lock);
+	struct nbd_listener *listener = find_listener(address);
+
 	if (!listener)
 		return open_listener(address, access, tcp, found);
 	if (memcmp(&listener->access, access, sizeof(*access)) != 0)
@@ -310,4 +324,43 @@ void nbd_listener_put(struct nbd_listener *listener)
 	eventfd_write(listener->wake_fd, 1);
 	pthread_join(listener->thread, NULL);
 	close_listener(listener);
+}
+
+int nbd_listener_adopt(const struct nbd_address *address, struct nbd_connection *connection)
+{
+	CORE_LOCK_SCOPE(&listeners_lock);
+
+	connection->listener = find_listener(address);
+	connection->wake_fd = -1;
+
+	int rc = nbd_export_attach(connection, address->name) ?: nbd_export_admit(connection)
+			 ?: start_connection(connection);
+
+	if (rc < 0) {
+		nbd_export_release(connection);
+		free_connection(connection);
+	}
+	return rc;
+}
+
+static int visit_listener(struct nbd_listener *listener, nbd_visitor *visit, void *arg)
+{
+	CORE_LOCK_SCOPE(&nbd_lock);
+	struct nbd_connection *connection;
+	int rc = 0;
+
+	TAILQ_FOREACH(connection, &listener->connections, listener_link)
+		rc = rc ?: visit(connection, arg);
+	return rc;
+}
+
+int nbd_connections_visit(nbd_visitor *visit, void *arg)
+{
+	CORE_LOCK_SCOPE(&listeners_lock);
+	struct nbd_listener *listener;
+	int rc = 0;
+
+	LIST_FOREACH(listener, &listeners, link)
+		rc = rc ?: visit_listener(listener, visit, arg);
+	return rc;
 }

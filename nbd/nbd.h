@@ -11,6 +11,8 @@
 #define NBD_HOST_MAX 255
 #define NBD_CONNECTIONS_DEFAULT 16
 #define NBD_CONNECTIONS_MAX 256
+#define NBD_CONTEXTS_MAX 8
+#define NBD_READ_AHEAD 4096
 
 /* Where an export is. Those at one socket, or one host and port, differ in their names. */
 struct nbd_address {
@@ -42,3 +44,25 @@ void nbd_export_delete(const char *url);
 void nbd_export_delete_all(void);
 /* How many are past the handshake. It never waits. */
 unsigned nbd_export_count_clients(const char *url);
+
+/* ---- Handing clients over to another server ---- */
+
+/* A connection between two requests, with every earlier one answered. */
+struct nbd_client {
+	const char *url; /* of its export */
+	int fd;
+	uint64_t size; /* as it was told */
+	bool structured;
+	unsigned context_count;
+	const char *contexts[NBD_CONTEXTS_MAX];
+	const uint8_t *input; /* what has been read ahead */
+	size_t input_size;
+};
+
+/* No more clients or requests are taken. Waits so long for those under way to end. */
+void nbd_pause(uint64_t timeout_ns);
+void nbd_resume(void);
+/* Visits those that have come to rest, until one fails. The function must not wait. */
+int nbd_visit_paused(int (*function)(const struct nbd_client *client, void *arg), void *arg);
+/* Takes over its `fd`. The export exists, and its storage may be on its way. */
+int nbd_adopt(const struct nbd_client *client);

@@ -184,6 +184,7 @@ const struct control_module nbd_control_module = {
 		{ 0 },
 	},
 	.subsystem = "nbd",
+	.takeover = &nbd_takeover,
 	.stop = nbd_export_delete_all,
 };
 /* clang-format on */

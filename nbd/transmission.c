@@ -18,6 +18,7 @@ struct transmission {
 	struct nbd_pipeline *pipeline;
 	bool input_ended;
 	bool has_hung_up;
+	bool is_pausing; /* nbd_is_paused, for one turn of the loop */
 
 	/* The request that is being cut, in our byte order. Its range shrinks. */
 	struct nbd_request request;
@@ -72,7 +73,7 @@ static int take_request(struct transmission *self)
 {
 	struct nbd_wire *wire = &self->connection->wire;
 	struct nbd_request raw;
-	int rc = self->input_ended ? 0 : nbd_wire_has(wire, sizeof(raw));
+	int rc = self->input_ended || self->is_pausing ? 0 : nbd_wire_has(wire, sizeof(raw));
 
 	self->input_ended |= rc < 0;
 	if (rc <= 0)
@@ -292,7 +293,7 @@ static int send_replies(struct transmission *self)
 static int wait_for_work(struct transmission *self)
 {
 	struct nbd_connection *connection = self->connection;
-	bool reads = has_room(self->pipeline) && !self->input_ended;
+	bool reads = has_room(self->pipeline) && !self->input_ended && !self->is_pausing;
 	struct pollfd fds[] = {
 		{ connection->wake_fd, POLLIN, 0 },
 		{ connection->wire.fd, (reads ? POLLIN : 0) | (self->has_hung_up ? 0 : POLLRDHUP),
@@ -319,11 +320,17 @@ int nbd_transmit(struct nbd_connection *connection)
 
 	nbd_export_await_leavers(connection);
 	while (!connection->served->is_ending) {
+		self.is_pausing = nbd_is_paused;
 		if ((rc = take_requests(&self)) < 0 || (rc = send_replies(&self)) < 0)
 			return rc;
-		if (self.input_ended && self.pipeline->retired == self.pipeline->filled)
+
+		bool is_idle = !self.has_request && self.pipeline->retired == self.pipeline->filled;
+
+		if (is_idle && self.input_ended)
 			break;
-		if (rc == 0 && (rc = wait_for_work(&self)) < 0)
+		if (is_idle && self.is_pausing)
+			nbd_connection_rest(connection);
+		else if (rc == 0 && (rc = wait_for_work(&self)) < 0)
 			return rc;
 	}
 	return 0;

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +11,7 @@ from harness.blk import Disk, Op
 from harness.memory import MIB
 from harness.model import Workload, assert_same
 from harness.server import TIMEOUT, RpcError, wait_for
-from harness.state import disks, saved, settle
+from harness.state import disks, image, saved, settle
 
 
 def is_saved_as_moving(workdir):
@@ -75,3 +76,19 @@ def test_guest_waits_while_the_state_file_may_name_either_side(server, serve, wo
         server = settle(serve(*move.SERVER))
         disk.reconnect()
         assert (disks(server)["vm"]["bdev"], disk.read(0, 512)) == ("vm", b"w" * 512)
+
+
+def test_restarted_move_does_not_switch_before_saves_begin(server, serve, workdir, faults):
+    """A slow disk keeps the server starting for longer than the copy takes."""
+    server.rpc("ferrule_disk_add", disk=f"slow={image(workdir / 'slow.img')}")
+    move.start(server, workdir / "b.img", bandwidth=move.CRAWL)
+    server.kill()
+    state = workdir / "state.json"
+    state.write_text(state.read_text().replace('"bandwidth": 1', '"bandwidth": 0'))
+    faults.slow_opens = 0
+    with ThreadPoolExecutor() as threads:
+        threads.submit(serve, *move.SERVER, env=faults.environment)
+        wait_for(lambda: "disk vm has moved" in server.log(), "the switch")
+        is_unsaved = is_saved_as_moving(workdir)
+        faults.slow_opens = -1
+    assert not is_unsaved

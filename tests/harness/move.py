@@ -2,7 +2,10 @@
 
 import random
 
+from harness import takeover
+from harness.blk import Disk
 from harness.memory import KIB, MIB
+from harness.model import Workload
 from harness.rig import CPUS
 from harness.server import wait_for
 from harness.state import STATE
@@ -70,3 +73,21 @@ def move(server, destination=None, name="vm", workload=None, **params):
 
 def bdevs(server):
     return sorted(bdev["name"] for bdev in server.rpc("bdev_get_bdevs"))
+
+
+def carry_over(server, destination, *flags):
+    """Moves the disk vm, of 4 MiB or more, under load and through two takeovers."""
+    with Disk(server.socket("vm"), 2) as disk:
+        disk.write(3 * MIB, last := b"l" * MIB)
+        workload = Workload(disk, 1, span=MIB)
+        workload.run(100)
+        start(server, destination, bandwidth=CRAWL)
+        wait_copying(server)
+        with takeover.running(workload):
+            for _ in range(2):
+                server.take_over(*flags)
+        hurry(server)
+        finish(server, workload=workload)
+        workload.finish()
+        assert disk.read(3 * MIB, MIB) == last
+    assert "starting again" not in server.log()

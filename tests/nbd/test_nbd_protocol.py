@@ -209,6 +209,18 @@ def test_a_write_of_a_client_that_left_cannot_land_over_its_successors(disk):
         assert second.request(Command.READ, 0, 4096) == (0, b"2" * 4096)
 
 
+def test_a_client_that_neither_sends_nor_reads_keeps_no_writer_out(disk):
+    with Client(disk.path, "rw") as deaf:
+        disk.inject("write", "pending", num=1)
+        deaf.submit(Command.WRITE, 0, data=b"1" * 4096)
+        deaf.submit(Command.READ, 0, 16 * MIB)
+        deaf.sock.shutdown(socket.SHUT_WR)
+        wait_for(lambda: disk.clients() == 0)
+        disk.inject("clear", "failure")
+        with Client(disk.path, "rw") as writer:
+            assert writer.request(Command.WRITE, 0, data=b"2" * 4096) == (0, b"")
+
+
 @pytest.mark.slow
 def test_a_handshake_times_out(disk):
     with Client(disk.path) as client:

@@ -54,18 +54,20 @@ struct mirror {
 	_Atomic uint64_t backlog;
 	_Atomic uint64_t backlog_limit;
 	_Atomic uint64_t busy_ns;
+	atomic_bool is_held;
 
 	/* The thread's. */
 	struct range sweep, change;
-	unsigned sweep_jobs;
+	unsigned sweep_jobs, flush_jobs;
 	uint64_t sweep_due_ns; /* under the bandwidth */
 
 	/* Between the thread and callers. */
-	_Atomic uint64_t bandwidth, progress;
+	_Atomic uint64_t bandwidth;
+	_Atomic uint64_t progress;    /* where the sweep goes on */
 	_Atomic uint64_t flush_below; /* a flush is wanted once the backlog is below this; or 0 */
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
-	bool is_swept, is_flushed;
+	bool is_swept, is_flushed, is_at_rest;
 	atomic_int error;
 	char cause[256];
 };
@@ -79,7 +81,7 @@ static bool note_change(struct bdev_tracker *tracker, const struct bdev_io *io)
 
 	if (io->offset >= frontier || mirror->error)
 		return true;
-	if (mirror->backlog >= mirror->backlog_limit)
+	if (mirror->backlog >= (mirror->is_held ? TIGHT_BACKLOG_LIMIT : mirror->backlog_limit))
 		return false;
 
 	struct range change = {
@@ -202,6 +204,7 @@ static int advance_sweep(struct mirror *mirror)
 	struct copier_job job;
 	int rc = 1;
 
+	sweep->offset = mirror->progress;
 	for (int turn = 0; turn < IDLE_DEPTH && may_sweep(mirror, now_ns); turn++) {
 		uint64_t bandwidth = mirror->bandwidth;
 		bool in_data = sweep->offset < sweep->data_end;
@@ -232,12 +235,14 @@ static int reap(struct mirror *mirror)
 	int rc;
 
 	while ((rc = copier_reap(mirror->copier, &job)) > 0) {
-		if (job.task == COPIER_FLUSH)
+		if (job.task == COPIER_FLUSH) {
+			mirror->flush_jobs--;
 			announce(mirror, &mirror->is_flushed);
-		else if (job.weight)
+		} else if (job.weight) {
 			mirror->backlog -= job.weight;
-		else
+		} else {
 			mirror->sweep_jobs--;
+		}
 	}
 	return rc;
 }
@@ -247,8 +252,18 @@ static void start_flush(struct mirror *mirror)
 	uint64_t below = mirror->flush_below;
 
 	if (mirror->backlog < below &&
-	    copier_start(mirror->copier, &(struct copier_job){ .task = COPIER_FLUSH }))
+	    copier_start(mirror->copier, &(struct copier_job){ .task = COPIER_FLUSH })) {
+		mirror->flush_jobs++;
 		atomic_compare_exchange_strong(&mirror->flush_below, &below, 0);
+	}
+}
+
+static void note_rest(struct mirror *mirror)
+{
+	CORE_LOCK_SCOPE(&mirror->lock);
+
+	mirror->is_at_rest |= mirror->is_held && !mirror->sweep_jobs && !mirror->flush_jobs &&
+			      mirror->backlog < TIGHT_BACKLOG_LIMIT;
 }
 
 static void await_news(struct mirror *mirror)
@@ -281,10 +296,15 @@ static int take_turn(struct mirror *mirror)
 
 	if (rc < 0)
 		return rc;
-	start_flush(mirror);
-	/* The backlog waits with the sweep, or changes that keep coming could block it for ever. */
-	if ((rc = advance_sweep(mirror)) > 0)
+	if (mirror->is_held) {
+		note_rest(mirror);
 		rc = advance_backlog(mirror);
+	} else {
+		start_flush(mirror);
+		/* The backlog waits with the sweep, or changes could block that for ever. */
+		if ((rc = advance_sweep(mirror)) > 0)
+			rc = advance_backlog(mirror);
+	}
 	if (rc < 0)
 		return rc;
 	return copier_check_stall(mirror->copier, timeout_ns, FIRST_FLUSH_TIMEOUTS * timeout_ns);
@@ -343,6 +363,7 @@ int mirror_start(const struct mirror_options *options, struct mirror **started)
 		.tracker = { note_change, end_batch },
 		.changes = core_ring_create(BACKLOG_LIMIT / WEIGHT_MIN, sizeof(struct range)),
 		.backlog_limit = BACKLOG_LIMIT,
+		.is_held = options->is_held,
 		.sweep.task = options->is_zeroed ? COPIER_COPY_OR_SKIP : COPIER_COPY_OR_ZERO,
 		.bandwidth = options->bandwidth,
 		.lock = PTHREAD_MUTEX_INITIALIZER,
@@ -429,6 +450,33 @@ int mirror_sync(struct mirror *mirror)
 	return fail(mirror, core_fail(-ETIMEDOUT,
 				      "the destination has stalled: it did not catch up in %g s",
 				      (double)timeout_ns / CORE_SEC));
+}
+
+void mirror_hold(struct mirror *mirror)
+{
+	if (!atomic_exchange(&mirror->is_held, true))
+		sem_post(&mirror->wakeup);
+}
+
+void mirror_release(struct mirror *mirror)
+{
+	CORE_LOCK_SCOPE(&mirror->lock);
+
+	mirror->is_held = mirror->is_at_rest = false;
+	sem_post(&mirror->wakeup);
+}
+
+int mirror_is_at_rest(struct mirror *mirror, bool drained)
+{
+	CORE_LOCK_SCOPE(&mirror->lock);
+	bool is_at_rest = mirror->is_at_rest && !(drained && mirror->backlog);
+
+	return mirror->error ?: is_at_rest;
+}
+
+void mirror_skip(struct mirror *mirror, uint64_t copied)
+{
+	mirror->frontier = mirror->progress = CORE_MIN(copied, mirror->size);
 }
 
 void mirror_cancel(struct mirror *mirror)

@@ -18,6 +18,7 @@ struct mirror_options {
 	struct bdev *source;
 	struct bdev *destination; /* of the same size: it fails once either has another */
 	bool is_zeroed;		  /* the destination reads as zeroes throughout */
+	bool is_held;		  /* it starts so: see mirror_hold() */
 	uint64_t bandwidth;	  /* of the sweep, in bytes a second; 0: no limit */
 	uint64_t timeout_ns;	  /* a destination that holds a request for longer has stalled */
 };
@@ -35,6 +36,21 @@ int mirror_await_sweep(struct mirror *mirror, uint64_t timeout_ns);
 int mirror_tighten(struct mirror *mirror);
 /* While nothing changes the source: returns when the destination is a durable copy. */
 int mirror_sync(struct mirror *mirror);
+
+/* ---- For a takeover. None of these waits. ---- */
+
+/* Until it is released, the sweep and flushes stop, and the backlog stays tiny. */
+void mirror_hold(struct mirror *mirror);
+void mirror_release(struct mirror *mirror);
+/*
+ * Returns 1 once that is so, 0 before, or its failure. With `drained`, and while nothing changes
+ * the source: once the destination has all that the sweep has passed.
+ */
+int mirror_is_at_rest(struct mirror *mirror, bool drained);
+/* Before any change, for one that has been held from its start: this much is copied already. */
+void mirror_skip(struct mirror *mirror, uint64_t copied);
+
+/* ---- Ending ---- */
 
 /* Makes it fail with -ECANCELED. It never waits. */
 void mirror_cancel(struct mirror *mirror);

@@ -10,6 +10,7 @@ const struct control_kind move_kind = {
 	.subsystem = "bdev",
 	.need = "bdev",
 	.role = CONTROL_TAKES_OVER,
+	.can_stand_by = control_always,
 	.start = move_run_start,
 	.update = move_run_update,
 	.stop = move_run_stop,
@@ -169,6 +170,7 @@ const struct control_module bdev_mirror_module = {
 		{ 0 },
 	},
 	.put_metrics = put_metrics,
+	.takeover = &move_takeover,
 	.end_waits = move_runs_cancel,
 	.stop = move_runs_await,
 };

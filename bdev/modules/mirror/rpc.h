@@ -2,12 +2,14 @@
  * A *move* is an object that is named as its disk is, and needs the destination. While it is up, a
  * thread *runs* it: mirrors the source, and then ends the object in one transaction that either
  * switches the source's users over or lets the destination go. So the state file always names one
- * side as the disk's, and a run that is cut off starts again from the beginning.
+ * side as the disk's, and a run that is cut off starts again from the beginning. Only a takeover
+ * passes its progress on.
  */
 #pragma once
 
 #include "bdev/modules/mirror/mirror.h"
 #include "bdev/rpc.h"
+#include "control/takeover.h"
 
 #define MOVE_NOUN "move"
 
@@ -63,6 +65,11 @@ void move_run_conclude(const char *disk, enum move_state outcome, const char *ca
 		       uint64_t pause_ns);
 /* Returns an object with a report on the last run of each disk. */
 json_object *move_runs_report(void);
+/* On standby: starts the run's mirror, held, if both of its sides are there. */
+void move_run_inherit(const char *disk);
+/* For each run that has a mirror. It must not wait. The last failure is returned. */
+typedef int move_visitor(const char *disk, struct mirror *mirror, json_object *arg);
+int move_runs_visit(move_visitor *visit, json_object *arg);
 void move_runs_cancel(void);
 void move_runs_await(void);
 
@@ -77,6 +84,10 @@ int move_abandon(const char *disk, const char *uuid, enum move_state outcome, co
 /* rpc_sample.c */
 
 int move_sample(struct control_call *call);
+
+/* rpc_takeover.c */
+
+extern const struct control_takeover move_takeover;
 
 /* rpc_window.c */
 

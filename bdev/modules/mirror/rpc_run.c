@@ -20,7 +20,7 @@
 #define IDENTITY_MAX 512
 
 struct run {
-	/* Fixed, or the thread's. */
+	/* Fixed, or the thread's once the server has started. */
 	char disk[BDEV_NAME_MAX + 1];
 	char bdev[BDEV_NAME_MAX + 1];
 	char uuid[UUID_STR_LEN];
@@ -110,21 +110,31 @@ static int await_call(struct run *run)
 	return rc;
 }
 
-static int find_source(struct run *run)
+/* Until then no call is saved, so the state file would not know of a switch. */
+static int await_server(struct run *run)
+{
+	int rc = 0;
+
+	while (rc == 0 && control_is_starting())
+		rc = pause_for(run, CORE_MSEC);
+	return rc;
+}
+
+static int find_source(const char *disk, struct bdev **source)
 {
 	CONTROL_LOCK_SCOPE();
 	struct control_object *provider;
 	char bdev[BDEV_NAME_MAX + 1];
 
-	return move_find_source(NULL, run->disk, &provider, bdev)
-		       ?: bdev_rpc_find(bdev, &run->options.source);
+	return move_find_source(NULL, disk, &provider, bdev) ?: bdev_rpc_find(bdev, source);
 }
 
 static int await_source(struct run *run)
 {
-	int rc;
+	int rc = 0;
 
-	while ((rc = find_source(run)) == -EAGAIN) {
+	while (!run->options.source &&
+	       (rc = find_source(run->disk, &run->options.source)) == -EAGAIN) {
 		set_state(run, MOVE_WAITING, core_error());
 		if ((rc = pause_for(run, 20 * CORE_MSEC)) < 0)
 			break;
@@ -173,13 +183,15 @@ static bool claim_destination(struct run *run, const char identity[IDENTITY_MAX]
 static int await_late_writes(struct run *run)
 {
 	uint64_t fence_ns = bdev_get_fence_ns(run->options.destination);
-	uint64_t end_ns = control_state_was_found() ? core_fresh_start() + fence_ns : 0;
+	uint64_t end_ns =
+		control_state_was_found() && !run->mirror ? core_fresh_start() + fence_ns : 0;
 	char identity[IDENTITY_MAX];
 	int rc = 0;
 
 	identify_storage(run->options.destination, identity);
-	while (rc == 0 && (core_clock() < end_ns || bdev_is_tracked(run->options.source) ||
-			   !claim_destination(run, identity))) {
+	while (rc == 0 &&
+	       (core_clock() < end_ns || (!run->mirror && bdev_is_tracked(run->options.source)) ||
+		!claim_destination(run, identity))) {
 		set_state(run, MOVE_WAITING, "earlier writes to the destination may still land");
 		rc = pause_for(run, 20 * CORE_MSEC);
 	}
@@ -216,8 +228,10 @@ static int start_mirror(struct run *run)
 static int copy_and_switch(struct run *run)
 {
 	uint64_t quiesce_ns = FIRST_QUIESCE_NS;
-	int rc = start_mirror(run);
+	int rc = run->mirror ? 0 : start_mirror(run);
 
+	if (run->options.is_held)
+		mirror_release(run->mirror);
 	set_state(run, MOVE_COPYING, NULL);
 	while (rc == 0)
 		rc = mirror_await_sweep(run->mirror, CORE_SEC);
@@ -284,7 +298,7 @@ static void *run_move(void *arg)
 	struct run *run = arg;
 	struct mirror_options *options = &run->options;
 
-	if (await_call(run) == 0 &&
+	if (await_call(run) == 0 && await_server(run) == 0 &&
 	    (await_source(run) ?: check_same(run, MOVE_SOURCE, options->source)
 		     ?: check_same(run, MOVE_DESTINATION, options->destination) ?: move_alone(run)) < 0)
 		give_up(run);
@@ -393,6 +407,50 @@ int move_run_stop(const struct control_step *step)
 	return 0;
 }
 
+static struct bdev *get_destination(const char *disk, struct mirror_options *options)
+{
+	CORE_LOCK_SCOPE(&lock);
+	const struct run *run = find_last(disk);
+
+	if (!run || run->is_stopped)
+		return NULL;
+	*options = run->options;
+	return bdev_get(options->destination);
+}
+
+static bool give_mirror(const char *disk, struct mirror *mirror,
+			const struct mirror_options *options)
+{
+	CORE_LOCK_SCOPE(&lock);
+	struct run *run = find_last(disk);
+	struct bdev_info source;
+
+	if (!run || run->is_stopped || run->options.destination != options->destination)
+		return false;
+	bdev_get_info(options->source, &source);
+	run->options.source = bdev_get(options->source);
+	run->options.is_held = true;
+	run->mirror = mirror;
+	run->size = source.size;
+	return true;
+}
+
+/* If this fails, the run begins again once the server has started. */
+void move_run_inherit(const char *disk)
+{
+	struct mirror_options options;
+	CORE_CLEANUP(bdev_put_at) struct bdev *destination = get_destination(disk, &options);
+	CORE_CLEANUP(bdev_put_at) struct bdev *source = NULL;
+	struct mirror *mirror = NULL;
+
+	if (!destination || find_source(disk, &source) < 0)
+		return;
+	options.source = source;
+	options.is_held = true;
+	if (mirror_start(&options, &mirror) == 0 && !give_mirror(disk, mirror, &options))
+		mirror_free(mirror);
+}
+
 void move_run_conclude(const char *disk, enum move_state outcome, const char *cause,
 		       uint64_t pause_ns)
 {
@@ -447,6 +505,18 @@ json_object *move_runs_report(void)
 		    (run->outcome || (run->has_begun && run->has_thread)))
 			report_run(control_set_object(reports, run->disk), run);
 	return reports;
+}
+
+int move_runs_visit(move_visitor *visit, json_object *arg)
+{
+	CORE_LOCK_SCOPE(&lock);
+	const struct run *run;
+	int rc = 0;
+
+	LIST_FOREACH(run, &runs, link)
+		if (run->mirror && !run->is_stopped)
+			rc = visit(run->disk, run->mirror, arg) ?: rc;
+	return rc;
 }
 
 void move_runs_cancel(void)

@@ -166,7 +166,7 @@ static int resize_window(const struct bdev_info *info, uint64_t size)
 static const struct bdev_kind window_kind = {
 	.kind = {
 		BDEV_KIND("window"), .need = "base_bdev_name", .role = CONTROL_TAKES_OVER,
-		.start = start_window, .update = update_window,
+		.can_stand_by = control_always, .start = start_window, .update = update_window,
 	},
 	.resize = resize_window,
 };

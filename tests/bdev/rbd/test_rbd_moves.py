@@ -1,5 +1,7 @@
 """Moves to and from RBD images."""
 
+import pytest
+
 from harness import move
 from harness.memory import MIB
 from harness.model import Workload, assert_same
@@ -35,3 +37,12 @@ def test_disk_moves_into_ceph_and_out_with_its_holes(cluster, host, attach, work
     move.finish(server)
     assert_same(last.read_bytes(), expected, "the file")
     assert move.allocated(last) <= 8 * MIB
+
+
+@pytest.mark.slow
+def test_move_between_images_goes_on_through_a_takeover(cluster, host):
+    server = host("a", *move.SERVER)
+    for name in "from", "to":
+        cluster.rbd("create", "--size=4M", name)
+    server.rpc("ferrule_disk_add", disk=f"vm={cluster.source('from')}")
+    move.carry_over(server, cluster.source("to"), *move.SERVER)
