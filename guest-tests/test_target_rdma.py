@@ -14,7 +14,7 @@ from lab.guest import Guest
 from lab.rdma_agent import FAULTS, Client, build_faults
 
 PATH = {"name": "remote", "trtype": "rdma", "traddr": roce.TARGET, "trsvcid": str(PORT)}
-PATH |= {"subnqn": NQN, "hostnqn": HOST}
+PATH |= {"subnqn": NQN, "hostnqn": HOST, "fabrics_connect_timeout_us": 120_000_000}
 
 
 class Rig:

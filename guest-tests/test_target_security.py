@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from harness.keys import dhchap_key, tls_key
-from lab.ferrule_target import HOST, IMAGE, NQN, PROGRAMS, FerruleTarget
+from lab.ferrule_target import HOST, IMAGE, NQN, PROGRAMS, FerruleTarget, config_text
 from lab.fio import verify_command
 from lab.guest import Guest
 from lab.kernel import PATH, Kernel
@@ -31,9 +31,11 @@ def guest():
 def tlshd(guest):
     if not shutil.which("tlshd", path=PATH):
         pytest.skip("Debian 12 has no tlshd; see tools/test debian13")
-    guest.run("modprobe tls")
+    guest.run("modprobe -a tls nvmet-tcp")
+    guest.run("echo 120 | tee /sys/module/nvme*_tcp/parameters/tls_handshake_timeout")
     guest.run("printf '[authenticate]\\nkeyrings=.nvme\\n' >/run/tlshd.conf")
     job = guest.start("exec tlshd -s -c /run/tlshd.conf")
+    guest.until("grep -Eq '^[0-9a-f]+ +16 +[0-9]+ +0*[1-9a-f]' /proc/net/netlink")  # it listens
     yield
     print(job.output())
 
@@ -91,7 +93,13 @@ def test_ferrule_reaches_linux_over_tls(guest, version):
     subsystem.namespace()
     insert_tls_key(guest, key, version, subsystem.nqn)
     port = target.port(subsystem, addr_tsas="tls1.3")
-    source = f"nvme+tcp://{LOOPBACK}:{port.service}/{subsystem.nqn},hostnqn={HOST},psk=/run/tls.key"
-    guest.run(f"umask 077; echo {key} >/run/tls.key")
-    guest.run(f"{PROGRAMS}/ferrule-perf --disk {source} -w verify -o 32k --ios 200 -t 120")
+    path = {"trtype": "tcp", "traddr": LOOPBACK, "trsvcid": str(port.service), "psk": "tls"}
+    path |= {"subnqn": subsystem.nqn, "hostnqn": HOST, "fabrics_connect_timeout_us": 120_000_000}
+    calls = [
+        ("keyring_file_add_key", {"name": "tls", "path": "/run/tls.key"}),
+        ("bdev_nvme_set_options", {"keep_alive_timeout_ms": 120_000}),
+        ("bdev_nvme_attach_controller", {"name": "remote", **path}),
+    ]
+    guest.run(f"umask 077; echo {key} >/run/tls.key; echo '{config_text(calls)}' >/run/config")
+    guest.run(f"{PROGRAMS}/ferrule-perf -c /run/config -w verify -o 32k --ios 200 -t 120")
     target.clear()

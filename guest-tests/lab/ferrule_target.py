@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lab.guest import Guest
@@ -25,6 +25,11 @@ print(open(server.detach()).readline())
 """
 
 Call = tuple[str, dict[str, Any]]
+
+
+def config_text(calls: Iterable[Call]) -> str:
+    config = [{"method": method, "params": params} for method, params in calls]
+    return json.dumps({"subsystems": [{"subsystem": "bdev", "config": config}]})
 
 
 class FerruleTarget:
@@ -59,10 +64,7 @@ class FerruleTarget:
                 {"nqn": NQN, "listen_address": where, "secure_channel": "psk" in keys},
             ),
         ]
-        config = [{"method": method, "params": params} for method, params in calls]
-        files = keys | {
-            "config": json.dumps({"subsystems": [{"subsystem": "nvmf", "config": config}]})
-        }
+        files = keys | {"config": config_text(calls)}
         guest.run(
             f"umask 077; rm -rf /run/target; mkdir /run/target; truncate -s 256M {IMAGE}\n"
             + "".join(f"echo {shlex.quote(text)} >/run/target/{n}\n" for n, text in files.items())
