@@ -249,7 +249,7 @@ static int add_namespace(struct control_call *call)
 	int rc = control_params_check(namespace_params, given)
 			 ?: nvmf_rpc_find_subsystem(call, &subsystem);
 
-	if (rc < 0)
+	if (rc != 0)
 		return rc;
 	if (strcmp(nqn, NVME_DISC_SUBSYS_NAME) == 0)
 		return core_fail(-EINVAL, "the discovery subsystem has no namespaces");
