@@ -37,6 +37,7 @@ static const char usage[] =
 	"      --takeover          take the place of the running server that has these flags\n"
 	"      --wait-for-rpc      make no disk before framework_start_init is called\n"
 	"      --check             only check the flags, and the state file or config\n"
+	"      --detach            go on in the background; the command ends once it is ready\n"
 	"  -f, --pid-file FILE     write the process id there\n"
 	"  -L, --logflag NAME      log everything; --silence-noticelog logs only trouble\n"
 	"  -h, --help              print this text\n"
@@ -155,6 +156,7 @@ static const struct flag flags[] = {
 	{ "pci-blocked", 'B', TAKE(required, block_drive) },
 	{ "pci-blacklist", 0, TAKE(required, block_drive) },
 	{ "check", 0, SWITCH(check) },
+	{ "detach", 0, SWITCH(detach) },
 	{ "pid-file", 'f', TEXT(pid_file) },
 	{ "logflag", 'L', TAKE(required, log_more) },
 	{ "silence-noticelog", 0, TAKE(no, log_less) },

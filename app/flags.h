@@ -21,6 +21,7 @@ extern struct server_options {
 	const char *state_file;
 	const char *metrics;
 	bool check;
+	bool detach;
 	bool no_rpc;
 	bool wait_for_rpc;
 	bool takeover;

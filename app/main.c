@@ -14,9 +14,11 @@
 
 #include "app/check.h"
 #include "app/closer.h"
+#include "app/detach.h"
 #include "app/flags.h"
 #include "app/modules.h"
 #include "app/qemu.h"
+#include "app/service.h"
 #include "app/stop_watch.h"
 #include "control/control.h"
 #include "core/succession.h"
@@ -177,6 +179,7 @@ static int wait_for_init(void)
 	core_log(CORE_LOG_NOTICE, "waiting for a call of framework_start_init");
 	/* Or systemd would never run what is to make that call. */
 	sd_notify(0, "READY=1");
+	detach_end(EXIT_SUCCESS);
 	while (sem_wait(&woken) < 0)
 		continue;
 	return stop_requested ? -ECANCELED : 0;
@@ -251,15 +254,13 @@ static int take_over(void)
 /* What this process has opened is still its predecessor's, so nothing is tidied up. */
 static _Noreturn void leave_standby(int rc)
 {
+	int status = rc == -EPROTONOSUPPORT ? EXIT_NO_TAKEOVER : EXIT_FAILURE;
+
 	control_takeover_give_up();
 	core_log(CORE_LOG_ERROR, "cannot take over: %s", core_error());
 	core_log_flush();
-	_exit(rc == -EPROTONOSUPPORT ? EXIT_NO_TAKEOVER : EXIT_FAILURE);
-}
-
-static void announce_successor(pid_t successor)
-{
-	sd_notifyf(0, "MAINPID=%d", successor);
+	detach_end(status);
+	_exit(status);
 }
 
 /* QEMU gets arguments only for the disks that have sockets. */
@@ -324,7 +325,8 @@ static int start_serving(void)
 		qemu_find_reconnect_option(print_qemu_args);
 	if (!options->no_rpc && !options->wait_for_rpc && (rc = control_rpc_start()) < 0)
 		return rc;
-	sd_notify(0, "READY=1");
+	service_announce_ready();
+	detach_end(EXIT_SUCCESS);
 	return 0;
 }
 
@@ -343,7 +345,6 @@ static int run(void)
 		return rc;
 	}
 	control_load_on_late_failure(give_up);
-	control_takeover_on_commit(announce_successor);
 	rc = control_start() ?: start_serving();
 	if (options->takeover)
 		leave_standby(rc);
@@ -382,10 +383,15 @@ int main(int argc, char **argv)
 	if (rc != 0)
 		return rc < 0 ? EXIT_USAGE : EXIT_SUCCESS;
 	options->wait_for_rpc &= !options->takeover; /* the running server has had that call */
+	if (options->detach && !options->check && report(detach_start(argv)) < 0)
+		return EXIT_FAILURE;
 	prepare_process();
+	if (!options->check)
+		service_start();
 	if (report(closer_start()) < 0)
 		return EXIT_FAILURE;
 	rc = run();
 	closer_stop();
+	detach_end(rc < 0 ? EXIT_FAILURE : EXIT_SUCCESS);
 	return rc < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -6,7 +6,17 @@ modules = declare_dependency(
 
 executable(
   'ferrule',
-  files('check.c', 'closer.c', 'flags.c', 'main.c', 'qemu.c', 'qemu_arguments.c', 'stop_watch.c'),
+  files(
+    'check.c',
+    'closer.c',
+    'detach.c',
+    'flags.c',
+    'main.c',
+    'qemu.c',
+    'qemu_arguments.c',
+    'service.c',
+    'stop_watch.c',
+  ),
   dependencies: [modules, vhost_control, nvmf_target_control, nbd_control, control_metrics, dependency('libsystemd')],
   install: true,
 )

@@ -81,8 +81,14 @@ int control_takeover_commit(void);
 void control_takeover_finish(void);
 /* Tells the predecessor of core_error(). */
 void control_takeover_give_up(void);
-/* In a predecessor, `announce` runs once it has committed, just before it exits. */
-void control_takeover_on_commit(void (*announce)(pid_t successor));
+
+/* What a predecessor calls, if it is given them. */
+struct control_takeover_hooks {
+	int (*admit)(pid_t successor);	   /* before anything else; it may refuse */
+	void (*announce)(pid_t successor); /* once it has committed, just before it exits */
+};
+
+void control_takeover_set_hooks(const struct control_takeover_hooks *hooks);
 
 /* ---- Metrics ---- */
 

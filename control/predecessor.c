@@ -10,11 +10,11 @@
 #define PREPARE_NS (30 * CORE_SEC) /* for the successor to open its storage */
 #define PAUSE_NS CORE_SEC	   /* for any answer, while guests wait */
 
-static void (*announce)(pid_t successor);
+static const struct control_takeover_hooks *hooks;
 
-void control_takeover_on_commit(void (*function)(pid_t successor))
+void control_takeover_set_hooks(const struct control_takeover_hooks *given)
 {
-	announce = function;
+	hooks = given;
 }
 
 static json_object *part_of(json_object *message, const struct control_takeover *part)
@@ -115,8 +115,8 @@ static _Noreturn void conclude(int socket, pid_t successor)
 {
 	json_object *message = takeover_message("concluded");
 
-	if (announce)
-		announce(successor);
+	if (hooks)
+		hooks->announce(successor);
 	TAKEOVER_FOREACH_PART(part)
 		if (part->conclude)
 			part->conclude(part_of(message, part));
@@ -157,7 +157,7 @@ void control_takeover_serve(int socket)
 {
 	static atomic_bool is_under_way;
 	pid_t successor;
-	int rc = takeover_check_peer(socket, &successor) ?: greet(socket);
+	int rc = takeover_check_peer(socket, &successor) ?: greet(socket) ?: hooks ? hooks->admit(successor) : 0;
 
 	if (rc == 0 && atomic_exchange(&is_under_way, true))
 		rc = core_fail(-EBUSY, "another takeover is under way");

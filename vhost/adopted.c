@@ -27,6 +27,9 @@ static pthread_t thread;
 static bool read_some(struct connection *connection)
 {
 	struct vhost_reader *reader = &connection->reader;
+
+	connection->ops->begins(connection->owner);
+
 	int state = vhost_reader_read(reader, connection->socket, 0);
 
 	if (state < 0)

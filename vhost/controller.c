@@ -40,11 +40,15 @@ static void *connected(const char *path, int socket, int vid)
 	CORE_LOCK_SCOPE(&vhost_lock);
 	struct vhost_controller *controller = find(NULL, path);
 
-	if (controller && controller->state != VHOST_CLOSING)
+	if (controller && controller->state != VHOST_CLOSING &&
+	    !vhost_store_awaits(controller->info.name))
 		return vhost_session_start(controller, socket, vid);
 	if (controller)
-		vhost_drop_log_write(&controller->drops, controller->info.name, VHOST_REFUSED,
-				     "the disk is being removed, or the server is stopping");
+		vhost_drop_log_write(
+			&controller->drops, controller->info.name, VHOST_REFUSED,
+			controller->state == VHOST_CLOSING
+				? "the disk is being removed, or the server is stopping"
+				: "another front end has the disk");
 	core_close(&socket);
 	return NULL;
 }
@@ -72,6 +76,7 @@ static struct bdev_listener listener = { .notify = bdev_changed };
 
 const struct vhost_transport_ops vhost_connection_ops = {
 	.connected = connected,
+	.begins = vhost_store_begin_message,
 	.received = vhost_session_receive,
 	.disconnected = vhost_session_disconnect,
 	.dropped = dropped,
@@ -200,6 +205,7 @@ int vhost_controller_create(const struct vhost_controller_options *options)
 		remove_and_destroy(controller);
 		return rc;
 	}
+	vhost_store_resume(controller);
 
 	CORE_LOCK_SCOPE(&vhost_lock);
 	controller->state = VHOST_OPEN;
@@ -412,14 +418,14 @@ int vhost_controller_abort(const char *name)
 	return controller ? 0 : -ENODEV;
 }
 
-static void end_all_sessions(void)
+static void end_all_sessions(void (*end)(struct vhost_controller *controller))
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
 	struct vhost_controller *controller;
 
 	TAILQ_FOREACH(controller, &vhost_controllers, link) {
 		controller->state = VHOST_CLOSING;
-		vhost_sessions_end(controller);
+		end(controller);
 	}
 	TAILQ_FOREACH(controller, &vhost_controllers, link)
 		while (!is_unused(controller))
@@ -432,10 +438,16 @@ void vhost_stop(void)
 		return;
 	started = false;
 	bdev_listener_remove(&listener);
-	end_all_sessions();
+	/* For good: what a front end sends from now on is for the next server to read. */
+	if (vhost_store_is_on()) {
+		vhost_transport_pause();
+		vhost_adopted_pause();
+	}
+	end_all_sessions(vhost_store_is_on() ? vhost_sessions_leave_in_store : vhost_sessions_end);
 	while (!TAILQ_EMPTY(&vhost_controllers))
 		finish_closing(TAILQ_FIRST(&vhost_controllers));
-	vhost_adopted_stop();
+	if (!vhost_store_is_on())
+		vhost_adopted_stop();
 	vhost_notify_stop();
 }
 

@@ -53,6 +53,9 @@ void vhost_sessions_refresh(struct vhost_controller *controller);
 bool vhost_sessions_accept_image(struct vhost_controller *controller);
 /* Has the sessions drain, and then hang up. */
 void vhost_sessions_end(struct vhost_controller *controller);
+/* Once no connection will ever be read again: likewise, but a stored one stays for the next server.
+ */
+void vhost_sessions_leave_in_store(struct vhost_controller *controller);
 /* Describes the session that holds the disk. Returns false if there is none. */
 bool vhost_sessions_get_info(const struct vhost_controller *controller,
 			     struct vhost_session_info *info);
@@ -61,3 +64,13 @@ bool vhost_sessions_get_info(const struct vhost_controller *controller,
 
 bool vhost_session_receive(void *session, struct vhost_message *message);
 void vhost_session_disconnect(void *session);
+
+/* store.c */
+
+bool vhost_store_is_on(void);
+/* Under vhost_lock: whether an inherited session waits for this controller. */
+bool vhost_store_awaits(const char *disk);
+/* Starts that session, if there is one. */
+void vhost_store_resume(struct vhost_controller *controller);
+/* For the transport. */
+void vhost_store_begin_message(void *session);

@@ -5,6 +5,8 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "vhost/dirty_log.h"
+
 void vhost_device_init(struct vhost_device *device, const struct vhost_controller_info *disk,
 		       struct core_ratelimit *log_limit, int socket)
 {
@@ -121,6 +123,42 @@ static void unreserve(struct vhost_vring *ring)
 	ring->reactor = NULL;
 }
 
+static void drop_own_inflight(struct vhost_vring *ring)
+{
+	core_dma_put(ring->own_inflight);
+	ring->own_inflight = NULL;
+}
+
+int vhost_device_set_own_inflight(struct vhost_device *device, struct vhost_vring *ring, int fd)
+{
+	drop_own_inflight(ring);
+	return fd < 0 ? 0
+		      : vhost_device_map(device, fd, 0, vhost_inflight_region_size(ring->size),
+					 &ring->own_inflight);
+}
+
+static int make_own_inflight(struct vhost_device *device, struct vhost_vring *ring)
+{
+	CORE_AUTO_CLOSE int fd = vhost_inflight_create(vhost_inflight_region_size(ring->size));
+
+	return fd < 0 ? fd : vhost_device_set_own_inflight(device, ring, fd);
+}
+
+static bool has_late_blocks(const struct vhost_device *device)
+{
+	if (device->inflight)
+		return vhost_inflight_has_late_blocks(
+			device->inflight->addr, device->inflight_queues, device->inflight_entries);
+	for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++) {
+		const struct vhost_vring *ring = device->rings[i];
+
+		if (ring && ring->own_inflight &&
+		    vhost_inflight_has_late_blocks(ring->own_inflight->addr, 1, ring->size))
+			return true;
+	}
+	return false;
+}
+
 static int start_queue(struct vhost_device *device, unsigned index,
 		       const struct vhost_queue_setup *setup)
 {
@@ -135,7 +173,8 @@ static int start_queue(struct vhost_device *device, unsigned index,
 		.index = index,
 		.size = ring->size,
 		.kick_fd = ring->kick_fd,
-		.inflight_entries = device->inflight_entries,
+		.inflight_entries = device->inflight ? device->inflight_entries : ring->size,
+		.own_inflight = ring->own_inflight ? ring->own_inflight->addr : NULL,
 		.handle = device->handle,
 		.numa_node = info.numa_node,
 		.cpumask = &device->disk->cpumask,
@@ -153,9 +192,7 @@ static int start_queue(struct vhost_device *device, unsigned index,
 			(void *)((char *)device->inflight->addr +
 				 index * vhost_inflight_region_size(device->inflight_entries));
 	/* Before any queue runs: a write on any of them may share a block with a late one. */
-	if (!device->has_run && device->inflight &&
-	    vhost_inflight_has_late_blocks(device->inflight->addr, device->inflight_queues,
-					   device->inflight_entries))
+	if (!device->has_run && has_late_blocks(device))
 		bdev_handle_expect_late_blocks(device->handle, core_clock());
 	ring->reactor = NULL;
 
@@ -177,6 +214,7 @@ void vhost_device_stop_ring(struct vhost_vring *ring)
 {
 	stop_queue(ring);
 	core_close(&ring->kick_fd);
+	drop_own_inflight(ring);
 }
 
 /* With `may_wait`, a ring that is not in guest memory waits for the memory to come back. */
@@ -194,7 +232,10 @@ static int apply_ring(struct vhost_device *device, unsigned index, bool may_wait
 		       device->memory;
 
 	device->has_guest |= started;
-	if (!started || !device->bdev) {
+	/* Now, for the record, even if the ring must wait. */
+	if (started && device->is_stored && !device->inflight && !ring->own_inflight)
+		rc = make_own_inflight(device, ring);
+	if (rc < 0 || !started || !device->bdev) {
 		stop_queue(ring);
 	} else if (device->is_held) {
 		rc = reserve(device, ring);
@@ -278,6 +319,24 @@ int vhost_device_set_memory(struct vhost_device *device, struct vhost_memory *me
 
 	retire_memory(device, old);
 	return rc;
+}
+
+void vhost_device_recover(struct vhost_device *device)
+{
+	for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++) {
+		struct vhost_vring *ring = device->rings[i];
+		struct vhost_queue_setup setup;
+
+		if (!ring || ring->kick_fd < 0 || !ring->has_addresses || !device->memory ||
+		    !describe_ring(device, ring, &setup))
+			continue;
+		/* The record has the base from which the ring first started. */
+		ring->base = __atomic_load_n(&setup.ring.used->idx, __ATOMIC_RELAXED);
+		/* Completions are shown before they are logged. */
+		if (setup.ring.log && setup.ring.log_used)
+			vhost_dirty_log_mark(setup.ring.log, setup.ring.used_guest_address,
+					     VHOST_USED_BYTES(ring->size));
+	}
 }
 
 /* A front end that has no back channel, or does not read it, learns the size when it next asks. */

@@ -16,6 +16,9 @@ struct vhost_vring {
 	/* Taken ahead while the device is held, so that the queue starts quickly; or NULL. */
 	struct core_reactor *reactor;
 	struct bdev_channel *channel;
+	/* For a front end that gives no inflight area, from the ring's start to its stop; or NULL.
+	 */
+	struct core_dma_region *own_inflight;
 	struct vhost_ring_addresses addresses;
 	unsigned size; /* 0 until it is given */
 	uint16_t base;
@@ -33,6 +36,7 @@ struct vhost_device {
 	const _Atomic struct vhost_coalescing *coalescing;
 	struct bdev_handle *handle;
 	int socket;
+	bool is_stored;	 /* it may outlive the process, so its inflight records must too */
 	pid_t front_end; /* 0 if it is outside our pid namespace */
 
 	struct bdev *bdev;  /* a reference to the handle's, as last seen; NULL until it has one */
@@ -66,6 +70,8 @@ void vhost_device_reset(struct vhost_device *device);
 /* On any thread. */
 void vhost_device_get_info(struct vhost_device *device, struct vhost_session_info *info);
 
+/* Once it has been set up as a server left it that may have crashed, and before any ring runs. */
+void vhost_device_recover(struct vhost_device *device);
 /* The handle may have another bdev, or its bdev another size. */
 int vhost_device_refresh(struct vhost_device *device);
 /* Whether vhost_device_refresh() would tell the front end to read the size. */
@@ -81,6 +87,8 @@ int vhost_device_map(struct vhost_device *device, int fd, uint64_t offset, uint6
 int vhost_device_set_memory(struct vhost_device *device, struct vhost_memory *memory);
 
 int vhost_device_get_ring(struct vhost_device *device, unsigned index, struct vhost_vring **ring);
+/* Gives a ring that does not run the inflight region that is in `fd`; with -1, none. */
+int vhost_device_set_own_inflight(struct vhost_device *device, struct vhost_vring *ring, int fd);
 /* Starts, updates or stops a ring to match what has been set; or all of them. */
 int vhost_device_apply_ring(struct vhost_device *device, unsigned index);
 int vhost_device_apply(struct vhost_device *device);

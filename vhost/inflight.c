@@ -2,6 +2,16 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+
+int vhost_inflight_create(size_t size)
+{
+	CORE_AUTO_CLOSE int fd = memfd_create("ferrule-inflight", MFD_CLOEXEC);
+
+	if (fd < 0 || ftruncate(fd, (off_t)size) < 0)
+		return core_fail(-errno, "cannot make an inflight area: %m");
+	return core_take_fd(&fd);
+}
 
 static void initialize(volatile struct vhost_inflight_region *region, unsigned entry_count,
 		       uint16_t used_index)

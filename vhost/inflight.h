@@ -46,6 +46,9 @@ static inline size_t vhost_inflight_region_size(unsigned entry_count)
 			     CORE_CACHE_LINE);
 }
 
+/* Returns the descriptor of a new area. */
+int vhost_inflight_create(size_t size);
+
 /*
  * Takes over a region, new or left by another server, for a ring of `size` whose used index is
  * `used_index`. Fills `heads` with the requests to replay, oldest first, and returns their number.

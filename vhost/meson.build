@@ -15,9 +15,11 @@ vhost_sources = files(
   'queue.c',
   'reader.c',
   'record.c',
+  'record_socket.c',
   'ring.c',
   'session.c',
   'sharing.c',
+  'store.c',
   'takeover.c',
   'transport.c',
 )

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -263,11 +262,18 @@ static int get_inflight_fd(struct vhost_device *device, struct vhost_message *me
 		return rc;
 	message->payload.inflight.size = inflight_size(message, new_inflight_entries(message));
 	message->payload.inflight.offset = 0;
-	message->fds[0] = memfd_create("ferrule-inflight", MFD_CLOEXEC);
-	if (message->fds[0] < 0 ||
-	    ftruncate(message->fds[0], (off_t)message->payload.inflight.size) < 0)
-		return core_fail(-errno, "cannot make an inflight area: %m");
+	if ((rc = vhost_inflight_create(message->payload.inflight.size)) < 0)
+		return rc;
+	message->fds[0] = rc;
 	return 0;
+}
+
+static int set_own_inflight(struct vhost_device *device, struct vhost_message *message)
+{
+	struct vhost_vring *ring;
+
+	return vhost_device_get_ring(device, message->payload.u64, &ring)
+		       ?: vhost_device_set_own_inflight(device, ring, message->fds[0]);
 }
 
 /* ---- Rings ---- */
@@ -301,6 +307,8 @@ static int set_vring_num(struct vhost_device *device, struct vhost_message *mess
 				 "the rings have more than %d entries in all; use fewer queues, or "
 				 "smaller ones",
 				 VHOST_MAX_RING_ENTRIES);
+	if (ring->size != state.num)
+		vhost_device_set_own_inflight(device, ring, -1);
 	ring->size = state.num;
 	return vhost_device_apply_ring(device, state.index);
 }
@@ -490,7 +498,12 @@ static const struct handler *find_handler(const struct vhost_message *message)
 
 int vhost_message_restore(struct vhost_device *device, struct vhost_message *message)
 {
-	return run_handler(device, find_handler(message), message);
+	static const struct handler own = {
+		"SET_OWN_INFLIGHT", set_own_inflight, 8, 8, 1, 1, false
+	};
+	bool is_own = message->header.request == VHOST_SET_OWN_INFLIGHT;
+
+	return run_handler(device, is_own ? &own : find_handler(message), message);
 }
 
 int vhost_message_handle(struct vhost_device *device, struct vhost_message *message)

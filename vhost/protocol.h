@@ -32,6 +32,9 @@ enum vhost_request_type {
 	VHOST_GET_MAX_MEM_SLOTS = 36,
 	VHOST_ADD_MEM_REG = 37,
 	VHOST_REM_MEM_REG = 38,
+	/* Ferrule's own, from one server to the next. A front end cannot send them. */
+	VHOST_SET_OWN_INFLIGHT = 0x10001,
+	VHOST_STORED_SESSION = 0x10002,
 };
 
 /* The one request that we send, on the back channel. */

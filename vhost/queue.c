@@ -415,8 +415,8 @@ int vhost_queue_start(const struct vhost_queue_options *options,
 	};
 	sem_init(&queue->drained, 0, 0);
 	if ((rc = vhost_ring_init(
-		     &queue->ring, options->size, &setup->ring, options->inflight,
-		     options->inflight_entries,
+		     &queue->ring, options->size, &setup->ring,
+		     options->inflight ?: options->own_inflight, options->inflight_entries,
 		     core_align_up(sizeof(struct vhost_blk_request), CORE_CACHE_LINE))) < 0 ||
 	    (rc = place(queue)) < 0) {
 		destroy(queue);

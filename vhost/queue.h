@@ -28,7 +28,8 @@ struct vhost_queue_options {
 	unsigned index;
 	unsigned size;
 	int kick_fd;
-	struct vhost_inflight_region *inflight; /* or NULL */
+	struct vhost_inflight_region *inflight;	    /* or NULL */
+	struct vhost_inflight_region *own_inflight; /* used in its place; or NULL */
 	unsigned inflight_entries;
 	struct bdev_handle *handle;
 	int numa_node; /* of its storage */

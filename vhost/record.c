@@ -84,6 +84,9 @@ static int put_ring(const struct vhost_vring *ring, unsigned index,
 	for (size_t i = 0; i < CORE_ARRAY_SIZE(fds) && rc == 0; i++)
 		if (fds[i][1] >= 0)
 			rc = put_u64(recorder, fds[i][0], index, fds[i][1]);
+	if (rc == 0 && ring->own_inflight)
+		rc = put_u64(recorder, VHOST_SET_OWN_INFLIGHT, index,
+			     core_dma_get_file(ring->own_inflight, &(uint64_t){ 0 }));
 	return rc;
 }
 

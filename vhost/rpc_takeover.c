@@ -14,9 +14,13 @@ static int put_session(void *sessions, const struct vhost_session_facts *facts)
 {
 	json_object *item = control_append_object(sessions);
 	int socket = control_takeover_give(NULL, facts->socket);
+	int record =
+		facts->record_socket < 0 ? 0 : control_takeover_give(NULL, facts->record_socket);
 
 	control_set_string(item, "disk", facts->disk);
 	control_set_int(item, "socket", socket);
+	if (facts->record_socket >= 0)
+		control_set_int(item, "record_socket", record);
 	control_set_int(item, "vid", facts->vid);
 	control_set_int(item, "id", facts->id);
 	control_set_int(item, "read_size", (int64_t)facts->read_size);
@@ -24,7 +28,7 @@ static int put_session(void *sessions, const struct vhost_session_facts *facts)
 	control_set_int(item, "image_path", facts->image.path);
 	control_set_int(item, "image", (int64_t)facts->image.identity);
 	control_set_array(item, "messages");
-	return CORE_MIN(socket, 0) ?: control_json_check_memory();
+	return CORE_MIN(socket, 0) ?: CORE_MIN(record, 0) ?: control_json_check_memory();
 }
 
 static int put_message(void *sessions, const struct vhost_message *message, bool unanswered)
@@ -104,6 +108,7 @@ static int adopt(json_object *item)
 	struct vhost_session_facts facts = {
 		.disk = control_get_string(item, "disk") ?: "",
 		.socket = core_inherited("%ld", control_get_int(item, "socket", 0)),
+		.record_socket = core_inherited("%ld", control_get_int(item, "record_socket", -1)),
 		.vid = (int)control_get_int(item, "vid", 0),
 		.id = control_get_int(item, "id", 0),
 		.read_size = control_get_int(item, "read_size", 0),

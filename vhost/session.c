@@ -26,12 +26,6 @@ static void complain(struct vhost_controller *controller, const char *what, cons
 	vhost_drop_log_write(&controller->drops, controller->info.name, what, why);
 }
 
-static void discard(struct vhost_letter *letter)
-{
-	vhost_message_close_fds(&letter->message);
-	free(letter);
-}
-
 static bool enqueue(struct vhost_session *session, struct vhost_letter *letter)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
@@ -42,6 +36,7 @@ static bool enqueue(struct vhost_session *session, struct vhost_letter *letter)
 	session->queued_messages++;
 	session->queued_fds += letter->message.fd_count;
 	STAILQ_INSERT_TAIL(&session->inbox, letter, link);
+	session->is_in_message = false;
 	pthread_cond_signal(&session->changed);
 	return true;
 }
@@ -82,8 +77,11 @@ static bool has_work(const struct vhost_session *session)
 	if (session != TAILQ_FIRST(&session->controller->sessions) ||
 	    session->controller->switching)
 		return false;
-	return session->bdev_changed ||
-	       (first && (session->device.bdev || !vhost_message_needs_bdev(&first->message)));
+	if (session->bdev_changed || !first)
+		return session->bdev_changed;
+	/* A resumed session's rings have requests to complete before they may be stopped. */
+	return session->device.bdev ||
+	       !(session->is_resumed || vhost_message_needs_bdev(&first->message));
 }
 
 static void await_change(struct vhost_session *session)
@@ -95,9 +93,8 @@ static void await_change(struct vhost_session *session)
 		pthread_cond_wait(&session->changed, &vhost_lock);
 		return;
 	}
-	end_ns = end_ns ?: core_clock() + QUIET_NS;
 
-	struct timespec end = core_time_at(end_ns);
+	struct timespec end = core_time_at(end_ns ?: core_clock() + QUIET_NS);
 
 	if (pthread_cond_clockwait(&session->changed, &vhost_lock, CLOCK_MONOTONIC, &end) != 0)
 		session->bdev_changed = true;
@@ -137,7 +134,14 @@ static void report_guest(struct vhost_session *session, bool connected)
 static bool is_ended_by_stop(const struct vhost_session *session)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
-	return session->controller->state == VHOST_CLOSING && !session->disconnected;
+	return session->is_left_in_store ||
+	       (session->controller->state == VHOST_CLOSING && !session->disconnected);
+}
+
+static bool outlives_server(const struct vhost_session *session)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+	return session->is_left_in_store && vhost_store_has_record(session);
 }
 
 static int serve(struct vhost_session *session)
@@ -147,9 +151,11 @@ static int serve(struct vhost_session *session)
 
 	while (rc == 0 && await_work(session, &letter)) {
 		rc = letter ? vhost_message_handle(&session->device, &letter->message)
-			    : vhost_device_refresh(&session->device);
+			    : vhost_store_restore(session) ?: vhost_device_refresh(&session->device);
+		if (rc == 0)
+			vhost_store_save(session);
 		if (letter)
-			discard(letter);
+			vhost_letter_free(letter);
 		report_guest(session, session->device.has_guest);
 	}
 	return rc;
@@ -170,14 +176,12 @@ static void leave(struct vhost_session *session)
 
 static void destroy(struct vhost_session *session)
 {
-	while (!STAILQ_EMPTY(&session->inbox)) {
-		struct vhost_letter *letter = STAILQ_FIRST(&session->inbox);
-
-		STAILQ_REMOVE_HEAD(&session->inbox, link);
-		discard(letter);
-	}
+	vhost_letters_free(&session->inbox);
+	vhost_letters_free(&session->unrestored);
 	vhost_device_release(&session->device);
 	pthread_cond_destroy(&session->changed);
+	pthread_mutex_destroy(&session->record_lock);
+	core_close(&session->record_socket);
 	core_close(&session->socket);
 	free(session);
 }
@@ -198,8 +202,11 @@ static void *run(void *arg)
 		report_guest(session, false);
 	/* When the server stops, the front end sees the end only once it has every completion. */
 	vhost_device_shut_down(&session->device);
-	shutdown(session->socket, SHUT_RDWR);
-	core_log(CORE_LOG_INFO, "disk %s: the front end has left", controller->info.name);
+	if (!outlives_server(session)) {
+		shutdown(session->socket, SHUT_RDWR);
+		vhost_store_remove(session);
+		core_log(CORE_LOG_INFO, "disk %s: the front end has left", controller->info.name);
+	}
 	leave(session);
 	destroy(session);
 	return NULL;
@@ -233,10 +240,14 @@ struct vhost_session *vhost_session_start(struct vhost_controller *controller, i
 	session->id = controller->session_count++;
 	session->bdev_changed = true;
 	pthread_cond_init(&session->changed, NULL);
+	session->record_socket = -1;
+	pthread_mutex_init(&session->record_lock, NULL);
 	STAILQ_INIT(&session->inbox);
+	STAILQ_INIT(&session->unrestored);
 	vhost_device_init(&session->device, &controller->info, &controller->log_limit, socket);
 	session->device.coalescing = &controller->coalescing;
 	session->device.handle = controller->handle;
+	session->device.is_stored = vhost_store_is_on();
 	session->device.admission.last = &controller->last_image;
 	if (core_thread_start(&thread, controller->info.name, run, session) < 0) {
 		complain(controller, VHOST_REFUSED, core_error());
@@ -276,6 +287,17 @@ void vhost_sessions_end(struct vhost_controller *controller)
 		session->ending = true;
 		pthread_cond_signal(&session->changed);
 	}
+}
+
+void vhost_sessions_leave_in_store(struct vhost_controller *controller)
+{
+	struct vhost_session *session;
+
+	TAILQ_FOREACH(session, &controller->sessions, link) {
+		session->is_left_in_store = !session->ending;
+		session->disconnected = true;
+	}
+	vhost_sessions_end(controller);
 }
 
 bool vhost_sessions_get_info(const struct vhost_controller *controller,

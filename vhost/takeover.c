@@ -111,6 +111,7 @@ static int record(const struct vhost_session *session, const struct vhost_record
 	struct vhost_session_facts facts = {
 		.disk = session->controller->info.name,
 		.socket = session->socket,
+		.record_socket = session->record_socket,
 		.vid = session->vid,
 		.id = session->id,
 		.read_size = device->read_size,
@@ -154,7 +155,9 @@ int vhost_session_adopt(const struct vhost_session_facts *facts, struct vhost_se
 
 	session->id = facts->id;
 	controller->session_count = facts->id + 1;
+	session->record_socket = facts->record_socket;
 	device->is_held = true;
+	device->is_stored |= facts->record_socket >= 0;
 	device->read_size = facts->read_size;
 	device->announced_size = facts->announced_size;
 	device->admission.own = facts->image;

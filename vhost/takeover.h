@@ -12,6 +12,7 @@ struct vhost_session;
 struct vhost_session_facts {
 	const char *disk;
 	int socket;
+	int record_socket; /* or -1 */
 	int vid;
 	unsigned id;
 	uint64_t read_size;
@@ -39,7 +40,7 @@ int vhost_sessions_record(const struct vhost_recorder *recorder);
 /* Once no request is in flight: the process touches no ring, inflight area or log any more. */
 void vhost_sessions_freeze(void);
 
-/* Takes over the socket. Its rings do not start yet. */
+/* Takes over the sockets. Its rings do not start yet. */
 int vhost_session_adopt(const struct vhost_session_facts *facts, struct vhost_session **session);
 /* Takes over the message's descriptors. */
 int vhost_session_restore(struct vhost_session *session, struct vhost_message *message,

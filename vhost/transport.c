@@ -132,6 +132,7 @@ static ssize_t read_header(struct connection *connection, struct msghdr *packet)
 
 	complaint[0] = '\0';
 	set_events(connection, EPOLLONESHOT);
+	ops->begins(connection->owner);
 	connection->state =
 		vhost_reader_read(&connection->reader, connection->fd, LIBRARY_PAYLOAD_MAX);
 	if (connection->state < 0)
@@ -522,6 +523,8 @@ void vhost_transport_unlisten(const char *path)
 	CORE_LOCK_SCOPE(&library_lock);
 	struct listener *listener = find_listener(path);
 
+	if (!listener)
+		return;
 	core_withdraw(listener->fd);
 	rte_vhost_driver_unregister(path);
 	remove_listener(listener);

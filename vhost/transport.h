@@ -17,6 +17,8 @@ struct vhost_transport_ops {
 	void (*disconnected)(void *owner);
 	/* Says why the transport itself refuses or ends a connection. */
 	void (*dropped)(const char *path, const char *what, const char *why);
+	/* Comes before any part of a message is taken from the socket. */
+	void (*begins)(void *owner);
 };
 
 int vhost_transport_start(const struct vhost_transport_ops *ops);

@@ -26,7 +26,10 @@ int vhost_start(void);
  * but stays in the inflight area for the next server.
  */
 void vhost_announce_stop(void);
-/* Stops taking requests, waits for those in flight, ends every session and removes the sockets. */
+/*
+ * Stops taking requests, waits for those in flight, ends every session and removes the sockets.
+ * Connections that are in a store (store.h) stay open there.
+ */
 void vhost_stop(void);
 
 struct vhost_controller_options {

@@ -44,6 +44,10 @@ static void dropped(const char *path, const char *what, const char *why)
 	snprintf(cause, sizeof cause, "%s", why);
 }
 
+static void begins(void *owner)
+{
+}
+
 static bool library_sleeps(void)
 {
 	char path[64], line[256] = "";
@@ -71,8 +75,8 @@ static void send_with_fds(int socket, void *bytes, size_t size, const int fds[2]
 
 static void start(void)
 {
-	static const struct vhost_transport_ops ops = { connected, received, disconnected,
-							dropped };
+	static const struct vhost_transport_ops ops = { connected, received, disconnected, dropped,
+							begins };
 	static bool started;
 
 	CU_ASSERT_FATAL(started || vhost_transport_start(&ops) == 0);
