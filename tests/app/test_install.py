@@ -39,7 +39,7 @@ def test_the_installed_programs_pages_and_unit_are_sound(serve, workdir):
     assert r"\-\-read\-bandwidth" in pages["ferrulectl"]
     assert r"\-\-persist" in pages["ferrule-nvme"]
 
-    unit.write_text(unit.read_text().replace("ExecStart=", f"ExecStart={root}"))
+    unit.write_text(re.sub(r"^Exec\w+=", rf"\g<0>{root}", unit.read_text(), flags=re.MULTILINE))
     assert "ferrule" not in run("systemd-analyze", "verify", "--man=no", unit).stderr
     flags = re.findall(r"(?<=\s)--[\w-]+", unit.read_text())
     assert set(flags) <= set(re.findall(r"--[\w-]+", run(prefix / "bin/ferrule", "-h").stdout))
