@@ -103,24 +103,17 @@ static bool describe_ring(const struct vhost_device *device, const struct vhost_
 	return setup->ring.desc && setup->ring.avail && setup->ring.used;
 }
 
-static int reserve(const struct vhost_device *device, struct vhost_vring *ring)
+static int make_next_queue(const struct vhost_device *device, struct vhost_vring *ring)
 {
-	struct bdev_info info;
-
-	if (ring->reactor)
-		return 0;
-	bdev_get_info(device->bdev, &info);
-	ring->reactor = core_reactor_claim(&device->disk->cpumask, info.numa_node);
-	return bdev_channel_open(device->bdev, ring->reactor, &ring->channel);
+	return ring->next_queue ? 0
+				: vhost_queue_create(ring->size, &device->disk->cpumask,
+						     device->bdev, &ring->next_queue);
 }
 
-static void unreserve(struct vhost_vring *ring)
+static void drop_next_queue(struct vhost_vring *ring)
 {
-	bdev_channel_close(ring->channel);
-	if (ring->reactor)
-		core_reactor_unclaim(ring->reactor);
-	ring->channel = NULL;
-	ring->reactor = NULL;
+	vhost_queue_free(ring->next_queue);
+	ring->next_queue = NULL;
 }
 
 static void drop_own_inflight(struct vhost_vring *ring)
@@ -163,22 +156,14 @@ static int start_queue(struct vhost_device *device, unsigned index,
 		       const struct vhost_queue_setup *setup)
 {
 	struct vhost_vring *ring = device->rings[index];
-	struct bdev_info info;
-
-	bdev_get_info(device->bdev, &info);
-
 	struct vhost_queue_options options = {
 		.disk = device->disk->name,
 		.log_limit = device->log_limit,
 		.index = index,
-		.size = ring->size,
 		.kick_fd = ring->kick_fd,
 		.inflight_entries = device->inflight ? device->inflight_entries : ring->size,
 		.own_inflight = ring->own_inflight ? ring->own_inflight->addr : NULL,
 		.handle = device->handle,
-		.numa_node = info.numa_node,
-		.cpumask = &device->disk->cpumask,
-		.reactor = ring->reactor,
 		.memory_lost = &device->memory_lost,
 		.status = &ring->status,
 		.coalescing = device->coalescing,
@@ -194,17 +179,20 @@ static int start_queue(struct vhost_device *device, unsigned index,
 	/* Before any queue runs: a write on any of them may share a block with a late one. */
 	if (!device->has_run && has_late_blocks(device))
 		bdev_handle_expect_late_blocks(device->handle, core_clock());
-	ring->reactor = NULL;
 
-	int rc = vhost_queue_start(&options, setup, &ring->queue);
+	int rc = make_next_queue(device, ring)
+			 ?: vhost_queue_start(ring->next_queue, &options, setup);
 
-	unreserve(ring);
+	if (rc == 0) {
+		ring->queue = ring->next_queue;
+		ring->next_queue = NULL;
+	}
 	return rc;
 }
 
 static void stop_queue(struct vhost_vring *ring)
 {
-	unreserve(ring);
+	drop_next_queue(ring);
 	if (ring->queue)
 		ring->base = vhost_queue_stop(ring->queue);
 	ring->queue = NULL;
@@ -238,7 +226,7 @@ static int apply_ring(struct vhost_device *device, unsigned index, bool may_wait
 	if (rc < 0 || !started || !device->bdev) {
 		stop_queue(ring);
 	} else if (device->is_held) {
-		rc = reserve(device, ring);
+		rc = make_next_queue(device, ring);
 	} else if (!describe_ring(device, ring, &setup)) {
 		stop_queue(ring);
 		if (!may_wait)
@@ -254,6 +242,8 @@ static int apply_ring(struct vhost_device *device, unsigned index, bool may_wait
 		 */
 		device->announced_size = device->read_size;
 	}
+	if (!device->is_held) /* its ring may change while the guest waits */
+		drop_next_queue(ring);
 	return rc < 0 ? core_fail(rc, "queue %u cannot start: %s", index, core_error()) : 0;
 }
 

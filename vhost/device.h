@@ -13,9 +13,8 @@
 struct vhost_vring {
 	struct vhost_queue_status status;
 	struct vhost_queue *queue; /* while it runs */
-	/* Taken ahead while the device is held, so that the queue starts quickly; or NULL. */
-	struct core_reactor *reactor;
-	struct bdev_channel *channel;
+	struct vhost_queue
+		*next_queue; /* made while the device is held, so that it starts quickly */
 	/* For a front end that gives no inflight area, from the ring's start to its stop; or NULL.
 	 */
 	struct core_dma_region *own_inflight;

@@ -38,6 +38,7 @@ struct vhost_queue {
 
 	/* For the session's thread. */
 	struct core_reactor *reactor;
+	struct bdev_channel *early_channel; /* until it starts, so that the handle's is ready */
 	const struct vhost_queue_setup *next_setup;
 	sem_t drained;
 };
@@ -374,55 +375,44 @@ bool vhost_queues_can_resume(void)
 	return without_inflight == 0;
 }
 
-static void destroy(struct vhost_queue *queue)
+void vhost_queue_free(struct vhost_queue *queue)
 {
-	without_inflight -= !queue->options.inflight;
+	if (!queue)
+		return;
 	bdev_handle_channel_close(&queue->storage);
-	if (queue->reactor)
-		core_reactor_unclaim(queue->reactor);
+	bdev_channel_close(queue->early_channel);
+	core_reactor_unclaim(queue->reactor);
 	vhost_ring_release(&queue->ring);
 	sem_destroy(&queue->drained);
 	free(queue);
 }
 
-static int place(struct vhost_queue *queue)
+int vhost_queue_create(unsigned size, const cpu_set_t *cpumask, struct bdev *bdev,
+		       struct vhost_queue **created)
 {
-	queue->reactor =
-		queue->reactor
-			?: core_reactor_claim(queue->options.cpumask, queue->options.numa_node);
-	queue->storage.changed = storage_changed;
-	queue->storage.is_idle = storage_is_idle;
-	queue->storage.witness.tell = note_late_blocks;
-	return bdev_handle_channel_open(queue->options.handle, queue->reactor, &queue->storage);
-}
-
-int vhost_queue_start(const struct vhost_queue_options *options,
-		      const struct vhost_queue_setup *setup, struct vhost_queue **started)
-{
+	size_t stride = core_align_up(sizeof(struct vhost_blk_request), CORE_CACHE_LINE);
 	struct vhost_queue *queue = core_alloc_lines(sizeof *queue);
+	struct bdev_info info;
 	int rc;
 
 	if (!queue)
 		return core_fail(-ENOMEM, "out of memory");
-	queue->options = *options;
-	queue->reactor = options->reactor;
-	without_inflight += !options->inflight;
+	bdev_get_info(bdev, &info);
+	queue->reactor = core_reactor_claim(cpumask, info.numa_node);
 	queue->publish.run = publish;
 	queue->held_interrupt.expire = send_held_interrupt;
 	queue->repayment.expire = repay;
-	queue->poller = (struct core_poller){
-		.poll = poll_queue, .arm = arm, .disarm = disarm, .fd = options->kick_fd
-	};
+	queue->poller = (struct core_poller){ .poll = poll_queue, .arm = arm, .disarm = disarm };
+	queue->storage.changed = storage_changed;
+	queue->storage.is_idle = storage_is_idle;
+	queue->storage.witness.tell = note_late_blocks;
 	sem_init(&queue->drained, 0, 0);
-	if ((rc = vhost_ring_init(
-		     &queue->ring, options->size, &setup->ring,
-		     options->inflight ?: options->own_inflight, options->inflight_entries,
-		     core_align_up(sizeof(struct vhost_blk_request), CORE_CACHE_LINE))) < 0 ||
-	    (rc = place(queue)) < 0) {
-		destroy(queue);
+	if ((rc = vhost_ring_init(&queue->ring, size, stride)) < 0 ||
+	    (rc = bdev_channel_open(bdev, queue->reactor, &queue->early_channel)) < 0) {
+		vhost_queue_free(queue);
 		return rc;
 	}
-	for (unsigned head = 0; head < options->size; head++) {
+	for (unsigned head = 0; head < size; head++) {
 		struct vhost_blk_request *request =
 			request_of(vhost_ring_chain(&queue->ring, head));
 
@@ -430,6 +420,27 @@ int vhost_queue_start(const struct vhost_queue_options *options,
 		request->io.done = request_done;
 		request->io.user = &queue->user;
 	}
+	*created = queue;
+	return 0;
+}
+
+int vhost_queue_start(struct vhost_queue *queue, const struct vhost_queue_options *options,
+		      const struct vhost_queue_setup *setup)
+{
+	queue->options = *options;
+	queue->poller.fd = options->kick_fd;
+
+	int rc = vhost_ring_start(&queue->ring, &setup->ring,
+				  options->inflight ?: options->own_inflight,
+				  options->inflight_entries)
+			 ?: bdev_handle_channel_open(options->handle, queue->reactor,
+						     &queue->storage);
+
+	if (rc < 0)
+		return rc;
+	bdev_channel_close(queue->early_channel);
+	queue->early_channel = NULL;
+	without_inflight += !options->inflight;
 	if (queue->ring.replay_count)
 		core_log(CORE_LOG_NOTICE,
 			 "disk %s: queue %u resumes %u requests that were in flight", options->disk,
@@ -438,7 +449,6 @@ int vhost_queue_start(const struct vhost_queue_options *options,
 		 options->index, core_reactor_index(queue->reactor));
 	options->status->running = true;
 	vhost_queue_update(queue, setup);
-	*started = queue;
 	return 0;
 }
 
@@ -449,6 +459,7 @@ uint16_t vhost_queue_stop(struct vhost_queue *queue)
 	uint16_t base = queue->ring.avail_next;
 
 	queue->options.status->running = false;
-	destroy(queue);
+	without_inflight -= !queue->options.inflight;
+	vhost_queue_free(queue);
 	return base;
 }

@@ -26,15 +26,11 @@ struct vhost_queue_options {
 	const char *disk; /* for the log */
 	struct core_ratelimit *log_limit;
 	unsigned index;
-	unsigned size;
 	int kick_fd;
 	struct vhost_inflight_region *inflight;	    /* or NULL */
 	struct vhost_inflight_region *own_inflight; /* used in its place; or NULL */
 	unsigned inflight_entries;
 	struct bdev_handle *handle;
-	int numa_node; /* of its storage */
-	const cpu_set_t *cpumask;
-	struct core_reactor *reactor; /* optional: a claim, which the queue takes over */
 	const atomic_bool
 		*memory_lost; /* once it is set, what is read from the guest is not data */
 	struct vhost_queue_status *status;
@@ -43,8 +39,13 @@ struct vhost_queue_options {
 
 struct vhost_queue;
 
-int vhost_queue_start(const struct vhost_queue_options *options,
-		      const struct vhost_queue_setup *setup, struct vhost_queue **queue);
+/* Does the slow part of a start, and touches nothing that the front end shares. */
+int vhost_queue_create(unsigned size, const cpu_set_t *cpumask, struct bdev *bdev,
+		       struct vhost_queue **queue);
+/* For one that has not started. Accepts NULL. */
+void vhost_queue_free(struct vhost_queue *queue);
+int vhost_queue_start(struct vhost_queue *queue, const struct vhost_queue_options *options,
+		      const struct vhost_queue_setup *setup);
 /* Takes no more requests, and returns when the guest has the completions of all those taken. */
 void vhost_queue_pause(struct vhost_queue *queue);
 /* Returns once the reactor has switched, and ends a pause. Pause first to take memory away. */

@@ -231,36 +231,44 @@ void vhost_ring_update(struct vhost_ring *ring, const struct vhost_ring_setup *s
 	ring->reader.table = setup->desc;
 }
 
-int vhost_ring_init(struct vhost_ring *ring, unsigned size, const struct vhost_ring_setup *setup,
-		    struct vhost_inflight_region *region, unsigned entry_count, size_t chain_stride)
+int vhost_ring_init(struct vhost_ring *ring, unsigned size, size_t chain_stride)
 {
 	*ring = (struct vhost_ring){
 		.size = size,
-		.used_shown = load16(&setup->used->idx),
 		.chains = core_alloc_lines(size * chain_stride),
 		.chain_stride = chain_stride,
 		.taken = core_alloc_lines(size),
 		.batch = core_alloc_lines(size * sizeof *ring->batch),
 		.replay = calloc(size, sizeof *ring->replay),
 	};
-	vhost_ring_update(ring, setup);
-	if (!region) {
-		region = ring->own_region = core_alloc_lines(vhost_inflight_region_size(size));
-		entry_count = size;
-	}
-	if (!ring->chains || !ring->taken || !ring->batch || !ring->replay || !region)
+	if (!ring->chains || !ring->taken || !ring->batch || !ring->replay)
 		return core_fail(-ENOMEM, "out of memory");
-
-	int rc = vhost_chain_reader_init(&ring->reader, size);
-
-	if (rc < 0 || (rc = vhost_inflight_recover(&ring->inflight, region, entry_count, size,
-						   ring->used_shown, ring->replay)) < 0)
-		return rc;
-	ring->replay_count = rc;
 	ring->batch_end = ring->batch;
-	ring->avail_seen = ring->avail_next = ring->used_shown + ring->replay_count;
 	for (unsigned head = 0; head < size; head++)
 		vhost_ring_chain(ring, head)->head = head;
+	return vhost_chain_reader_init(&ring->reader, size);
+}
+
+int vhost_ring_start(struct vhost_ring *ring, const struct vhost_ring_setup *setup,
+		     struct vhost_inflight_region *region, unsigned entry_count)
+{
+	ring->used_shown = load16(&setup->used->idx);
+	vhost_ring_update(ring, setup);
+	if (!region) {
+		region = ring->own_region =
+			core_alloc_lines(vhost_inflight_region_size(ring->size));
+		entry_count = ring->size;
+	}
+	if (!region)
+		return core_fail(-ENOMEM, "out of memory");
+
+	int count = vhost_inflight_recover(&ring->inflight, region, entry_count, ring->size,
+					   ring->used_shown, ring->replay);
+
+	if (count < 0)
+		return count;
+	ring->replay_count = count;
+	ring->avail_seen = ring->avail_next = ring->used_shown + ring->replay_count;
 	return 0;
 }
 

@@ -50,14 +50,14 @@ struct vhost_ring {
 #define VHOST_AVAIL_BYTES(size) (6 + 2ULL * (size))
 #define VHOST_USED_BYTES(size) (6 + 8ULL * (size))
 
+/* Each chain begins an object of `chain_stride` bytes, which is the caller's beyond the chain. */
+int vhost_ring_init(struct vhost_ring *ring, unsigned size, size_t chain_stride);
 /*
  * Starts at the used index, with whatever `region` (of `entry_count`; or NULL) says was in flight.
  * That is right after a clean stop and after a crash, which the front end's own base is not.
- * Each chain begins an object of `chain_stride` bytes, which is the caller's beyond the chain.
  */
-int vhost_ring_init(struct vhost_ring *ring, unsigned size, const struct vhost_ring_setup *setup,
-		    struct vhost_inflight_region *region, unsigned entry_count,
-		    size_t chain_stride);
+int vhost_ring_start(struct vhost_ring *ring, const struct vhost_ring_setup *setup,
+		     struct vhost_inflight_region *region, unsigned entry_count);
 /* Also after a failed init. */
 void vhost_ring_release(struct vhost_ring *ring);
 void vhost_ring_update(struct vhost_ring *ring, const struct vhost_ring_setup *setup);

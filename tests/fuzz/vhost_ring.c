@@ -134,9 +134,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		.event_idx = choices & 2,
 	};
 
-	if (vhost_ring_init(&ring, SIZE, &setup, (void *)areas[INFLIGHT], SIZE,
-			    sizeof(struct vhost_blk_request)) == 0 &&
-	    size)
+	if (vhost_ring_init(&ring, SIZE, sizeof(struct vhost_blk_request)) == 0 &&
+	    vhost_ring_start(&ring, &setup, (void *)areas[INFLIGHT], SIZE) == 0 && size)
 		play(&ring, areas, data + 1, size - 1);
 	vhost_ring_release(&ring);
 	vhost_memory_free(memory);

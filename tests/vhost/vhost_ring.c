@@ -41,8 +41,8 @@ static int start_ring(struct vhost_ring *which, struct shared *shared, bool even
 	struct vhost_ring_setup setup = { shared->desc, AVAIL(shared), USED(shared), memory,
 					  .event_idx = event_idx };
 
-	return vhost_ring_init(which, SIZE, &setup, (void *)shared->inflight, SIZE,
-			       sizeof(struct vhost_blk_request));
+	return vhost_ring_init(which, SIZE, sizeof(struct vhost_blk_request))
+		       ?: vhost_ring_start(which, &setup, (void *)shared->inflight, SIZE);
 }
 
 /* A new guest, whose ring has reached `index`. */
