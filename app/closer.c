@@ -6,6 +6,8 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -61,6 +63,9 @@ static int spawn(void)
 	static _Alignas(16) char stack[STACK_SIZE];
 	sigset_t all, before;
 
+	/* Valgrind ends a program at such a clone(), and the closer only makes a restart sooner. */
+	if (strstr(getenv("LD_PRELOAD") ?: "", "/vgpreload_core"))
+		return 0;
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
 	closer = clone(close_at_death, stack + sizeof stack, CLONE_FILES, NULL);
