@@ -451,8 +451,7 @@ void bdev_return_device(struct bdev *bdev)
 
 bool bdev_retire_device(struct bdev *bdev, uint64_t deadline_ns)
 {
-	uint64_t now_ns = core_clock();
-	struct timespec end = core_time_in(deadline_ns - CORE_MIN(now_ns, deadline_ns));
+	struct timespec end = core_time_at(deadline_ns);
 
 	return pthread_rwlock_clockwrlock(&bdev->device_lock, CLOCK_MONOTONIC, &end) == 0;
 }

@@ -1,4 +1,4 @@
-"""A guest verifies an encrypted RBD image across kills of its server and a live migration."""
+"""A guest verifies an encrypted RBD image across kills, a takeover and a live migration."""
 
 import contextlib
 
@@ -33,6 +33,8 @@ def test_encrypted_image_outlives_kills_and_a_migration(folder):
         load = Load(guest, "vm")
         source.kill()
         source = serve(here, disk)
+        load.advance()
+        source.take_over()
         load.advance()
         assert len(cluster.blocklist()) == 1
 

@@ -1,5 +1,6 @@
 """SPDK's methods for encryption, and the standard's vectors through them."""
 
+import hashlib
 import json
 import random
 
@@ -27,6 +28,16 @@ VECTORS = {
     11: (64, 0xFFFF, "77a31251618a15e6b92d1d66dffe7b50", "a4f9e27b42af8100cb9d59cef9645803"),
     12: (64, 0xFFFFFF, "e387aaa58ba483afa7e8eb469778317e", "2263a1eef52dd6888c309f5a7d712826"),
     13: (64, 0xFFFFFFFF, "bf53d2dade78e822a4d949a9bc6766b0", "4c82f335abb152c4a93411373aaa8220"),
+}
+
+# By a key's hex digits and the block size: the SHA-256 of the file that spdk_dd, of SPDK 26.09-pre
+# with its software module, made of SPDK_DATA through bdev_crypto.
+SPDK_DATA = random.Random(1).randbytes(256 * KIB)
+SPDK_WROTE = {
+    (32, 512): "0db5499f406d5d5acd19e357b73846bd4b5f9c94add69877e75b73056a5b68db",
+    (32, 4096): "fa1b0f2fba9719cab5e92198dec0f56a94e147e4f5d1be59b35e96622bcb0b8e",
+    (64, 512): "7f7dd40aa5edf341c4cd487fc700f87516e7171518cf8abfbe454652763145cb",
+    (64, 4096): "4edfd2f2b1ae6cb722d887ee53b720cf5bede6a658eaa0601a5327f56b3eef55",
 }
 
 
@@ -61,6 +72,16 @@ def test_ieee_1619_vectors(rig, number):
         stored = stack.base.read(sector * 512, 512).hex()
         assert (stored[:32], stored[-len(tail) :]) == (head, tail)
         assert stack.top.read(sector * 512, 512) == COUNTING
+
+
+@pytest.mark.parametrize(("digits", "block_size"), SPDK_WROTE)
+def test_it_writes_and_reads_the_bytes_that_spdk_writes(rig, digits, block_size):
+    key, size = KEY | {"key": E[:digits], "key2": PI[:digits]}, len(SPDK_DATA)
+    with Stack(rig, "aio", key, size=size, block_size=block_size) as stack:
+        stack.top.write(0, SPDK_DATA)
+        stored = stack.base.read(0, size)
+        assert hashlib.sha256(stored).hexdigest() == SPDK_WROTE[digits, block_size]
+        assert stack.top.read(0, size) == SPDK_DATA
 
 
 @pytest.mark.parametrize("block_size", [512, 4096])

@@ -9,9 +9,9 @@ from harness.backup import backup_ctl
 from harness.luks import HEADER
 from harness.memory import MIB
 from harness.model import Workload, assert_same
-from harness.pool import Pooled, guest, patched
+from harness.pool import Pooled, guest, patched, read, write
 from harness.server import wait_for
-from harness.state import cause, disks, image
+from harness.state import STATE, cause, disks, image, settle
 from harness.views import names
 
 SIZE = MIB
@@ -108,6 +108,18 @@ def test_an_encrypted_image_is_cloned_and_flattened(serve, workdir, key):
     base.unlink()
     pooled.restart()
     assert_same(pooled.read("vm")[:SIZE], patched(DATA, 512, b"c" * 512), "the clone")
+
+
+def test_a_whole_pool_is_encrypted(serve, workdir, key):
+    path, server = luks.luks_format(workdir / "pool.img", key, size=96 * MIB), serve(STATE)
+    server.rpc("ferrule_pool_create", name="p", source=f"{path},luks-key={key}", force=True)
+    server.rpc("ferrule_disk_add", disk="vm=pool://p/vm,size=1M")
+    write(server, "vm", 0, DATA)
+    server.take_over()
+    write(server, "vm", 512, b"t" * 512)
+    server.kill()
+    assert_same(read(settle(serve(STATE)), "vm"), patched(DATA, 512, b"t" * 512), "the volume")
+    assert DATA[:16] not in path.read_bytes()
 
 
 def test_a_plaintext_base_is_refused(serve, workdir, key):

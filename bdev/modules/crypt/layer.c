@@ -18,8 +18,6 @@
 #define JOB_COUNT (STACK_DEPTH / 2)
 /* The cipher runs on the reactor, so a longer request is done in pieces, between other disks'. */
 #define MAX_TRANSFER (128 * CORE_KIB)
-/* From there on the CPU's own prefetcher keeps ahead of the cipher. */
-#define PREFETCH_SIZE (4 * (size_t)CORE_CACHE_LINE)
 
 struct device {
 	struct stack_device stack;
@@ -35,7 +33,8 @@ struct job {
 	struct iovec buffer;
 	uint64_t *zone;
 	uint64_t units;
-	const char *upcoming; /* where the next request lies on a RAM disk, or NULL: only a hint */
+	const char
+		*upcoming[2]; /* where the next requests lie on a RAM disk, or NULL: only hints */
 };
 
 /* Reads and writes have one each, since writes may wait long for room on the storage. */
@@ -107,8 +106,9 @@ static int convert(struct channel *channel, const struct job *job)
 	struct cursor cursor = { io->iov, 0 };
 	int rc = 0;
 
-	for (size_t at = 0; job->upcoming && at < PREFETCH_SIZE; at += CORE_CACHE_LINE)
-		__builtin_prefetch(job->upcoming + at);
+	xts->upcoming = job->upcoming[0];
+	if (job->upcoming[1]) /* so that its page is in the TLB by the time that it is fetched */
+		__builtin_prefetch(job->upcoming[1], 0, 2);
 	for (size_t at = 0, step; at < io->length && rc == 0; at += step) {
 		char *plain = (char *)cursor.iov->iov_base + cursor.skip;
 		char *cipher = (char *)job->buffer.iov_base + at;
@@ -167,9 +167,13 @@ static bool take_in_place(struct stack_channel *stack, struct job *job, const st
 		       !(io->op == BDEV_OP_WRITE && io->flags & BDEV_IO_PART);
 	void *bytes = is_safe ? bdev_locate(stack->base.channel, device->stack.offset + io->offset)
 			      : NULL;
+	const struct bdev_io *next = bytes ? io : NULL;
 
 	job->units = 0;
-	job->upcoming = bytes && io->next ? (char *)bytes - io->offset + io->next->offset : NULL;
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(job->upcoming); i++) {
+		next = next ? next->next : NULL;
+		job->upcoming[i] = next ? (char *)bytes - io->offset + next->offset : NULL;
+	}
 	job->buffer = (struct iovec){ bytes, io->length };
 	return bytes;
 }

@@ -77,6 +77,14 @@ void xts_close(struct xts *xts)
 	xts->handle = NULL;
 }
 
+/* Into the second cache, which can wait for more lines at once than the first. */
+static void fetch_upcoming(struct xts *xts)
+{
+	for (size_t at = 0; at < xts->sector_size; at += CORE_CACHE_LINE)
+		__builtin_prefetch(xts->upcoming + at, 0, 2);
+	xts->upcoming += xts->sector_size;
+}
+
 int xts_run(struct xts *xts, bool encrypt, uint64_t offset, void *to, const void *from,
 	    size_t length)
 {
@@ -85,6 +93,8 @@ int xts_run(struct xts *xts, bool encrypt, uint64_t offset, void *to, const void
 	uint64_t tweak[2] = { 0 };
 
 	for (size_t at = 0; at < length; at += size) {
+		if (xts->upcoming)
+			fetch_upcoming(xts);
 		tweak[xts->tweak_half] = htole64((offset + at) >> xts->tweak_shift);
 		if (gcrypt.gcry_cipher_setiv(xts->handle, tweak, sizeof tweak) ||
 		    run(xts->handle, (char *)to + at, size, (const char *)from + at, size))

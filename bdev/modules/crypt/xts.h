@@ -32,6 +32,8 @@ struct xts {
 	uint32_t sector_size;
 	uint8_t tweak_shift;
 	uint8_t tweak_half;
+	/* The caller may set it: xts_run() fetches as many bytes from there as it converts. */
+	const char *upcoming;
 };
 
 int xts_open(struct xts *xts, const struct xts_key *key, uint32_t sector_size);

@@ -192,6 +192,22 @@ def test_blocklisted_server_says_so_and_never_writes_again(cluster, image, host,
     assert disk.finish(request) == NEW
 
 
+@pytest.mark.slow
+def test_blocklisted_server_that_lacks_the_lock_queues_no_write(cluster, image, host, attach):
+    name = image()
+    flag = f"--disk=vm={cluster.source(name)},shared"
+    server = host("a", flag)
+    [watcher] = cluster.ask("status", name)["watchers"]
+    disk = attach(server)
+    attach(host("b", flag)).write(0, NEW)
+    server.process.send_signal(signal.SIGSTOP)
+    cluster.run("ceph", "osd", "blocklist", "add", watcher["address"])
+    write = disk.submit(Op.WRITE, 0, OLD)
+    server.process.send_signal(signal.SIGCONT)
+    assert disk.wait(write).status == Status.IOERR
+    assert cluster.rbd("export", name, "-")[:4096] == NEW
+
+
 def test_stalled_cluster_is_a_bounded_pause_for_its_own_disks(cluster, image, host, attach):
     source = cluster.source(image(size="128M"))
     flags = f"--disk=vm={source}", f"--disk=idle={cluster.source(image())}", "--disk=ram=ram:1M"
