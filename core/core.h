@@ -422,6 +422,7 @@ int core_dma_reserve(size_t size, struct core_dma_region **region);
  * the first touch replaces the whole region with private zeroes and calls `lost` from the SIGBUS
  * handler, on the thread that touched it. `arg` must outlive the region. Regions of one range from
  * one `owner` (0: not known), with different `arg`s, have the same address and so are pinned once.
+ * -ERANGE: the file is too short. -EPERM: it is sealed against writing.
  */
 int core_dma_map_shared(int fd, pid_t owner, uint64_t offset, uint64_t size, void (*lost)(void *),
 			void *arg, struct core_dma_region **region);

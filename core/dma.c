@@ -206,7 +206,7 @@ int core_dma_map_shared(int fd, pid_t owner, uint64_t offset, uint64_t size, voi
 		return core_fail(-EBADF,
 				 "shared memory is not a file; use memfd, tmpfs or hugetlbfs");
 	if (size == 0 || offset > (uint64_t)file.st_size || size > file.st_size - offset)
-		return core_fail(-EINVAL,
+		return core_fail(-ERANGE,
 				 "shared memory of %lu bytes at %lu is not inside its file of %ld",
 				 size, offset, file.st_size);
 

@@ -17,8 +17,11 @@ struct connection {
 	LIST_ENTRY(connection) link;
 };
 
-/* Held by the thread while it is at work, and by whoever has paused it. */
+/* The thread has the turn while it is at work, and so has whoever has paused it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t turn_ended = PTHREAD_COND_INITIALIZER;
+static unsigned turn, next_turn; /* in order, or a busy front end could keep a pause waiting */
+
 static LIST_HEAD(, connection) connections;
 static int epoll_fd = -1, stop_fd = -1;
 static pthread_t thread;
@@ -45,8 +48,6 @@ static bool read_some(struct connection *connection)
 
 static void serve(struct connection *connection)
 {
-	CORE_LOCK_SCOPE(&lock);
-
 	if (read_some(connection))
 		return;
 	epoll_ctl(epoll_fd, EPOLL_CTL_DEL, connection->socket, NULL);
@@ -63,7 +64,9 @@ static void *run(void *unused)
 			continue;
 		if (!event.data.ptr)
 			return NULL;
+		vhost_adopted_pause();
 		serve(event.data.ptr);
+		vhost_adopted_resume();
 	}
 }
 
@@ -110,12 +113,18 @@ int vhost_adopted_add(const struct vhost_transport_ops *ops, const char *path, i
 
 void vhost_adopted_pause(void)
 {
-	pthread_mutex_lock(&lock);
+	CORE_LOCK_SCOPE(&lock);
+
+	for (unsigned own = next_turn++; turn != own;)
+		pthread_cond_wait(&turn_ended, &lock);
 }
 
 void vhost_adopted_resume(void)
 {
-	pthread_mutex_unlock(&lock);
+	CORE_LOCK_SCOPE(&lock);
+
+	turn++;
+	pthread_cond_broadcast(&turn_ended);
 }
 
 bool vhost_adopted_is_in_message(const void *owner)

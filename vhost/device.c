@@ -343,6 +343,9 @@ int vhost_device_refresh(struct vhost_device *device)
 	CORE_CLEANUP(bdev_put_at) struct bdev *last = device->bdev;
 	struct bdev_info info;
 
+	if (device->is_held) /* its predecessor has let go */
+		vhost_device_recover(device);
+	device->is_held = false;
 	if (!(device->bdev = bdev_handle_get_bdev(device->handle)))
 		return 0;
 	bdev_get_info(device->bdev, &info);

@@ -381,7 +381,7 @@ static int set_vring_fd(struct vhost_device *device, struct vhost_message *messa
 	if (kick && fd < 0)
 		return core_fail(-EINVAL, "queue %u has no kick descriptor; turn ioeventfd on",
 				 index);
-	if (kick && index == 0)
+	if (kick && index == 0 && !device->is_held)
 		vhost_sharing_check(device, ring);
 	if (kick)
 		vhost_device_stop_ring(ring);

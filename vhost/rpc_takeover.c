@@ -62,7 +62,9 @@ static int describe(json_object *own)
 {
 	struct vhost_recorder recorder = { put_session, put_message,
 					   control_set_array(own, "sessions") };
+	CORE_AUTO_FREE char *directory = vhost_socket_path("", "");
 
+	control_set_string(own, "socket_directory", directory);
 	return vhost_sessions_pause(PAUSE_NS) ?: vhost_sessions_record(&recorder);
 }
 
@@ -74,8 +76,16 @@ static int seal(json_object *own)
 
 /* ---- The successor ---- */
 
+/* Front ends would find nobody at the old paths. */
 static int inherit(json_object *described)
 {
+	const char *theirs = control_get_string(described, "socket_directory");
+	CORE_AUTO_FREE char *ours = vhost_socket_path("", "");
+
+	if (theirs && ours && strcmp(theirs, ours) != 0)
+		return core_fail(-EINVAL,
+				 "the running server has its sockets in %s; give the same -S",
+				 theirs);
 	return vhost_sessions_pause(PAUSE_NS);
 }
 

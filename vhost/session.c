@@ -107,7 +107,7 @@ static bool await_work(struct vhost_session *session, struct vhost_letter **lett
 
 	session->bdev_changed |= vhost_admission_is_due(&session->device.admission);
 	session->is_waiting = true;
-	while (vhost_sessions_are_paused || (!session->ending && !has_work(session)))
+	while (!session->ending && (vhost_sessions_are_paused || !has_work(session)))
 		await_change(session);
 	session->is_waiting = false;
 	if (session->ending)
@@ -167,6 +167,7 @@ static void leave(struct vhost_session *session)
 	struct vhost_controller *controller = session->controller;
 	CORE_LOCK_SCOPE(&vhost_lock);
 
+	session->has_left = true;
 	while (!session->disconnected)
 		pthread_cond_wait(&session->changed, &vhost_lock);
 	TAILQ_REMOVE(&controller->sessions, session, link);

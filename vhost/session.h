@@ -29,6 +29,7 @@ struct vhost_session {
 	bool bdev_changed;
 	bool is_waiting; /* its thread does nothing until it has had the lock again */
 	bool ending;
+	bool has_left;	       /* it only waits to be disconnected */
 	bool is_left_in_store; /* it ends with the server, and its connection need not */
 	bool disconnected;     /* the library has let go */
 	TAILQ_ENTRY(vhost_session) link;

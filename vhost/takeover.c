@@ -31,34 +31,44 @@ static void resume_readers(void)
 	vhost_transport_resume();
 }
 
-/* It holds still between two messages, whatever others are waiting. */
-static int try_pause(void)
+static void set_paused(bool are_paused)
+{
+	CORE_LOCK_SCOPE(&vhost_lock);
+
+	vhost_sessions_are_paused = are_paused;
+	FOREACH_SESSION(session)
+		pthread_cond_signal(&session->changed);
+}
+
+/* Each holds still after its present message. One that is ending goes as far as it can. */
+static int check_still(void)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
 
 	FOREACH_SESSION(session)
-		if (!session->is_waiting || session->ending)
+		if (session->has_left ? session->disconnected
+				      : !session->is_waiting || session->ending)
 			return core_fail(-EBUSY,
 					 "disk %s: its front end waits for requests to end; try "
 					 "again when they have",
 					 session->controller->info.name);
-	vhost_sessions_are_paused = true;
 	return 0;
 }
 
-/* A session that ends needs its reader to see that, so the readers run between the tries. */
 int vhost_sessions_pause(uint64_t timeout_ns)
 {
 	uint64_t deadline_ns = core_clock() + timeout_ns;
+	int rc;
 
-	for (;; usleep(IDLE_POLL_US)) {
-		pause_readers();
-		if (try_pause() == 0)
-			return 0;
+	pause_readers();
+	set_paused(true);
+	while ((rc = check_still()) < 0 && core_clock() < deadline_ns)
+		usleep(IDLE_POLL_US);
+	if (rc < 0) {
+		set_paused(false);
 		resume_readers();
-		if (core_clock() > deadline_ns)
-			return -EBUSY;
 	}
+	return rc;
 }
 
 static void visit_queues(void *arg)
@@ -85,10 +95,10 @@ static bool wake_sessions(void)
 		return false;
 	vhost_sessions_are_paused = false;
 	FOREACH_SESSION(session) {
-		session->device.is_held = false;
-		if (session->device
-			    .bdev) /* so that its rings are applied, as they are for a new bdev */
+		/* So that its rings are applied, as they are for a new bdev. */
+		if (session->device.bdev)
 			session->device.admission.retry_ns = 1;
+		session->ending |= session->device.memory_lost;
 		session->bdev_changed = true;
 		pthread_cond_signal(&session->changed);
 	}
@@ -127,8 +137,8 @@ static int record(const struct vhost_session *session, const struct vhost_record
 
 static bool can_be_passed(const struct vhost_session *session)
 {
-	return !session->device.memory_lost && !vhost_transport_is_in_message(session) &&
-	       !vhost_adopted_is_in_message(session);
+	return !session->has_left && !session->device.memory_lost &&
+	       !vhost_transport_is_in_message(session) && !vhost_adopted_is_in_message(session);
 }
 
 int vhost_sessions_record(const struct vhost_recorder *recorder)
@@ -175,8 +185,14 @@ int vhost_session_restore(struct vhost_session *session, struct vhost_message *m
 			       ? 0
 			       : core_fail(-ENOMEM, "out of memory");
 
-	int rc = vhost_message_restore(&session->device, message);
+	struct vhost_device *device = &session->device;
+	int rc = device->memory_lost ? 0 : vhost_message_restore(device, message);
 
 	vhost_message_close_fds(message);
+	/* It has spoilt its memory, which ends its own session and not the takeover. */
+	if (rc == -ERANGE || rc == -EPERM) {
+		device->memory_lost = true;
+		return 0;
+	}
 	return rc;
 }

@@ -81,7 +81,7 @@ UNIT_TEST(test_truncated_shared_memory_is_reported_and_reads_as_zeroes)
 	volatile int losses = 0;
 
 	CU_ASSERT_EQUAL(pwrite(fd, "x", 1, 20000), 1);
-	CU_ASSERT_EQUAL(core_dma_map_shared(fd, 0, 100, 20000, count_loss, NULL, &region), -EINVAL);
+	CU_ASSERT_EQUAL(core_dma_map_shared(fd, 0, 100, 20000, count_loss, NULL, &region), -ERANGE);
 	CU_ASSERT_FATAL(
 		core_dma_map_shared(fd, 0, 100, 19901, count_loss, (void *)&losses, &region) == 0);
 

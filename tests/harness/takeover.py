@@ -8,7 +8,7 @@ import struct
 import subprocess
 import threading
 
-from harness.server import TIMEOUT
+from harness.server import TIMEOUT, wait_for
 
 HEADER = struct.Struct("=8sI4x")
 FDS_AT_ONCE = 250
@@ -91,9 +91,13 @@ class Link:
         self._old.close()
 
 
-def refusal(server, *args, status=1):
+def refusal(server, *args, status=1, **popen):
     """Returns what a successor says that must fail, and leave the server running."""
-    successor = server.start_successor(*args, stderr=subprocess.PIPE, text=True)
+    successor = server.start_successor(*args, stderr=subprocess.PIPE, text=True, **popen)
+    try:
+        wait_for(lambda: {successor.poll(), server.process.poll()} != {None}, "the refusal")
+    finally:
+        successor.kill()
     _, said = successor.communicate(timeout=TIMEOUT)
     assert (successor.returncode, server.process.poll()) == (status, None), said
     return said
