@@ -449,6 +449,8 @@ void bdev_switch_end(struct bdev_switch *all)
 
 /* How long the others wait while no more become idle, before they go on without the slow ones. */
 #define NEIGHBOUR_NS (40 * CORE_MSEC)
+/* Likewise for the slow ones, since one of them may be stalled. */
+#define SLOW_NEIGHBOUR_NS (500 * CORE_MSEC)
 
 static SLIST_HEAD(, bdev_handle) exports;
 
@@ -555,10 +557,10 @@ static struct bdev_handle *hold_each(bool only_slow, uint64_t patience_ns, uint6
 	if (await_held(patience_ns, deadline_ns))
 		return NULL;
 	SLIST_FOREACH(handle, &exports, takeover_link) {
-		if (handle->is_held && is_busy(handle)) {
-			handle->is_slow = true;
-			late = handle;
-		}
+		bool is_late = handle->is_held && is_busy(handle);
+
+		handle->is_slow = is_late || (handle->is_slow && !only_slow);
+		late = is_late ? handle : late;
 	}
 	return late;
 }
@@ -570,7 +572,9 @@ int bdev_exports_quiesce(uint64_t timeout_ns)
 
 	gather_exports();
 	while ((late = hold_each(false, NEIGHBOUR_NS, deadline_ns))) {
-		if (!time_until(deadline_ns) || (late = hold_each(true, timeout_ns, deadline_ns)))
+		while (late && time_until(deadline_ns))
+			late = hold_each(true, SLOW_NEIGHBOUR_NS, deadline_ns);
+		if (late)
 			return fail_stalled(late, timeout_ns);
 	}
 	return 0;

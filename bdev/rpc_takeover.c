@@ -26,27 +26,29 @@ static int64_t identity_of(struct bdev *bdev)
 }
 
 /* The successor opens each path anew, and would forget or misjudge a trouble. */
-static int check_health(struct bdev *bdev, const char *name)
+static int check_health(void)
 {
+	AUTO_LIST struct bdev **list = bdev_list();
 	struct bdev_health health;
 
-	bdev_get_health(bdev, &health);
-	if (health.troubles & ~(1U << BDEV_TROUBLE_FULL))
-		return core_fail(-EBUSY, "bdev %s is %s: %s; %s", name, health.state, health.cause,
-				 health.remedy);
-	return 0;
+	for (size_t i = 0; list && list[i]; i++) {
+		bdev_get_health(list[i], &health);
+		if (health.troubles & ~(1U << BDEV_TROUBLE_FULL))
+			return core_fail(-EBUSY, "bdev %s is %s: %s; %s", health.storage,
+					 health.state, health.cause, health.remedy);
+	}
+	return list ? 0 : control_fail_memory();
 }
 
 static int describe(json_object *own)
 {
 	AUTO_LIST struct bdev **list = bdev_list();
-	int rc = list ? 0 : control_fail_memory();
+	int rc = list ? check_health() : control_fail_memory();
 
 	for (size_t i = 0; rc == 0 && list[i]; i++) {
 		struct bdev_info info;
 
 		bdev_get_info(list[i], &info);
-		rc = check_health(list[i], info.name);
 
 		json_object *item = control_set_object(own, info.name);
 
@@ -95,9 +97,10 @@ static int drain(json_object *own)
 	return bdev_exports_quiesce(QUIESCE_NS);
 }
 
+/* A flush may have failed since the description, or an image been cut. */
 static int seal(json_object *own)
 {
-	return bdev_seal(SEAL_NS);
+	return bdev_seal(SEAL_NS) ?: check_health();
 }
 
 static void resume(void)

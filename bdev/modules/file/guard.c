@@ -219,10 +219,12 @@ int file_guard(struct file_device *file, const struct bdev_file_options *options
 
 	if (rc < 0)
 		return rc;
-	/* The server that we share a device with has made this check, and holds the claim. */
-	if (!file->is_block || options->allow_mounted || writers.live_pid)
+	if (!file->is_block || options->allow_mounted)
 		return 0;
 	file->claim_fd = core_inherited(CLAIM_KEY, options->name);
+	/* The server that we share a device with has made this check, and holds the claim. */
+	if (file->claim_fd < 0 && writers.live_pid)
+		return 0;
 	/* A dead server's claim can outlast its locks by a moment. */
 	for (int tries = 1;
 	     file->claim_fd < 0 && (file->claim_fd = reopen(file, O_RDONLY | O_EXCL)) < 0;

@@ -221,19 +221,18 @@ int bdev_malloc_save(const char *name)
 }
 
 /* It gives the file's memory back as it goes. */
-static void load(const struct core_dma_region *memory, int fd)
+int bdev_malloc_load(const struct core_dma_region *memory, int fd)
 {
 	for (off_t at = 0, length; (at = lseek(fd, at, SEEK_DATA)) >= 0; at += length) {
 		off_t end = CORE_MIN(lseek(fd, at, SEEK_HOLE), (off_t)memory->size);
 
-		if (end <= at)
-			return;
 		length = pread(fd, (char *)memory->addr + at, CORE_MIN(end - at, (off_t)COPY_STEP),
 			       at);
 		if (length <= 0)
-			return;
+			return core_fail(-EIO, "its contents cannot be read");
 		fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, length);
 	}
+	return 0;
 }
 
 int bdev_malloc_create(const struct bdev_memory_options *options)
@@ -252,11 +251,12 @@ int bdev_malloc_create(const struct bdev_memory_options *options)
 	if (!disk)
 		return core_fail(-ENOMEM, "bdev %s: out of memory", options->name);
 	definition.info.discard_granularity = CORE_MAX(core_page_size(), options->block_size);
-	if ((rc = core_dma_alloc(definition.info.size, options->numa_node, &disk->memory)) < 0 ||
-	    (rc = core_workers_create(options->name, 1, &disk->workers)) < 0)
+	if (options->memory)
+		disk->memory = core_dma_get(options->memory);
+	else
+		rc = core_dma_alloc(definition.info.size, options->numa_node, &disk->memory);
+	if (rc < 0 || (rc = core_workers_create(options->name, 1, &disk->workers)) < 0)
 		core_error_set("bdev %s: %s", options->name, core_error());
-	if (rc == 0 && options->contents)
-		load(disk->memory, *options->contents);
 	rc = rc ?: bdev_register(&definition);
 	if (rc < 0)
 		malloc_destroy(disk);

@@ -11,8 +11,8 @@ struct bdev_memory_options {
 	uint32_t block_size;
 	uint32_t physical_block_size; /* 0: the block size */
 	uint32_t optimal_io_size;
-	int numa_node;	     /* -1: any */
-	const int *contents; /* optional: a file from bdev_malloc_save(), which is emptied */
+	int numa_node;			/* -1: any */
+	struct core_dma_region *memory; /* optional: a RAM disk's, with its contents */
 };
 
 int bdev_null_create(const struct bdev_memory_options *options);
@@ -21,3 +21,5 @@ int bdev_null_resize(const char *name, uint64_t size);
 int bdev_malloc_create(const struct bdev_memory_options *options);
 /* Returns a file in memory with a copy of a RAM disk that nothing is writing. */
 int bdev_malloc_save(const char *name);
+/* Moves what is in such a file to memory of the disk's size. After a failure it can go on. */
+int bdev_malloc_load(const struct core_dma_region *memory, int fd);

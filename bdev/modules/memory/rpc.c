@@ -5,17 +5,15 @@
 #include <string.h>
 
 #include "bdev/modules/memory/memory.h"
+#include "bdev/modules/memory/rpc_takeover.h"
 #include "bdev/rpc.h"
 
-#define CONTENTS_KEY "ram %s"
-
-static int start_memory(const struct control_step *step,
+static int start_memory(const struct control_step *step, struct core_dma_region *memory,
 			int (*create)(const struct bdev_memory_options *))
 {
 	json_object *params = step->params;
-	CORE_AUTO_CLOSE int contents = core_inherited(CONTENTS_KEY, step->name);
 	struct bdev_memory_options options = {
-		.contents = contents >= 0 ? &contents : NULL,
+		.memory = memory,
 		.name = step->name,
 		.num_blocks = control_get_int(params, "num_blocks", 0),
 		.block_size = control_get_int(params, "block_size", 0),
@@ -35,12 +33,18 @@ static int start_memory(const struct control_step *step,
 
 static int start_null(const struct control_step *step)
 {
-	return start_memory(step, bdev_null_create);
+	return start_memory(step, NULL, bdev_null_create);
 }
 
 static int start_malloc(const struct control_step *step)
 {
-	return start_memory(step, bdev_malloc_create);
+	struct core_dma_region *memory;
+	int rc = memory_inheritance_get(step, &memory)
+			 ?: start_memory(step, memory, bdev_malloc_create);
+
+	if (rc == 0)
+		memory_inheritance_drop(step->name);
+	return rc;
 }
 
 static int create_malloc(struct control_call *call)
@@ -126,50 +130,6 @@ static int plan_source(struct control_call *call, const struct control_source *s
 	return control_plan(call, source->scheme->variant, source->params);
 }
 
-/* ---- Takeover: a RAM disk is copied while nothing runs, and starts from that afterwards ---- */
-
-static struct copy {
-	int fd;
-	struct copy *next;
-} *copies;
-
-static int give_copy(const char *name)
-{
-	struct copy *copy = malloc(sizeof *copy);
-	char key[BDEV_NAME_MAX + sizeof CONTENTS_KEY];
-
-	if (!copy)
-		return control_fail_memory();
-	*copy = (struct copy){ bdev_malloc_save(name), copies };
-	copies = copy;
-	snprintf(key, sizeof key, CONTENTS_KEY, name);
-	return copy->fd < 0 ? copy->fd : control_takeover_give(key, copy->fd);
-}
-
-static int give_contents(json_object *own)
-{
-	struct bdev **list = bdev_list();
-	int rc = list ? 0 : control_fail_memory();
-
-	for (size_t i = 0; rc == 0 && list[i]; i++) {
-		struct bdev_info info;
-
-		bdev_get_info(list[i], &info);
-		if (strcmp(info.module, "malloc") == 0)
-			rc = give_copy(info.name);
-	}
-	bdev_list_free(list);
-	return rc;
-}
-
-static void drop_copies(void)
-{
-	for (struct copy *copy; (copy = copies); free(copy)) {
-		copies = copy->next;
-		core_close(&copy->fd);
-	}
-}
-
 #define MEMORY_PARAMS                                                                         \
 	CONTROL_PARAM("num_blocks", U63, REQUIRED, "the size in blocks"),                     \
 		CONTROL_PARAM("block_size", U32, REQUIRED,                                    \
@@ -238,7 +198,7 @@ static const struct control_param options[] = { CONTROL_BLOCK_SIZE_OPTION, { 0 }
 
 const struct control_module bdev_memory_module = {
 	.methods = CONTROL_TABLES(methods),
-	.takeover = &(const struct control_takeover){ "ram", .seal = give_contents, .resume = drop_copies },
+	.takeover = &memory_takeover,
 	.schemes = (const struct control_scheme[]){
 		{ "ram:", "ram:SIZE", options, plan_source, "bdev_malloc_create" },
 		{ "null:", "null:SIZE", options, plan_source, "bdev_null_create" },
