@@ -233,14 +233,17 @@ static int start_afresh(void)
 		       ?: options->state_file ? control_state_start() : 0;
 }
 
+static bool is_stop_requested(void)
+{
+	return stop_requested;
+}
+
 /* Once guests depend on this process, a file that cannot be written does not end it. */
 static int take_over(void)
 {
-	int rc = make_disks();
+	int rc = make_disks() ?: control_takeover_commit(is_stop_requested);
 
-	if (rc == 0 && stop_requested)
-		rc = core_fail(-ECANCELED, "it was told to stop");
-	if (rc < 0 || (rc = control_takeover_commit()) < 0)
+	if (rc < 0)
 		return rc;
 	control_takeover_finish();
 	options->takeover = false;

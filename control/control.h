@@ -76,7 +76,7 @@ int control_takeover_ask(const char *rpc_path);
 /* In place of opening and loading the state file, which may be NULL. */
 int control_takeover_load(const char *state_file, int (*add_flags)(void));
 /* After control_load_start(). Once this has succeeded, guests are served. */
-int control_takeover_commit(void);
+int control_takeover_commit(bool (*is_cancelled)(void));
 /* Starts the objects that could not stand by. */
 void control_takeover_finish(void);
 /* Tells the predecessor of core_error(). */

@@ -34,6 +34,8 @@ static struct {
 	bool accepting;
 	pthread_t acceptor;
 	struct connection connections[MAX_CONNECTIONS]; /* the acceptor's, until it is joined */
+	int inherited[MAX_CONNECTIONS]; /* a predecessor's clients, which wait for the start */
+	unsigned inherited_count;
 } rpc = { .lock_fd = -1, .listen_fd = -1, .stop_fd = -1 };
 
 static struct {
@@ -190,6 +192,9 @@ static void *acceptor_run(void *arg)
 
 int control_rpc_start(void)
 {
+	while (rpc.inherited_count > 0)
+		welcome(rpc.inherited[--rpc.inherited_count]);
+
 	int rc = core_thread_start(&rpc.acceptor, "rpc-accept", acceptor_run, NULL);
 
 	rpc.accepting = rc == 0;
@@ -200,9 +205,9 @@ void control_rpc_stop(void)
 {
 	if (rpc.accepting) {
 		eventfd_write(rpc.stop_fd, 1);
+		control_end_waits(); /* first, since a takeover may be holding the acceptor up */
 		pthread_join(rpc.acceptor, NULL);
 		rpc.accepting = false;
-		control_end_waits();
 		for (size_t i = 0; i < MAX_CONNECTIONS; i++)
 			connection_join(&rpc.connections[i]);
 	}
@@ -281,5 +286,7 @@ void control_rpc_inherit_clients(json_object *described)
 {
 	listen(rpc.listen_fd, SOMAXCONN); /* so that SO_PEERCRED names this process */
 	CONTROL_FOREACH_ITEM(number, json_object_object_get(described, "rpc_clients"))
-		welcome(core_inherited("%d", json_object_get_int(number)));
+		if (rpc.inherited_count < MAX_CONNECTIONS)
+			rpc.inherited[rpc.inherited_count++] =
+				core_inherited("%d", json_object_get_int(number));
 }

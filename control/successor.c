@@ -1,8 +1,10 @@
 /* A takeover, as the new server takes part in it. If it fails, the process must just exit. */
+#include <libgen.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include "control/internal.h"
@@ -50,10 +52,24 @@ bool control_bdev_can_stand_by(const char *name)
 
 /* ---- Asking ---- */
 
+/* Root would open whatever it is told to, for a server that anyone may have put at this path. */
+static int check_predecessor(const char *path)
+{
+	CORE_AUTO_FREE char *directory = strdup(path);
+	struct stat status;
+	pid_t pid;
+	int rc = takeover_check_peer(link_fd, &pid);
+
+	if (rc == 0 || geteuid() != 0)
+		return rc;
+	if (directory && stat(dirname(directory), &status) == 0 && !(status.st_mode & S_IWOTH))
+		return 0;
+	return core_fail(rc, "any user may make a socket at %s, and %s", path, core_error());
+}
+
 static int connect_to(const char *path)
 {
 	struct sockaddr_un address = { .sun_family = AF_UNIX };
-	pid_t pid;
 
 	snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
 	link_fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -62,7 +78,7 @@ static int connect_to(const char *path)
 				 "no server answers at %s: %m; give the running one's flags, or "
 				 "leave out --takeover",
 				 path);
-	return geteuid() == 0 ? 0 : takeover_check_peer(link_fd, &pid);
+	return check_predecessor(path);
 }
 
 static int check_parts(void)
@@ -182,24 +198,26 @@ static int prepare(void)
 	return rc;
 }
 
-static int exchange(const char *step, const char *expected, json_object **answer)
+static int exchange(const char *step, bool is_cancelled, const char *expected, json_object **answer)
 {
 	CONTROL_AUTO_PUT json_object *message = takeover_message(step);
 
+	if (is_cancelled)
+		return core_fail(-ECANCELED, "the new server was told to stop");
 	/* If the predecessor has given up, its reason is waiting to be read. */
 	takeover_send(link_fd, message, ANSWER_NS);
 	return takeover_receive(link_fd, expected, ANSWER_NS, answer);
 }
 
-int control_takeover_commit(void)
+int control_takeover_commit(bool (*is_cancelled)(void))
 {
 	CONTROL_AUTO_PUT json_object *sealed = NULL;
 	CONTROL_AUTO_PUT json_object *committed = NULL;
-	int rc = prepare() ?: exchange("prepared", "sealed", &sealed);
+	int rc = prepare() ?: exchange("prepared", is_cancelled(), "sealed", &sealed);
 
 	TAKEOVER_FOREACH_PART(part)
 		rc = rc ?: part->accept ? part->accept(part_of(sealed, part)) : 0;
-	if (rc < 0 || (rc = exchange("accepted", "committed", &committed)) < 0)
+	if (rc < 0 || (rc = exchange("accepted", is_cancelled(), "committed", &committed)) < 0)
 		return rc;
 	committed_ns = core_clock();
 	TAKEOVER_FOREACH_PART(part)

@@ -9,6 +9,7 @@
 
 #define TEXT_MAX (256 * CORE_MIB)
 #define FDS_AT_ONCE 250 /* Linux takes 253 */
+#define STOP_POLL_MS 100
 
 struct header {
 	char magic[8];
@@ -21,8 +22,8 @@ union rights {
 	char bytes[CMSG_SPACE(FDS_AT_ONCE * sizeof(int))];
 };
 
-/* For the next message. One thread at a time is in a takeover. */
-static struct {
+/* For this thread's next message. Another thread may be turning a second successor away. */
+static __thread struct {
 	json_object *keys;
 	int *fds;
 	int numbered;
@@ -76,8 +77,11 @@ static int await(int socket, short events, uint64_t deadline_ns)
 	for (uint64_t now_ns; (now_ns = core_clock()) < deadline_ns;) {
 		int wait_ms = (int)((deadline_ns - now_ns) / CORE_MSEC) + 1;
 
-		if (poll(&(struct pollfd){ socket, events, 0 }, 1, wait_ms) > 0)
+		if (poll(&(struct pollfd){ socket, events, 0 }, 1,
+			 CORE_MIN(wait_ms, STOP_POLL_MS)) > 0)
 			return 0;
+		if (control_waits_ended())
+			return core_fail(-ESHUTDOWN, "the running server is stopping");
 	}
 	return core_fail(-ETIMEDOUT, "the other server does not answer");
 }

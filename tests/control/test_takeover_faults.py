@@ -140,18 +140,28 @@ def test_image_that_was_swapped_is_not_given_to_the_guest(host, workdir):
 
 def test_stalled_disk_is_named_while_the_others_go_on(host):
     server = host.server
-    server.rpc("bdev_null_create", name="n", num_blocks=2048, block_size=512)
+    for name in "nm":
+        server.rpc("bdev_null_create", name=name, num_blocks=2048, block_size=512)
+    delays = {
+        f"{kind}_{op}_latency": 100_000 for kind in ("avg", "p99") for op in ("read", "write")
+    }
+    server.rpc("bdev_delay_create", base_bdev_name="m", name="slow", **delays)
+    server.rpc("vhost_create_blk_controller", ctrlr="slow", dev_name="slow")
     server.rpc("bdev_error_create", base_name="n")
     server.rpc("vhost_create_blk_controller", ctrlr="stuck", dev_name="EE_n")
     fault = {"name": "EE_n", "io_type": "write", "error_type": "pending"}
     server.rpc("bdev_error_inject_error", **fault)
-    with Disk(server.socket("stuck")) as disk:
+    with Disk(server.socket("stuck")) as disk, Disk(server.socket("slow")) as slow:
         write = disk.submit(Op.WRITE, 0, bytes(512))
         link = Link(server)
         link.hold("prepared")
+        slow.submit(Op.READ, 0, 512)
+        wait_for(lambda: slow.inflight[0].heads() or slow.reap(), "the read to be taken")
         link.deliver()
+        slow.drain()
+        slow.read(0, 512)
         for workload in host.workloads:
-            workload.run(500)
+            workload.run(50)
         assert "has not taken over" not in server.log()
         wait_given_up(server)
         link.close()
@@ -184,14 +194,40 @@ def test_front_end_in_the_middle_of_a_message_is_hung_up_on_alone(host):
     host.check()
 
 
-def test_server_that_is_told_to_stop_is_not_taken_over(host):
+def test_server_that_is_told_to_stop_waits_for_no_successor(host):
     link = Link(host.server)
     link.hold("described")
-    host.server.process.terminate()
-    with contextlib.suppress(AssertionError):
-        link.hold("committed")
+    with host.server.connect():
+        host.server.stop()
+    assert "has not taken over: the running server is stopping" in host.server.log()
     link.close()
-    assert (link.successor.wait(TIMEOUT), host.server.process.wait(TIMEOUT)) == (1, 0)
+    assert link.successor.wait(TIMEOUT) == 1
+
+
+def test_successor_that_is_told_to_stop_does_not_take_the_server_with_it(host):
+    link = Link(host.server)
+    link.hold("sealed")
+    link.successor.terminate()
+    with pytest.raises(AssertionError, match="told to stop"):
+        link.hold("accepted")
+    link.close()
+    assert link.successor.wait(TIMEOUT) == 1
+    host.check()
+
+
+def test_successors_that_are_turned_away_do_not_disturb_the_first(host):
+    hello = b'{"step":"hello","version":1,"descriptors":[]}'
+    with contextlib.ExitStack() as stack:
+        rivals = [stack.enter_context(host.server.connect()) for _ in range(40)]
+        host.server.rpc("spdk_get_version")  # so they have all been accepted
+        link = Link(host.server)
+        link.hold("hello")
+        link.deliver()
+        for rival in rivals:
+            rival.send(HEADER.pack(b"\x89FERRULE", len(hello)) + hello.replace(b"1", b"0"))
+        link.finish()
+        host.server.follow(link.successor)
+    host.check()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be another user")
@@ -210,3 +246,19 @@ def test_another_user_cannot_take_over(host, workdir):
     assert (answer["step"], answer["descriptors"]) == ("failed", [])
     assert "is of user 65534" in answer["cause"]
     assert list(disks(host.server)) == ["a", "b"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be another user")
+def test_root_does_not_trust_a_socket_that_anyone_could_have_made(serve, workdir):
+    server = serve()
+    server.stop()
+    workdir.chmod(0o1777)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(server.rpc_path))
+        script = "import os, socket, sys; os.setuid(65534)\n"
+        script += "socket.socket(fileno=int(sys.argv[1])).listen()"
+        command = sys.executable, "-c", script, str(listener.fileno())
+        subprocess.run(command, pass_fds=[listener.fileno()], check=True)
+        successor = server.start_successor(stderr=subprocess.PIPE, text=True)
+        assert "is of user 65534" in successor.communicate(timeout=TIMEOUT)[1]
+    assert successor.returncode == 1
