@@ -36,32 +36,21 @@ static uint32_t bitmap_words(const struct pool *pool)
 	return (pool->image.root.cluster_count + 63) / 64;
 }
 
-static int map_file(struct pool *pool, int fd, size_t size, int protection)
+static struct pool_handover *map_file(int fd, size_t size, int protection)
 {
 	void *file = mmap(NULL, size, protection, MAP_SHARED, fd, 0);
 
-	if (file == MAP_FAILED)
-		return pool_fail_memory(POOL_NAME(pool));
-	pool->handover.file = file;
-	pool->handover.mapped = size;
-	return 0;
-}
-
-void pool_handover_unmap(struct pool *pool)
-{
-	if (pool->handover.file)
-		munmap(pool->handover.file, pool->handover.mapped);
-	pool->handover.file = NULL;
+	return file == MAP_FAILED ? NULL : file;
 }
 
 /* ---- The predecessor ---- */
 
 void pool_handover_add(struct pool *pool, const void *records, size_t size)
 {
-	struct pool_handover *file = pool->handover.file;
+	struct pool_handover *file = pool->offer.file;
 	uint64_t end = file->size;
 
-	if ((pool->handover.has_overflowed |= size > RECORDS_MAX - end))
+	if ((pool->offer.has_overflowed |= size > RECORDS_MAX - end))
 		return;
 	memcpy(file->records + end, records, size);
 	/* Release: the successor reads all the records that this covers. */
@@ -93,13 +82,13 @@ static int write_maps(struct pool *pool, int fd)
 	if (!stream)
 		return core_fail(-errno, "pool %s: %m", pool->image.root.name);
 	core_take_fd(&copy);
-	pool->handover.file->root = pool->image.root;
+	pool->offer.file->root = pool->image.root;
 	core_reactor_call(pool->home, start_offer, pool);
 
 	int rc = pool_table_encode(&pool->image.table, put_record, stream);
 
-	pool->handover.file->version = VERSION;
-	pool->handover.file->settled = pool->handover.file->size;
+	pool->offer.file->version = VERSION;
+	pool->offer.file->settled = pool->offer.file->size;
 	/* Only now, so that it has each cluster whose release those maps show, until that is safe.
 	 */
 	for (uint32_t word = 0; word < bitmap_words(pool) && rc == 0; word++)
@@ -118,9 +107,9 @@ static int hold_fills(struct pool *pool)
 {
 	if (core_lock_within(&pool->fill_turnstile, HOLD_NS) < 0)
 		return fail_busy(pool);
-	pool->handover.holds_fills = core_lock_within(&pool->fill_lock, HOLD_NS) == 0;
+	pool->offer.holds_fills = core_lock_within(&pool->fill_lock, HOLD_NS) == 0;
 	pthread_mutex_unlock(&pool->fill_turnstile);
-	return pool->handover.holds_fills ? 0 : fail_busy(pool);
+	return pool->offer.holds_fills ? 0 : fail_busy(pool);
 }
 
 int pool_offer(struct pool *pool, int fd)
@@ -128,23 +117,23 @@ int pool_offer(struct pool *pool, int fd)
 	if (ftruncate(fd, sizeof(struct pool_handover)) < 0)
 		return core_fail(-errno, "pool %s: cannot make a file for its maps: %m",
 				 POOL_NAME(pool));
-	return hold_fills(pool)
-		       ?: map_file(pool, fd, sizeof(struct pool_handover), PROT_READ | PROT_WRITE)
-		       ?: write_maps(pool, fd);
+	if (!(pool->offer.file = map_file(fd, sizeof *pool->offer.file, PROT_READ | PROT_WRITE)))
+		return pool_fail_memory(POOL_NAME(pool));
+	return hold_fills(pool) ?: write_maps(pool, fd);
 }
 
 /* A commit that is cut short here has moved nothing but `committed`, so the last root serves. */
 static void note_end(void *arg)
 {
 	struct pool *pool = arg;
-	struct pool_handover *file = pool->handover.file;
+	struct pool_handover *file = pool->offer.file;
 	const struct pool_cluster_list *checkpoint = &pool->image.checkpoint;
 	size_t size = checkpoint->count * sizeof *checkpoint->clusters;
 
 	file->root = pool->commit.durable;
 	file->journal_end = pool->journal.written;
 	file->checkpoint_count = checkpoint->count;
-	if (!(pool->handover.has_overflowed |= size > RECORDS_MAX - file->size) && size)
+	if (!(pool->offer.has_overflowed |= size > RECORDS_MAX - file->size) && size)
 		memcpy(file->records + file->size, checkpoint->clusters, size);
 }
 
@@ -153,13 +142,13 @@ int pool_halt(struct pool *pool, uint64_t timeout_ns)
 	int rc;
 
 	pool->is_halting = true;
-	if (!(pool->handover.holds_lock = core_lock_within(&pool->lock, timeout_ns) == 0))
+	if (!(pool->offer.holds_lock = core_lock_within(&pool->lock, timeout_ns) == 0))
 		return fail_busy(pool);
 	if ((rc = bdev_handle_quiesce(pool->device, NULL, timeout_ns)) < 0)
 		return rc;
-	pool->handover.holds_device = true;
+	pool->offer.holds_device = true;
 	core_reactor_call(pool->home, note_end, pool);
-	if (pool->handover.has_overflowed)
+	if (pool->offer.has_overflowed)
 		return core_fail(-ENOBUFS, "pool %s has changed too much meanwhile; try again",
 				 POOL_NAME(pool));
 	return pool->failure ? pool_fail_io(pool, pool->failure) : 0;
@@ -169,14 +158,15 @@ void pool_withdraw(struct pool *pool)
 {
 	core_reactor_call(pool->home, end_offer, pool);
 	pool->is_halting = false;
-	if (pool->handover.holds_device)
+	if (pool->offer.holds_device)
 		bdev_handle_resume(pool->device);
-	if (pool->handover.holds_lock)
+	if (pool->offer.holds_lock)
 		pthread_mutex_unlock(&pool->lock);
-	if (pool->handover.holds_fills)
+	if (pool->offer.holds_fills)
 		pthread_mutex_unlock(&pool->fill_lock);
-	pool_handover_unmap(pool);
-	pool->handover = (struct pool_handover_state){ 0 };
+	if (pool->offer.file)
+		munmap(pool->offer.file, sizeof *pool->offer.file);
+	pool->offer = (struct pool_offer_state){ 0 };
 	pool_thread_wake(&pool->keeper);
 }
 
@@ -205,14 +195,15 @@ int pool_handover_load(struct pool *pool, struct bdev *device, int fd)
 
 	if (fstat(fd, &status) < 0 || (size_t)status.st_size < least)
 		return fail_nonsense(pool);
-	if ((rc = map_file(pool, fd, status.st_size, PROT_READ)) < 0)
-		return rc;
+	pool->inherited.mapped = status.st_size;
+	if (!(pool->inherited.file = map_file(fd, status.st_size, PROT_READ)))
+		return pool_fail_memory(image->root.name);
 
-	const struct pool_handover *file = pool->handover.file;
+	const struct pool_handover *file = pool->inherited.file;
 
 	if (file->version != VERSION || !is_same_opening(&file->root, &image->root))
 		return fail_nonsense(pool);
-	pool->handover.applied = file->settled;
+	pool->inherited.applied = file->settled;
 	rc = pool_table_apply(&image->table, file + 1, status.st_size - least, NULL)
 		     ?: pool_table_apply(&image->table, file->records, file->settled, NULL);
 	if (rc < 0)
@@ -222,7 +213,7 @@ int pool_handover_load(struct pool *pool, struct bdev *device, int fd)
 
 void pool_handover_load_space(struct pool *pool)
 {
-	const char *end = (const char *)pool->handover.file + pool->handover.mapped;
+	const char *end = (const char *)pool->inherited.file + pool->inherited.mapped;
 	const uint64_t *used = (const uint64_t *)end - bitmap_words(pool);
 
 	for (uint32_t word = 0; word < bitmap_words(pool); word++) {
@@ -264,8 +255,8 @@ static int follow(struct pool *pool, const struct pool_entry_record *record)
 int pool_catch_up(struct pool *pool)
 {
 	CORE_LOCK_SCOPE(&pool->table_lock);
-	const struct pool_handover *file = pool->handover.file;
-	uint64_t *applied = &pool->handover.applied, end = file->size;
+	const struct pool_handover *file = pool->inherited.file;
+	uint64_t *applied = &pool->inherited.applied, end = file->size;
 	int rc = 0;
 
 	for (; *applied < end && rc == 0; *applied += sizeof(struct pool_entry_record))
@@ -284,7 +275,7 @@ int pool_accept(struct pool *pool)
 		return rc;
 
 	CORE_LOCK_SCOPE(&pool->table_lock);
-	const struct pool_handover *file = pool->handover.file;
+	const struct pool_handover *file = pool->inherited.file;
 	const uint32_t *clusters = (const uint32_t *)(file->records + file->size);
 
 	for (uint32_t i = 0; i < file->checkpoint_count && rc == 0; i++)
@@ -305,6 +296,13 @@ void pool_proceed(struct pool *pool)
 	pool->is_on_standby = false;
 	pool_thread_wake(&pool->keeper);
 	pool_thread_wake(&pool->merger);
+}
+
+void pool_handover_unmap(struct pool *pool)
+{
+	if (pool->inherited.file)
+		munmap(pool->inherited.file, pool->inherited.mapped);
+	pool->inherited.file = NULL;
 }
 
 /* The epoch stays, since guests' batches are being written in it. */

@@ -260,11 +260,16 @@ void pool_space_describe(const struct pool *pool, struct pool_info *info);
 /* ---- handover.c ---- */
 
 /* For the thread of a takeover; but `has_overflowed` is written at home. */
-struct pool_handover_state {
+struct pool_offer_state {
 	struct pool_handover *file;
-	size_t mapped;
 	bool holds_fills, holds_lock, holds_device;
 	bool has_overflowed;
+};
+
+/* Likewise on standby, and then the keeper's: that may be after the next offer has begun. */
+struct pool_inherited_state {
+	struct pool_handover *file;
+	size_t mapped;
 	uint64_t applied; /* bytes of the records */
 };
 
@@ -328,7 +333,8 @@ struct pool {
 	atomic_bool checkpoint_fails;
 
 	atomic_bool is_offered, is_halting, is_on_standby;
-	struct pool_handover_state handover;
+	struct pool_offer_state offer;
+	struct pool_inherited_state inherited;
 
 	/* Under the lock of pool.c. */
 	unsigned checkers;
