@@ -90,6 +90,15 @@ class Target:
             return 100 * self.instance.cpu_share(self.bench.idle_seconds)
 
 
+def _await_start(instance: Instance) -> None:
+    """SPDK's socket is there a moment before it listens."""
+    try:
+        instance.rpc("framework_wait_init")
+    except ConnectionRefusedError:
+        time.sleep(1)
+        instance.rpc("framework_wait_init")
+
+
 @contextlib.contextmanager
 def _serving(bench: Bench, program: Path, *flags: object) -> Iterator[Target]:
     """Both targets take the same flags and the same config."""
@@ -99,7 +108,7 @@ def _serving(bench: Bench, program: Path, *flags: object) -> Iterator[Target]:
         instance.sockets = [instance.rpc_socket]
         places = ["-r", instance.rpc_socket, "-c", instance.write_config(nvmf=target_calls(port))]
         with instance.running([program, "-m", f"[{instance.cpu}]", *places, *flags]):
-            instance.rpc("framework_wait_init")
+            _await_start(instance)
             instance.pause()
             yield Target(bench, instance, port)
 
