@@ -21,6 +21,7 @@ nvmf_target_sources = files(
   'subsystem.c',
   'target.c',
   'tcp.c',
+  'tcp_gather.c',
   'tcp_receive.c',
   'tcp_send.c',
 )

@@ -210,6 +210,7 @@ static void disconnect(struct nvmf_qpair *qpair)
 
 	core_task_cancel(&tcp->flush);
 	core_timer_stop(&tcp->watchdog);
+	core_timer_stop(&tcp->gather.timer);
 	shutdown(tcp->fd, SHUT_RDWR);
 }
 

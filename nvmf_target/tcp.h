@@ -36,6 +36,15 @@ struct tcp_request {
 	uint32_t end;	   /* where its answer ends in the batch */
 };
 
+enum tcp_gather_state { TCP_GATHER_OFF, TCP_GATHER_PROBING, TCP_GATHER_ON };
+
+struct tcp_gather {
+	enum tcp_gather_state state;
+	struct core_timer timer; /* runs while input is left unread */
+	uint64_t until_ns;	 /* when the next probe is due */
+	uint64_t backoff_ns;
+};
+
 struct tcp_qpair {
 	struct nvmf_qpair base;
 	int fd;
@@ -55,6 +64,7 @@ struct tcp_qpair {
 	bool bulk;	  /* data has been coming in large PDUs */
 	unsigned kept;	  /* bytes of an incomplete header or digest */
 	uint8_t partial[TCP_HEADER_MAX];
+	struct tcp_gather gather;
 
 	/* Output: requests wait in `pending` for a batch, and then in `sending` for it to leave. */
 	struct nvmf_requests pending, sending;
@@ -94,9 +104,23 @@ size_t tcp_send_bytes(struct tcp_qpair *tcp, struct iovec *vectors, unsigned cou
 /* Starts the time that the host has, if it owes anything. */
 void tcp_watch_host(struct tcp_qpair *tcp);
 
+/* ---- tcp_gather.c ---- */
+
+/* A batch of input has emptied the socket. This may start the gathering's timer. */
+void tcp_gather_consider(struct tcp_qpair *tcp, size_t batch_bytes);
+/* While that timer runs: whether enough has come, which stops it. */
+bool tcp_gather_is_over(struct tcp_qpair *tcp);
+
+/* As core_patience_renew(), but input that is gathering is not worth polling for. */
+static inline void tcp_renew_patience(struct tcp_qpair *tcp, unsigned under_way)
+{
+	if (CORE_LIKELY(tcp->gather.state == TCP_GATHER_OFF))
+		core_patience_renew(&tcp->base.patience, under_way);
+}
+
 /* ---- tcp_receive.c ---- */
 
-/* Reads once, and starts the commands that have come. Returns whether it read anything. */
+/* Reads a batch, and starts the commands that have come. Returns whether it read anything. */
 bool tcp_receive(struct tcp_qpair *tcp);
 
 /* ---- tcp_send.c ---- */

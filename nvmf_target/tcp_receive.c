@@ -8,6 +8,8 @@
 
 /* It lies on the reactor's stack, so all connections share it and it stays in the cache. */
 #define INPUT_SIZE (64 * CORE_KIB)
+/* A batch ends once this much has been read, so that the reactor's other queues have their turn. */
+#define BATCH_SIZE (512 * CORE_KIB)
 /* From this size a PDU's data is worth a system call of its own, to spare it a copy. */
 #define BULK_SIZE (32 * CORE_KIB)
 #define ALIGNMENT_MAX 31
@@ -232,7 +234,8 @@ static void parse(struct tcp_qpair *tcp, const uint8_t *bytes, size_t size)
 	memcpy(tcp->partial, bytes, tcp->kept);
 }
 
-bool tcp_receive(struct tcp_qpair *tcp)
+/* Returns how many bytes it has read, and sets whether the socket may have more. */
+static size_t read_once(struct tcp_qpair *tcp, bool *has_more)
 {
 	_Alignas(CORE_CACHE_LINE) uint8_t input[TCP_HEADER_MAX + INPUT_SIZE];
 	uint8_t *fresh = input + TCP_HEADER_MAX;
@@ -244,8 +247,9 @@ bool tcp_receive(struct tcp_qpair *tcp)
 	};
 	size_t size = tcp_receive_bytes(tcp, direct ? vectors : vectors + 1, direct ? 2 : 1);
 
+	*has_more = size == direct + vectors[1].iov_len;
 	if (size == 0)
-		return false;
+		return 0;
 	core_now_refresh(); /* after a stall, these may be the commands of a host that has gone */
 	if (!tcp->awaited || direct)
 		tcp->fed_ns = core_now();
@@ -254,7 +258,26 @@ bool tcp_receive(struct tcp_qpair *tcp)
 		count_payload(tcp, direct);
 	}
 	parse(tcp, memcpy(fresh - tcp->kept, tcp->partial, tcp->kept), tcp->kept + size - direct);
-	core_patience_renew(&tcp->base.patience, tcp->base.in_flight);
+	return size;
+}
+
+bool tcp_receive(struct tcp_qpair *tcp)
+{
+	size_t total = 0;
+	bool has_more = true;
+
+	if (CORE_UNLIKELY(tcp->gather.timer.running) && !tcp_gather_is_over(tcp))
+		return false;
+	while (has_more && total < BATCH_SIZE) {
+		total += read_once(tcp, &has_more);
+		if (CORE_UNLIKELY(tcp->base.state == NVMF_QPAIR_CLOSED))
+			return true;
+	}
+	if (!has_more)
+		tcp_gather_consider(tcp, total);
+	if (total == 0)
+		return false;
+	tcp_renew_patience(tcp, tcp->base.in_flight);
 	tcp_watch_host(tcp);
 	return true;
 }

@@ -155,7 +155,7 @@ bool tcp_send(struct tcp_qpair *tcp)
 			core_task_defer(&tcp->flush);
 		/* The answers will bring more commands. */
 		core_poller_wake(&tcp->base.poller);
-		core_patience_renew(&tcp->base.patience, under_way > 1 ? under_way : 0);
+		tcp_renew_patience(tcp, under_way > 1 ? under_way : 0);
 	}
 	tcp_watch_host(tcp);
 	return size;

@@ -285,3 +285,15 @@ def test_a_reset_closes_the_io_queues_and_the_controller_starts_again(subsystem)
     assert controller.queue().read(0, BLOCK) == bytes(BLOCK)
     controller.set_property(nvme.CC, 0x464001)
     wait_for(lambda: controller.get_property(nvme.CSTS) == 0b1001)
+
+
+def test_a_stream_of_writes_is_served_to_its_last_command(subsystem):
+    """Such a stream is left to gather in the socket, and what follows it is too small to."""
+    subsystem.namespace(subsystem.bdev(blocks=128 * 16))
+    queue, rng = subsystem.controller().queue(), random.Random(5)
+    for count in [127] * 8 + [64, 17, 1, 127, 2]:
+        data = [rng.randbytes(16) * 512 for _ in range(count)]
+        writes = [queue.capsule(nvme.WRITE, 1, (16 * n, 0, 15), it) for n, it in enumerate(data)]
+        queue.send(b"".join(pdu for _, pdu in writes))
+        assert [queue.wait(cid).status for cid, _ in writes] == [0] * count
+        assert queue.read(16 * (count - 1), 8 * KIB) == data[-1]
