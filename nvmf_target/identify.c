@@ -17,7 +17,7 @@
 void nvmf_put_text(char *field, size_t size, const char *text)
 {
 	memset(field, ' ', size);
-	memcpy(field, text, strnlen(text, size));
+	memcpy(field, text, CORE_MIN(strlen(text), size));
 }
 
 static void describe_io_ctrlr(const struct nvmf_ctrlr *ctrlr, struct nvme_id_ctrl *id)
