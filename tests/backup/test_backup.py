@@ -123,7 +123,8 @@ def test_a_full_file_system_fails_the_backup_alone(site, workdir):
     with small_file_system("ext4") as root:
         Volume(root).fill(leave=2 * MIB)
         words = (root / "next.qcow2", "--since", "full.qcow2")
-        assert "no space left" in site.refusal("backup", "vm", *words)
+        failed = site.ctl.attempt("backup", "vm", *words, cwd=workdir)  # qemu-nbd may speak too
+        assert failed.returncode == 1 and "there is no space left" in failed.stderr
         assert sorted(os.listdir(root)) == ["filler", "lost+found"]
         assert site.snapshots() == [first["snapshot"]]
         Volume(root).make_room()

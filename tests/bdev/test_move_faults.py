@@ -52,7 +52,7 @@ def test_guest_sees_nothing_of_a_destination_that_fails_or_stalls(server, workdi
         ]:
             fault = {"name": "EE_ram", "io_type": io_type, "error_type": error_type}
             server.rpc("bdev_error_inject_error", **fault, num=1)
-            timeout_ms = 100 if why == "stalled" else 0
+            timeout_ms = 100 if why == "stalled" else 60_000
             move.start(server, bdev="EE_ram", force=True, timeout_ms=timeout_ms)
             wait_for(lambda: workload.run(20) or config(server) == before, "the move to end")
             workload.run(100)
@@ -180,6 +180,7 @@ def test_first_write_of_part_of_a_block_passes_a_full_backlog(serve):
         assert disk.read(0, 1536) == b"y" * 512 + b"z" * 512 + b"y" * 512
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_move", ["is cancelled", "dies with its server"])
 def test_late_write_of_an_earlier_move_lands_before_the_next_begins(
     server, serve, workdir, first_move

@@ -7,7 +7,7 @@ from harness.blk import Disk
 from harness.memory import KIB, MIB
 from harness.model import Workload
 from harness.rig import CPUS
-from harness.server import wait_for
+from harness.server import TIMEOUT, wait_for
 from harness.state import STATE
 
 SERVER = STATE, "-m", str(CPUS).replace(" ", "")
@@ -35,6 +35,7 @@ def status(server, name="vm"):
 
 
 def start(server, destination=None, name="vm", **params):
+    params.setdefault("timeout_ms", TIMEOUT * 1000)  # a loaded machine's drive can stall
     if destination:
         params["destination"] = str(destination)
     return server.rpc("ferrule_move_start", name=name, **params)

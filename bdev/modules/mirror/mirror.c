@@ -22,6 +22,9 @@
 #define IDLE_DEPTH 16
 #define BUSY_DEPTH 1
 #define LATELY_NS (50 * CORE_MSEC)
+/* After a job that met a user's request, it gives way for so many times as long, within a limit. */
+#define YIELD_FACTOR 3
+#define YIELD_MAX_NS (2 * CORE_MSEC)
 
 /* A destination may have to write the zeroes, and must do so within the time-out. */
 #define ZERO_MAX (8 * CORE_MIB)
@@ -60,6 +63,7 @@ struct mirror {
 	struct range sweep, change;
 	unsigned sweep_jobs, flush_jobs;
 	uint64_t sweep_due_ns; /* under the bandwidth */
+	uint64_t last_job_ns, yield_end_ns;
 
 	/* Between the thread and callers. */
 	_Atomic uint64_t bandwidth;
@@ -193,6 +197,7 @@ static bool may_sweep(struct mirror *mirror, uint64_t now_ns)
 	unsigned depth = mirror->busy_ns + LATELY_NS > now_ns ? BUSY_DEPTH : IDLE_DEPTH;
 
 	return mirror->sweep.offset < mirror->size && mirror->sweep_jobs < depth &&
+	       mirror->yield_end_ns <= now_ns &&
 	       (!mirror->bandwidth || mirror->sweep_due_ns <= now_ns);
 }
 
@@ -216,6 +221,7 @@ static int advance_sweep(struct mirror *mirror)
 		if ((rc = advance(mirror, sweep, &job)) <= 0)
 			break;
 		mirror->sweep_jobs += job.length > 0;
+		mirror->last_job_ns = now_ns;
 		if (bandwidth && job.task != COPIER_ZERO)
 			mirror->sweep_due_ns = CORE_MAX(mirror->sweep_due_ns, now_ns - TICK_NS) +
 					       job.length * CORE_SEC / bandwidth;
@@ -227,6 +233,15 @@ static int advance_sweep(struct mirror *mirror)
 	if (rc > 0 && may_sweep(mirror, now_ns))
 		sem_post(&mirror->wakeup);
 	return rc;
+}
+
+static void end_sweep_job(struct mirror *mirror)
+{
+	uint64_t now_ns = core_clock(), took_ns = now_ns - mirror->last_job_ns;
+
+	mirror->sweep_jobs--;
+	if (mirror->busy_ns > mirror->last_job_ns)
+		mirror->yield_end_ns = now_ns + CORE_MIN(YIELD_FACTOR * took_ns, YIELD_MAX_NS);
 }
 
 static int reap(struct mirror *mirror)
@@ -241,7 +256,7 @@ static int reap(struct mirror *mirror)
 		} else if (job.weight) {
 			mirror->backlog -= job.weight;
 		} else {
-			mirror->sweep_jobs--;
+			end_sweep_job(mirror);
 		}
 	}
 	return rc;
@@ -268,7 +283,9 @@ static void note_rest(struct mirror *mirror)
 
 static void await_news(struct mirror *mirror)
 {
-	uint64_t now_ns = core_clock(), due_ns = mirror->sweep_due_ns;
+	uint64_t now_ns = core_clock();
+	uint64_t due_ns =
+		CORE_MAX(mirror->bandwidth ? mirror->sweep_due_ns : 0, mirror->yield_end_ns);
 	struct timespec until =
 		core_time_in(due_ns > now_ns ? CORE_MIN(due_ns - now_ns, TICK_NS) : TICK_NS);
 
