@@ -502,6 +502,33 @@ UNIT_TEST(test_a_successor_reuses_no_cluster_before_its_release_is_committed)
 	}
 }
 
+UNIT_TEST(test_a_successor_can_offer_its_pool_before_its_keeper_has_run)
+{
+	CORE_AUTO_CLOSE int first = memfd_create("offer", MFD_CLOEXEC);
+	CORE_AUTO_CLOSE int second = memfd_create("offer", MFD_CLOEXEC);
+	struct rig rig = rig_start(4 * CORE_MIB);
+	struct unit_disk disk = rig_add(&rig, THIN("a"));
+
+	rig_detach(&disk);
+	MUST(pool_offer(rig.pool, first));
+	rig_stand_by(rig.sim, &rig.pool, &(struct pool_options){ .offer = &first });
+	MUST(pool_accept(rig.pool));
+	MUST(pool_offer(rig.pool, second));
+	rig.sim->cached_writes = 0;
+	pool_proceed(rig.pool);
+	UNIT_AWAIT(rig.sim->cached_writes > 0); /* the keeper's root */
+	disk = rig_attach(rig.pool, "a", NULL, 0);
+	MUST(rig_write(&disk, 0, BLOCK, 1));
+	rig_detach(&disk);
+	rig_stand_by(rig.sim, &rig.pool, &(struct pool_options){ .offer = &second });
+	MUST(pool_accept(rig.pool));
+	pool_proceed(rig.pool);
+	disk = rig_attach(rig.pool, "a", NULL, 0);
+	CU_ASSERT(rig_holds(&disk, 0, BLOCK, 1));
+	rig_detach(&disk);
+	rig_stop(&rig);
+}
+
 /* Writes the next root, as another server's open would. */
 static void usurp(struct sim_device *sim, struct pool_root *root)
 {
