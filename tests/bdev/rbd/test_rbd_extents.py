@@ -57,7 +57,7 @@ def change(disk, rng):
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [
-        pytest.param(kind, seed, marks=[pytest.mark.slow] * (seed > 0 or kind == "striped"))
+        pytest.param(kind, seed, marks=[pytest.mark.slow] * (seed > 0 or kind != "clone"))
         for seed in range(12)
         for kind in KINDS
     ],

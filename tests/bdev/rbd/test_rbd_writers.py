@@ -60,7 +60,9 @@ def test_new_server_fences_its_dead_predecessor_alone(cluster, image, host, atta
     assert health(bystander)["state"] == "ok"
 
 
-@pytest.mark.parametrize("features", ["exclusive-lock", "layering"])
+@pytest.mark.parametrize(
+    "features", ["exclusive-lock", pytest.param("layering", marks=pytest.mark.slow)]
+)
 def test_second_writer_is_refused_unless_shared(cluster, image, host, attach, features):
     source = cluster.source(image(f"--image-feature={features}"))
     first, second = host("a", f"--disk=vm={source}"), host("b")
