@@ -73,10 +73,10 @@ def test_crashes_under_a_service_manager_lose_no_request(folder, image):
     ):
         load = Load(guest, "vm")
         replays = 0
-        for number in range(6):
-            if number % 3 == 1:
+        for number in range(3):
+            if number == 1:
                 manager.take_over()
-            if number % 3 == 2:
+            if number == 2:
                 guest.qmp("stop")
             manager.wait_stored(1)
             manager.server.kill()

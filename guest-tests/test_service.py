@@ -16,7 +16,7 @@ from lab.kernel import CHECKOUT, host
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-# As process 1 of new namespaces, with none of the host's packages, and of its units only the journal.
+# As process 1 of new namespaces, with none of the host's packages, and no unit but the journal.
 BOOT = """
 cp /lib/systemd/system/systemd-journald.service /lib/systemd/system/systemd-journald.socket /tmp
 for folder in /lib/systemd/system /lib/systemd/system-generators /etc/systemd/system \\
@@ -38,15 +38,20 @@ VERIFY = f"ferrule-perf -w verify --interrupts -k {TIMEOUT} {SOCKETS}"
 OPTIONS = "/etc/default/ferrule"
 
 
+def list_processes(name):
+    return f"grep -slx {name} /proc/[0-9]*/comm | cut -d/ -f3 | sort -n"
+
+
 class Host:
     """The guest, as its administrator sees it."""
 
     def __init__(self, guest, package):
         self.guest = guest
+        self._systemd = guest.run(list_processes("systemd")).split()[0]
         self.install = f"dpkg --force-depends --no-triggers -i {shlex.quote(str(package))}"
 
     def inside(self, script):
-        return f"nsenter -m -p -r -w -t $(pgrep -ox systemd) sh -ec {shlex.quote(script)}"
+        return f"nsenter -m -p -r -w -t {self._systemd} sh -ec {shlex.quote(script)}"
 
     def run(self, script):
         return self.guest.run(self.inside(script), TIMEOUT)
@@ -143,7 +148,7 @@ def test_a_client_stays_connected_over_crashes_a_reload_an_upgrade_and_a_restart
         for step in steps:
             step()
             pids.append(system.show("MainPID"))
-            assert system.run("pgrep -x ferrule") == pids[-1]
+            assert system.run(list_processes("ferrule")) == pids[-1]
             advance()
             assert system.show("NFileDescriptorStore") == "2"
     assert len(set(pids)) == len(steps) + 1
@@ -193,11 +198,20 @@ def test_an_upgrade_from_a_release_with_no_takeover_restarts_and_says_so(system)
         ferrulectl rpc ferrule_disk_add disk=file=/var/lib/ferrule/a.img
     """)
     pid = system.show("MainPID")
-    assert "has no takeover, so the server is restarted" in system.run(system.install)
+    assert "has no takeover, so it is restarted" in system.run(system.install)
     assert system.show("MainPID") not in (pid, "0")
     system.run("ferrule-perf -w verify --ios 10 /run/ferrule/file")
 
 
+def test_an_upgrade_of_a_server_with_no_rpc_socket_restarts_it(system):
+    system.set_options("--no-rpc-server")
+    system.run("systemctl restart ferrule")
+    assert "has no takeover, so it is restarted" in system.run(system.install)
+    system.set_options("")
+    system.run("systemctl restart ferrule")
+
+
 def test_a_purge_stops_it_and_leaves_the_images(system):
     system.run("dpkg --no-triggers --purge ferrule; test -e /var/lib/ferrule/a.img")
-    system.run("! pgrep -x ferrule && ! ls -d /usr/share/ferrule /usr/libexec/ferrule")
+    system.run("test ! -e /usr/share/ferrule; test ! -e /usr/libexec/ferrule")
+    assert system.run(list_processes("ferrule")) == ""

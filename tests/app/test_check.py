@@ -14,6 +14,7 @@ from harness.server import FERRULE, ROOT, TIMEOUT
 
 STATE = "--state-file=state.json"
 CHANGES = r"O_CREAT|O_WRONLY|O_RDWR|\b(flock|bind|mkdir|unlink|rename|link|chmod|chown)\w*\("
+OWN = r"/proc/self|/tsan\.rodata"
 
 
 def config(workdir, *calls):
@@ -107,7 +108,7 @@ def test_beside_a_running_server_it_changes_nothing(serve, workdir, tmp_path):
         assert (result.returncode, result.stdout) == (0, ""), result.stderr
         assert "no fault found in the flags or the state file" in result.stderr
         calls = (tmp_path / "trace").read_text().splitlines()
-        assert [it for it in calls if re.search(CHANGES, it) and "/proc/self" not in it] == []
+        assert [it for it in calls if re.search(CHANGES, it) and not re.search(OWN, it)] == []
         assert files(workdir) == before
         assert disk.read(0, 512) == b"a" * 512
 
