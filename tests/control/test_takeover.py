@@ -112,6 +112,21 @@ def test_counters_and_settings_carry_over(serve, workdir, attach):
     assert (workdir / "pid").read_text() == f"{server.pid}\n"
 
 
+def test_writes_that_a_limit_holds_or_that_share_a_block_are_not_lost(serve, attach):
+    server = serve("--disk", "limited=null:1M")
+    server.rpc("bdev_set_qos_limit", name="limited", rw_mbytes_per_sec=1)
+    server.rpc("bdev_malloc_create", name="m", num_blocks=64, block_size=4096)
+    server.rpc("vhost_create_blk_controller", ctrlr="m", dev_name="m", emulate_512=True)
+    workload = Workload(attach(server.socket("m"), 2), 1)
+    limited = attach(server.socket("limited"))
+    writes = [limited.submit(Op.WRITE, 0, bytes(512 * KIB)) for _ in range(12)]  # for 6 s
+    with running(workload):
+        server.take_over()
+    workload.finish()
+    for write in writes:
+        limited.finish(write)
+
+
 def test_successor_keeps_the_state_file(serve, workdir):
     server = serve(STATE)
     server.rpc("ferrule_disk_add", disk="a=null:1M")

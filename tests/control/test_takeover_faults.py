@@ -35,7 +35,8 @@ class Host:
         with running(*self.workloads):
             self.server.rpc("ferrule_disk_add", disk="c=null:1M")
             self.server.take_over()
-        assert [workload.finish() for workload in self.workloads][0] == self.image.read_bytes()
+        models = [workload.finish() for workload in self.workloads]
+        assert models[0] == self.image.read_bytes()
 
 
 @pytest.fixture

@@ -41,7 +41,8 @@ class Link:
         def read(size):
             data = b""
             while len(data) < size:
-                assert (part := source.recv(size - len(data))), "a server has hung up"
+                part = source.recv(size - len(data))
+                assert part, "a server has hung up"
                 data += part
             return data
 
@@ -113,7 +114,7 @@ def running(*workloads):
             while not stop.is_set():
                 workload.run(8)
             workload.run(40)
-        except BaseException as error:  # noqa: BLE001
+        except BaseException as error:
             failures.append(error)
 
     threads = [threading.Thread(target=run, args=(workload,)) for workload in workloads]
