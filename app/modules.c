@@ -20,6 +20,6 @@ void app_modules_add(void)
 	ADD(bdev_split_module);
 	ADD(bdev_fault_module);
 	ADD(bdev_passthru_module);
-	ADD(bdev_pool_module); /* after all that a pool may lie on, so that it stops first */
+	ADD(bdev_pool_module);	 /* after all that a pool may lie on, so that it stops first */
 	ADD(bdev_mirror_module); /* last, so that moves stop before their storage */
 }

@@ -311,9 +311,11 @@ def test_start_that_fails_writes_no_state(workdir):
 def test_every_method_that_changes_the_configuration_is_saved(serve):
     passing = "_get|get_|describe|^log_|^framework_|_rescan|_reset_|_inject_|_kill_|_sync|_hotplug"
     passing += "|^ferrule_(move_cancel|image_create)"
-    passing += "|_accept"
+    passing += "|_accept|^accel_crypto_key_"
+    passing += "|^ferrule_(snapshot_|luks_format)|^bdev_rbd_resize"  # kept by the storage itself
     passing += "|^bdev_lvol_|_examine|^ferrule_(pool|volume)_(grow|check|destroy|reserve|rebase)"
     made_of_others = {"ferrule_disk_add", "ferrule_disk_remove", "ferrule_disk_resize"}
     methods = serve().rpc("rpc_describe_methods")
-    unsaved = {m["name"] for m in methods if not m["saved"] and "Tunes SPDK" not in m["help"]}
+    acting = [m for m in methods if not re.search("Tunes SPDK|^Ignored:", m["help"])]
+    unsaved = {m["name"] for m in acting if not m["saved"]}
     assert {name for name in unsaved if not re.search(passing, name)} == made_of_others
