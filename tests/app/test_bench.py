@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -74,3 +75,12 @@ def test_the_contests_and_a_curve_are_measured_and_plotted(workdir):
     plots = {path.stem: path.read_text() for path in workdir.glob("*.svg")}
     assert plots.keys() == {"headline", "null-curve-latency", "null-curve-cpu"}
     assert all("qemu-storage-daemon" in text for text in plots.values())
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+def test_a_peer_that_does_not_start_is_named_and_costs_no_other_figures(workdir):
+    flags = "--rounds", 1, "--qsd", "false", "--json", workdir / "out.json"
+    result = bench("null-qd1", "bdev-null", *flags)
+    assert result.returncode == 1
+    assert re.search(r"null-qd1: \S*false did not start", result.stderr)
+    assert list(json.loads((workdir / "out.json").read_text())["contests"]) == ["bdev-null"]

@@ -8,43 +8,17 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmark import curve, limits, luks, move, nbd, pools, rbd, report, scaling, takeover, targets
-from benchmark.fabrics import TCP_WORKLOADS, TcpBench
+from benchmark import catalogue, report
+from benchmark.catalogue import CHOICES
+from benchmark.fabrics import TCP_WORKLOADS
 from benchmark.measure import Bench
 from benchmark.process import BenchError
 from benchmark.servers import Ferrule, QemuStorageDaemon, Server, Spdk
-from benchmark.stats import Figure
-from benchmark.workloads import (
-    BDEV_ALONE,
-    CURVES,
-    FOOTPRINT,
-    IDLE_DISKS,
-    RATE_LIMITS,
-    SCALING,
-    WORKLOADS,
-    Workload,
-)
 
 ROOT = Path(__file__).resolve().parents[2]
-OTHERS = (
-    BDEV_ALONE,
-    SCALING,
-    IDLE_DISKS,
-    *CURVES,
-    FOOTPRINT,
-    RATE_LIMITS,
-    *pools.WORKLOADS,
-    luks.LUKS,
-    nbd.NBD,
-    move.MOVE,
-    takeover.TAKEOVER,
-)
-CHOICES = {**WORKLOADS, **{it.name: it for it in OTHERS}, **TCP_WORKLOADS, **rbd.RBD_WORKLOADS}
-CHOICES |= targets.TARGET_WORKLOADS
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -105,6 +79,22 @@ def _progress(text: str) -> None:
         print(text, file=sys.stderr)
 
 
+def _measure(section: catalogue.Section, failures: list[str]) -> object:
+    """Prints its table. A workload that fails costs no other its figures."""
+    found: dict[str, Any] = {}
+    for name, measure in section.parts.items():
+        try:
+            found |= measure()
+        except (BenchError, OSError) as error:
+            _progress("")
+            print(f"bench: {name}: {error}", file=sys.stderr)
+            failures.append(name)
+    _progress("")
+    if found:
+        print(f"\n{section.table(found)}", flush=True)
+    return section.for_json(found)
+
+
 def _run(args: argparse.Namespace) -> None:
     build_it = "build Ferrule, or give --build"
     servers = [
@@ -129,11 +119,8 @@ def _run(args: argparse.Namespace) -> None:
         progress=_progress,
     )
     remedy = "give the path of the program in SPDK's build directory"
-    bdevperf = _program(args.bdevperf, remedy) if args.bdevperf else None
-    nvmf_tgt = _program(args.nvmf_tgt, remedy) if args.nvmf_tgt else None
-    tcp = None
-    if nvmf_tgt and args.spdk_perf:
-        tcp = TcpBench(bench, nvmf_tgt, _program(args.spdk_perf, remedy))
+    paths = args.bdevperf, args.nvmf_tgt, args.spdk_perf
+    peers = catalogue.Peers(*(_program(path, remedy) if path else None for path in paths))
     machine = report.hardware()
     versions = {server.name: _version(server) for server in servers}
     method = {
@@ -149,71 +136,16 @@ def _run(args: argparse.Namespace) -> None:
     os.sched_setaffinity(0, {args.client_cpu})
 
     names = list(dict.fromkeys(args.workloads or CHOICES))
-    comparisons = [bench.compare(WORKLOADS[name]) for name in names if name in WORKLOADS]
-    contests: dict[Workload, Callable[[], Figure]] = {
-        BDEV_ALONE: partial(scaling.bdev_alone, bench, bdevperf),
-        SCALING: partial(scaling.two_reactors, bench),
-        IDLE_DISKS: partial(scaling.idle_disks, bench),
-        **pools.contests(bench),
-    }
-    figures = {it.name: measure() for it, measure in contests.items() if it.name in names}
-    figures |= luks.measure(bench) if luks.LUKS.name in names else {}
-    pauses = pools.pause(bench) if pools.PAUSE.name in names else {}
-    curves = {it.name: curve.measure(bench, it) for it in CURVES if it.name in names}
-    footprints = {it.name: bench.footprint(it) for it in servers if FOOTPRINT.name in names}
-    initiators = [tcp.compare(TCP_WORKLOADS[it]) for it in names if tcp and it in TCP_WORKLOADS]
-    accuracies = [limits.accuracy(bench, it) for it in limits.CASES if RATE_LIMITS.name in names]
-    copies = nbd.measure(bench) if nbd.NBD.name in names else {}
-    moves = move.measure(bench) if move.MOVE.name in names else {}
-    takeovers = takeover.measure(bench) if takeover.TAKEOVER.name in names else {}
-    on_ceph = [rbd.RBD_WORKLOADS[it] for it in names if it in rbd.RBD_WORKLOADS]
-    images = rbd.compare(bench, on_ceph) if on_ceph else []
-    loads = [load for name, load in targets.TARGET_WORKLOADS.items() if name in names]
-    served = targets.measure(bench, nvmf_tgt, loads) if loads else None
-    _progress("")
-    if comparisons:
-        print(f"\n{report.speed_table(comparisons, list(versions))}")
-    for name, figure in figures.items():
-        print(f"\n{report.figure_table(CHOICES[name].title if name in CHOICES else name, figure)}")
-    if pauses:
-        print(f"\n{report.pause_table(pauses)}")
-    for name, points in curves.items():
-        print(f"\n{report.curve_table(CHOICES[name].title, points)}")
-    if footprints:
-        print(f"\n{report.footprint_table(footprints)}")
-    if initiators:
-        print(f"\n{report.initiator_table(initiators)}")
-    if images:
-        print(f"\n{report.initiator_table(images)}")
-    if accuracies:
-        print(f"\n{report.accuracy_table(accuracies)}")
-    if copies:
-        print(f"\n{report.nbd_table(copies)}")
-    if served:
-        print(f"\n{report.target_table(served)}")
-    if moves:
-        print(f"\n{report.spread_table('Moves', moves)}")
-    if takeovers:
-        print(f"\n{report.spread_table('Takeovers, ms', takeovers)}")
-    if args.json:
-        results = {
-            "hardware": machine,
-            "versions": versions,
-            "method": method,
-            "workloads": {result.workload.name: result for result in comparisons},
-            "contests": figures,
-            "snapshot_pause_ms": pauses,
-            "curves": curves,
-            "footprint": footprints,
-            "rate_limits": accuracies,
-            "nbd": copies,
-            "moves": moves,
-            "takeovers_ms": takeovers,
-            "rbd": {result.workload.name: result for result in images},
-            "targets": served,
-            "initiators": {result.workload.name: result for result in initiators},
-        }
-        args.json.write_text(json.dumps(results, indent=1, default=dataclasses.asdict) + "\n")
+    results: dict[str, object] = {"hardware": machine, "versions": versions, "method": method}
+    failures: list[str] = []
+    try:
+        for section in catalogue.sections(bench, names, peers):
+            results[section.key] = _measure(section, failures)
+    finally:
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=1, default=dataclasses.asdict) + "\n")
+    if failures:
+        raise BenchError(f"no figures for {', '.join(failures)}; the causes are above")
 
 
 def main() -> int:
