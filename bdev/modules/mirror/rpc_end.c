@@ -140,12 +140,13 @@ static void move_name(struct ending *ending, struct control_object *source, cons
 static int plan_switch(struct control_call *call)
 {
 	struct ending *ending = ending_of(call);
-	struct control_object *move, *source = NULL, *destination;
+	struct control_object *move, *source, *destination;
 	char bdev[BDEV_NAME_MAX + 1], name[BDEV_NAME_MAX + 1];
 	struct bdev_info from, to;
-	int rc = remove_move(ending, &move) ?: move_find_source(call, ending->disk, &source, bdev);
+	int rc;
 
-	if (rc < 0)
+	if ((rc = remove_move(ending, &move)) < 0 ||
+	    (rc = move_find_source(call, ending->disk, &source, bdev)) < 0)
 		return rc;
 	bdev_get_info(ending->handles.from, &from);
 	bdev_get_info(ending->handles.to, &to);
