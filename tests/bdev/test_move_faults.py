@@ -44,6 +44,7 @@ def test_guest_sees_nothing_of_a_destination_that_fails_or_stalls(server, workdi
     before = config(server)
     with Disk(server.socket("vm"), 2) as disk:
         workload = Workload(disk, 1)
+        workload.run(100)  # a disk of zeroes is moved with no write
         for io_type, error_type, why in [
             ("write", "failure", "failed to write"),
             ("flush", "failure", "failed a flush"),
