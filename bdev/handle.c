@@ -1,57 +1,20 @@
-#include "bdev/handle.h"
+#include "bdev/handle_internal.h"
 
 #include <errno.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "bdev/layer.h"
-#include "bdev/seal.h"
-
-/* A quiesce asks the reactors this often, so that no completion has to look for one. */
-#define IDLE_POLL_US 50
 
 struct region {
 	struct core_dma_region *dma;
 	LIST_ENTRY(region) link;
 };
 
-struct target {
-	struct bdev *bdev; /* a reference, or NULL */
-	bool mapped;	   /* it has all the handle's regions; otherwise none */
-};
-
-struct bdev_handle {
-	const char *kind;
-	char name[BDEV_NAME_MAX + 1];
-	pthread_mutex_t bdev_lock; /* never held for long */
-
-	/* Held across calls to bdevs, which may block, and from a quiesce to its resume. */
-	pthread_mutex_t lock;
-	struct target current;	 /* `bdev` is written under both locks */
-	struct target spare;	 /* while quiesced: the next bdev, or after a switch the last */
-	uint64_t fence_start_ns; /* the last bdev_handle_expect_late_blocks(), or 0 */
-	LIST_HEAD(, region) regions;
-	LIST_HEAD(, bdev_handle_channel) channels;
-
-	/* Under `handles_lock`. */
-	bool is_export;
-	bool in_switch;	  /* so it stays open */
-	bool in_takeover; /* likewise */
-	LIST_ENTRY(bdev_handle) link;
-	SLIST_ENTRY(bdev_handle) switch_link;
-
-	/* For the thread of a takeover. */
-	SLIST_ENTRY(bdev_handle) takeover_link;
-	bool is_held; /* locked and quiesced */
-	bool is_slow; /* so it stays held while others are waited for */
-};
-
-static pthread_mutex_t handles_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t switch_ended = PTHREAD_COND_INITIALIZER;
-static LIST_HEAD(, bdev_handle) handles;
+pthread_mutex_t bdev_handles_lock = PTHREAD_MUTEX_INITIALIZER;
+pthread_cond_t bdev_handle_let_go = PTHREAD_COND_INITIALIZER;
+struct bdev_handle_list bdev_handles;
 
 int bdev_handle_open(struct bdev *bdev, const char *kind, const char *name,
 		     struct bdev_handle **opened)
@@ -65,11 +28,11 @@ int bdev_handle_open(struct bdev *bdev, const char *kind, const char *name,
 	pthread_mutex_init(&handle->bdev_lock, NULL);
 	pthread_mutex_init(&handle->lock, NULL);
 	if (bdev)
-		handle->current = (struct target){ bdev_get(bdev), true };
+		handle->current = (struct bdev_handle_target){ bdev_get(bdev), true };
 	*opened = handle;
 
-	CORE_LOCK_SCOPE(&handles_lock);
-	LIST_INSERT_HEAD(&handles, handle, link);
+	CORE_LOCK_SCOPE(&bdev_handles_lock);
+	LIST_INSERT_HEAD(&bdev_handles, handle, link);
 	return 0;
 }
 
@@ -78,7 +41,7 @@ int bdev_handle_open_export(struct bdev *bdev, const char *kind, const char *nam
 {
 	int rc = bdev_handle_open(bdev, kind, name, handle);
 
-	CORE_LOCK_SCOPE(&handles_lock);
+	CORE_LOCK_SCOPE(&bdev_handles_lock);
 	if (rc == 0)
 		(*handle)->is_export = true;
 	return rc;
@@ -88,11 +51,11 @@ void bdev_handle_close(struct bdev_handle *handle)
 {
 	if (!handle)
 		return;
-	pthread_mutex_lock(&handles_lock);
+	pthread_mutex_lock(&bdev_handles_lock);
 	while (handle->in_switch || handle->in_takeover)
-		pthread_cond_wait(&switch_ended, &handles_lock);
+		pthread_cond_wait(&bdev_handle_let_go, &bdev_handles_lock);
 	LIST_REMOVE(handle, link);
-	pthread_mutex_unlock(&handles_lock);
+	pthread_mutex_unlock(&bdev_handles_lock);
 	bdev_put(handle->current.bdev);
 	free(handle);
 }
@@ -236,7 +199,7 @@ static void release_spare(struct bdev_handle *handle)
 	if (handle->spare.mapped)
 		unmap_spare(handle, NULL);
 	bdev_put(handle->spare.bdev);
-	handle->spare = (struct target){ 0 };
+	handle->spare = (struct bdev_handle_target){ 0 };
 }
 
 static void call_each_channel(struct bdev_handle *handle, void (*function)(void *channel))
@@ -247,7 +210,7 @@ static void call_each_channel(struct bdev_handle *handle, void (*function)(void 
 		core_reactor_call(channel->reactor, function, channel);
 }
 
-static void quiesce_channel(void *arg)
+void bdev_handle_channel_quiesce(void *arg)
 {
 	struct bdev_handle_channel *channel = arg;
 
@@ -256,7 +219,7 @@ static void quiesce_channel(void *arg)
 	channel->idle = channel->is_idle(channel);
 }
 
-static void check_channel(void *arg)
+void bdev_handle_channel_check(void *arg)
 {
 	struct bdev_handle_channel *channel = arg;
 
@@ -272,8 +235,8 @@ static int await_idle(struct bdev_handle *handle, uint64_t timeout_ns)
 		while (!channel->idle) {
 			bool late = core_clock() >= deadline_ns;
 
-			usleep(IDLE_POLL_US);
-			core_reactor_call(channel->reactor, check_channel, channel);
+			usleep(BDEV_IDLE_POLL_US);
+			core_reactor_call(channel->reactor, bdev_handle_channel_check, channel);
 			if (late && !channel->idle)
 				return -ETIMEDOUT;
 		}
@@ -282,7 +245,7 @@ static int await_idle(struct bdev_handle *handle, uint64_t timeout_ns)
 }
 
 /* The lock's holder may be waiting for the same storage. */
-static int fail_stalled(const struct bdev_handle *handle, uint64_t timeout_ns)
+int bdev_handle_fail_stalled(const struct bdev_handle *handle, uint64_t timeout_ns)
 {
 	return core_fail(-ETIMEDOUT,
 			 "%s %s: its storage has held a request for %g s; try again when that "
@@ -293,14 +256,14 @@ static int fail_stalled(const struct bdev_handle *handle, uint64_t timeout_ns)
 int bdev_handle_quiesce(struct bdev_handle *handle, struct bdev *next, uint64_t timeout_ns)
 {
 	if (core_lock_within(&handle->lock, timeout_ns) < 0)
-		return fail_stalled(handle, timeout_ns);
+		return bdev_handle_fail_stalled(handle, timeout_ns);
 
 	int rc = next ? prepare_spare(handle, next) : 0;
 
 	if (rc == 0) {
-		call_each_channel(handle, quiesce_channel);
+		call_each_channel(handle, bdev_handle_channel_quiesce);
 		if (await_idle(handle, timeout_ns) < 0)
-			rc = fail_stalled(handle, timeout_ns);
+			rc = bdev_handle_fail_stalled(handle, timeout_ns);
 	}
 	if (rc < 0)
 		bdev_handle_resume(handle);
@@ -320,7 +283,7 @@ static void switch_channel(void *arg)
 
 void bdev_handle_switch(struct bdev_handle *handle)
 {
-	struct target last = handle->current;
+	struct bdev_handle_target last = handle->current;
 
 	pthread_mutex_lock(&handle->bdev_lock);
 	handle->current = handle->spare;
@@ -363,10 +326,10 @@ int bdev_handle_set_bdev(struct bdev_handle *handle, struct bdev *bdev, uint64_t
 
 static void gather_handles(struct bdev_switch *all)
 {
-	CORE_LOCK_SCOPE(&handles_lock);
+	CORE_LOCK_SCOPE(&bdev_handles_lock);
 	struct bdev_handle *handle;
 
-	LIST_FOREACH(handle, &handles, link) {
+	LIST_FOREACH(handle, &bdev_handles, link) {
 		CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_handle_get_bdev(handle);
 
 		if (bdev == all->from) {
@@ -382,7 +345,7 @@ static int prepare_all(struct bdev_switch *all, uint64_t timeout_ns)
 
 	FOREACH_HANDLE(handle, all) {
 		if (core_lock_within(&handle->lock, timeout_ns) < 0)
-			return fail_stalled(handle, timeout_ns);
+			return bdev_handle_fail_stalled(handle, timeout_ns);
 		all->locked_count++;
 		if (handle->current.bdev != all->from)
 			return core_fail(-EAGAIN, "%s %s has been given other storage",
@@ -403,12 +366,12 @@ int bdev_switch_quiesce(struct bdev_switch *all, uint64_t timeout_ns)
 		return rc;
 	all->paused_ns = core_clock();
 	FOREACH_HANDLE(handle, all)
-		call_each_channel(handle, quiesce_channel);
+		call_each_channel(handle, bdev_handle_channel_quiesce);
 	/* What a limit holds back would lengthen the pause. */
 	bdev_qos_suspend(all->from, true);
 	FOREACH_HANDLE(handle, all)
 		if (rc == 0 && await_idle(handle, timeout_ns) < 0)
-			rc = fail_stalled(handle, timeout_ns);
+			rc = bdev_handle_fail_stalled(handle, timeout_ns);
 	bdev_qos_suspend(all->from, false);
 	return rc;
 }
@@ -439,158 +402,8 @@ void bdev_switch_end(struct bdev_switch *all)
 			pthread_mutex_unlock(&handle->lock);
 		}
 
-		CORE_LOCK_SCOPE(&handles_lock);
+		CORE_LOCK_SCOPE(&bdev_handles_lock);
 		handle->in_switch = false;
-		pthread_cond_broadcast(&switch_ended);
-	}
-}
-
-/* ---- The handles of all exports ---- */
-
-/* How long the others wait while no more become idle, before they go on without the slow ones. */
-#define NEIGHBOUR_NS (40 * CORE_MSEC)
-/* Likewise for the slow ones, since one of them may be stalled. */
-#define SLOW_NEIGHBOUR_NS (500 * CORE_MSEC)
-
-static SLIST_HEAD(, bdev_handle) exports;
-
-static void gather_exports(void)
-{
-	CORE_LOCK_SCOPE(&handles_lock);
-	struct bdev_handle *handle;
-
-	LIST_FOREACH(handle, &handles, link)
-		if ((handle->in_takeover = handle->is_export))
-			SLIST_INSERT_HEAD(&exports, handle, takeover_link);
-}
-
-/* What a limit holds back would lengthen the pause. */
-static bool hold(struct bdev_handle *handle, uint64_t timeout_ns)
-{
-	if (handle->is_held || core_lock_within(&handle->lock, timeout_ns) < 0)
-		return handle->is_held;
-	if (handle->current.bdev)
-		bdev_qos_suspend(handle->current.bdev, true);
-	return handle->is_held = true;
-}
-
-static void let_go(struct bdev_handle *handle)
-{
-	if (!handle->is_held)
-		return;
-	handle->is_held = false;
-	if (handle->current.bdev)
-		bdev_qos_suspend(handle->current.bdev, false);
-	bdev_handle_resume(handle);
-}
-
-static uint64_t time_until(uint64_t deadline_ns)
-{
-	uint64_t now_ns = core_clock();
-
-	return deadline_ns > now_ns ? deadline_ns - now_ns : 0;
-}
-
-/* One message does for them all: a busy reactor takes long to come round to the next. */
-static void quiesce_held(void *busy_count)
-{
-	struct bdev_handle_channel *channel;
-	struct bdev_handle *handle;
-
-	SLIST_FOREACH(handle, &exports, takeover_link) {
-		if (!handle->is_held)
-			continue;
-		LIST_FOREACH(channel, &handle->channels, link) {
-			if (channel->reactor != core_reactor_self())
-				continue;
-			(channel->quiesced ? check_channel : quiesce_channel)(channel);
-			*(unsigned *)busy_count += !channel->idle;
-		}
-	}
-}
-
-/* Returns false once no channel has become idle for `patience_ns`, or at the deadline. */
-static bool await_held(uint64_t patience_ns, uint64_t deadline_ns)
-{
-	uint64_t end_ns = 0;
-
-	for (unsigned least = UINT_MAX;; usleep(IDLE_POLL_US)) {
-		unsigned busy = 0;
-
-		core_reactors_call(quiesce_held, &busy);
-		if (busy == 0)
-			return true;
-		if (busy < least)
-			end_ns = CORE_MIN(core_clock() + patience_ns, deadline_ns);
-		else if (!time_until(end_ns))
-			return false;
-		least = busy;
-	}
-}
-
-static bool is_busy(const struct bdev_handle *handle)
-{
-	const struct bdev_handle_channel *channel;
-
-	LIST_FOREACH(channel, &handle->channels, link)
-		if (channel->quiesced && !channel->idle)
-			return true;
-	return false;
-}
-
-/* Holds and waits for all, or only for the slow ones. Returns one that is late, or NULL. */
-static struct bdev_handle *hold_each(bool only_slow, uint64_t patience_ns, uint64_t deadline_ns)
-{
-	struct bdev_handle *handle, *late = NULL;
-
-	SLIST_FOREACH(handle, &exports, takeover_link) {
-		if (only_slow && !handle->is_slow) {
-			let_go(handle);
-		} else if (!only_slow && !hold(handle, patience_ns)) {
-			handle->is_slow = true;
-			return handle;
-		}
-	}
-	SLIST_FOREACH(handle, &exports, takeover_link)
-		if (handle->is_slow && !hold(handle, time_until(deadline_ns)))
-			return handle;
-	if (await_held(patience_ns, deadline_ns))
-		return NULL;
-	SLIST_FOREACH(handle, &exports, takeover_link) {
-		bool is_late = handle->is_held && is_busy(handle);
-
-		handle->is_slow = is_late || (handle->is_slow && !only_slow);
-		late = is_late ? handle : late;
-	}
-	return late;
-}
-
-int bdev_exports_quiesce(uint64_t timeout_ns)
-{
-	uint64_t deadline_ns = core_clock() + timeout_ns;
-	struct bdev_handle *late;
-
-	gather_exports();
-	while ((late = hold_each(false, NEIGHBOUR_NS, deadline_ns))) {
-		while (late && time_until(deadline_ns))
-			late = hold_each(true, SLOW_NEIGHBOUR_NS, deadline_ns);
-		if (late)
-			return fail_stalled(late, timeout_ns);
-	}
-	return 0;
-}
-
-void bdev_exports_resume(void)
-{
-	struct bdev_handle *handle;
-
-	while ((handle = SLIST_FIRST(&exports))) {
-		SLIST_REMOVE_HEAD(&exports, takeover_link);
-		let_go(handle);
-		handle->is_slow = false;
-
-		CORE_LOCK_SCOPE(&handles_lock);
-		handle->in_takeover = false;
-		pthread_cond_broadcast(&switch_ended);
+		pthread_cond_broadcast(&bdev_handle_let_go);
 	}
 }

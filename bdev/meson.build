@@ -2,6 +2,7 @@ bdev_sources = files(
   'blank.c',
   'blocking.c',
   'channel.c',
+  'exports.c',
   'extent.c',
   'gate.c',
   'handle.c',
