@@ -1,40 +1,19 @@
 """Whatever a front end does during a takeover, it troubles only itself."""
 
-import contextlib
 import os
 import struct
-import threading
 
 import pytest
 
 from harness.blk import Disk, Op
 from harness.protocol import Connection, Message, frame, pair
 from harness.state import image
-from harness.takeover import Link, refusal
+from harness.takeover import Link, refusal, repeating
 
 
 @pytest.fixture
 def server(serve, workdir):
     return serve("--disk", f"a={image(workdir / 'a.img')}", "--disk", "b=ram:1M")
-
-
-@contextlib.contextmanager
-def repeating(*actions):
-    stop = threading.Event()
-
-    def repeat(action):
-        while not stop.is_set():
-            action()
-
-    threads = [threading.Thread(target=repeat, args=(action,)) for action in actions]
-    for thread in threads:
-        thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        for thread in threads:
-            thread.join()
 
 
 def test_ring_that_is_stopped_meanwhile_gives_its_true_index(server):

@@ -7,6 +7,8 @@ import socket
 import struct
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from harness.server import TIMEOUT, wait_for
 
@@ -105,26 +107,28 @@ def refusal(server, *args, status=1, **popen):
 
 
 @contextlib.contextmanager
+def repeating(*actions):
+    """Calls each again and again meanwhile, on a thread of its own."""
+    stop = threading.Event()
+
+    def repeat(action):
+        while not stop.is_set():
+            action()
+
+    with ThreadPoolExecutor(len(actions)) as threads:
+        futures = [threads.submit(repeat, action) for action in actions]
+        try:
+            yield
+        finally:
+            stop.set()
+    for future in futures:
+        future.result()
+
+
+@contextlib.contextmanager
 def running(*workloads):
     """Keeps each Workload busy meanwhile, and lets each do some more at the end."""
-    stop, failures = threading.Event(), []
-
-    def run(workload):
-        try:
-            while not stop.is_set():
-                workload.run(8)
-            workload.run(40)
-        except BaseException as error:
-            failures.append(error)
-
-    threads = [threading.Thread(target=run, args=(workload,)) for workload in workloads]
-    for thread in threads:
-        thread.start()
-    try:
+    with repeating(*(partial(workload.run, 8) for workload in workloads)):
         yield
-    finally:
-        stop.set()
-        for thread in threads:
-            thread.join()
-    if failures:
-        raise failures[0]
+    for workload in workloads:
+        workload.run(40)
