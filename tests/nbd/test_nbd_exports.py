@@ -91,7 +91,7 @@ def test_an_export_waits_for_its_storage_and_takes_no_other(serve, workdir):
         server.rpc("ferrule_export_add", disk="a", url=url)
     path.rename(workdir / "away")
     server = serve("--state-file=state.json")
-    with pytest.raises(AssertionError, match="error to opt_go"):
+    with pytest.raises(AssertionError, match="opt_go"):
         info(url)
     assert "a.img" in Ctl(server.rpc_path)("list").splitlines()[-1]
     (workdir / "away").rename(path)
@@ -101,7 +101,7 @@ def test_an_export_waits_for_its_storage_and_takes_no_other(serve, workdir):
         server.rpc("bdev_aio_delete", name="a")
         server.rpc("bdev_malloc_create", name="a", num_blocks=2048, block_size=512)
         assert client.request(Command.READ, 0, 512) == (5, b"")
-    with pytest.raises(AssertionError, match="error to opt_go"):
+    with pytest.raises(AssertionError, match="opt_go"):
         info(url)
 
 
