@@ -135,6 +135,16 @@ static bool is_hole(uint64_t page_map_entry)
 	return page_map_entry >> 62 == 0;
 }
 
+/* An emulator gives its own map, in which a page that is in use can look like a hole. */
+static bool is_own_page_map(int map)
+{
+	uint64_t entry = 0;
+	uint64_t index = (uintptr_t)&entry / core_page_size();
+
+	return pread(map, &entry, sizeof entry, (off_t)(index * sizeof entry)) > 0 &&
+	       !is_hole(entry);
+}
+
 static int malloc_get_extent(void *device, const char *since, uint64_t offset,
 			     struct bdev_extent *extent)
 {
@@ -145,7 +155,7 @@ static int malloc_get_extent(void *device, const char *since, uint64_t offset,
 	ssize_t got = pread(map, pages, sizeof pages, (off_t)(address / page * sizeof *pages));
 	size_t alike = 1;
 
-	if (got <= 0)
+	if (got <= 0 || !is_own_page_map(map))
 		return 0;
 	while (alike < got / sizeof *pages && is_hole(pages[alike]) == is_hole(pages[0]))
 		alike++;
