@@ -217,7 +217,8 @@ def test_a_chain_outlives_kills_at_any_instant(site, workdir, seed):
         with site.begin("backup", "vm", name, *since) as backup:
             time.sleep(rng.uniform(0, 0.5 + 0.05 * len(list(workdir.glob("*.qcow2")))))
             rng.choice([backup.kill, backup.terminate, site.restart])()
-            assert "Traceback" not in backup.communicate()[1] or backup.returncode < 0
+            # Python prints and drops an interrupt in a destructor, and the backup then ends whole.
+            assert "Traceback" not in backup.communicate()[1] or backup.returncode <= 0
         if (workdir / name).exists():
             site.check(name)
             since = ["--since", name]

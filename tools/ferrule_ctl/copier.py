@@ -6,6 +6,8 @@ import contextlib
 import errno
 import importlib
 import itertools
+import os
+import signal
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -37,6 +39,23 @@ def _libnbd() -> Any:
         raise Failure("backups need libnbd for Python; install python3-libnbd") from error
 
 
+def _qemu_nbd(arguments: Sequence[str]) -> list[str]:
+    """By itself it would wait for ever for a client that was killed before it spoke."""
+    unless_orphaned = f'[ $PPID = {os.getpid()} ] && exec qemu-nbd "$@"'
+    return ["setpriv", "--pdeathsig", "KILL", "sh", "-c", unless_orphaned, "sh", *arguments]
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """libnbd takes an interrupt in a callback for a protocol error."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class Export:
     """A connection to a URL, or to the qemu-nbd of these arguments. Failures name `title`."""
 
@@ -53,7 +72,7 @@ class Export:
             if isinstance(self._place, str):
                 self._nbd.connect_uri(self._place)
             else:
-                self._nbd.connect_systemd_socket_activation(["qemu-nbd", *self._place])
+                self._nbd.connect_systemd_socket_activation(_qemu_nbd(self._place))
             self.size = int(self._nbd.get_size())
 
     def _reconnect(self, loss: Lost) -> None:
@@ -78,7 +97,7 @@ class Export:
 
     def _extents(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         entries: list[int] = []
-        with self._explained():
+        with self._explained(), _uninterrupted():
             self._nbd.block_status(
                 min(end - start, SPAN), start, lambda _name, _at, more, _error: entries.extend(more)
             )
