@@ -9,6 +9,7 @@
 #define CRYPTSETUP_FUNCTIONS(X)                                                                   \
 	X(crypt_init) X(crypt_free) X(crypt_load) X(crypt_format) X(crypt_metadata_locking)       \
 	X(crypt_set_log_callback) X(crypt_set_pbkdf_type) X(crypt_set_data_offset)                \
+	X(crypt_get_pbkdf_default)                                                                \
 	X(crypt_get_type) X(crypt_get_cipher) X(crypt_get_cipher_mode) X(crypt_get_iv_offset)     \
 	X(crypt_get_data_offset) X(crypt_get_sector_size) X(crypt_get_volume_key_size)            \
 	X(crypt_get_integrity_info) X(crypt_persistent_flags_get) X(crypt_volume_key_get)         \

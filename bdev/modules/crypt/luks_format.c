@@ -34,11 +34,12 @@ static int make_header(void *arg)
 	bool is_luks1 = format->options->version == 1;
 	int rc = cryptsetup.crypt_set_data_offset(device,
 						  LUKS_FORMAT_HEADER_SIZE / BDEV_SECTOR_SIZE);
+	const char *type = is_luks1 ? CRYPT_LUKS1 : CRYPT_LUKS2;
+	const struct crypt_pbkdf_type *costs =
+		format->options->key_is_random ? &cheap : cryptsetup.crypt_get_pbkdf_default(type);
 
-	if (rc == 0 && format->options->key_is_random)
-		rc = cryptsetup.crypt_set_pbkdf_type(device, &cheap);
-	rc = rc
-		     ?: cryptsetup.crypt_format(device, is_luks1 ? CRYPT_LUKS1 : CRYPT_LUKS2, "aes",
+	rc = rc ?: cryptsetup.crypt_set_pbkdf_type(device, costs)
+		     ?: cryptsetup.crypt_format(device, type, "aes",
 						"xts-plain64", NULL, NULL, XTS_KEY_MAX,
 						is_luks1 ? NULL : &luks2);
 	return rc
