@@ -152,9 +152,11 @@ def test_silent_connections_make_way_for_a_host(serve, discover):
     with contextlib.ExitStack() as stack:
         early = stack.enter_context(Controller(port)).queue()
         silent = []
-        for _ in range(50):
+        for number in range(50):
             silent.append(stack.enter_context(Queue(port)))
-            assert not discover or silent[-1].connect(nvme.DISCOVERY).status == 0
+            # Those that have made way count towards the address's share until they have ended.
+            allowed = (0,) if number < 30 else (0, 0x181)
+            assert not discover or silent[-1].connect(nvme.DISCOVERY).status in allowed
         late = stack.enter_context(Controller(port)).queue()
         assert early.read(0, BLOCK) == late.read(0, BLOCK) == bytes(BLOCK)
         assert silent[0].await_end() is None
