@@ -2,12 +2,10 @@
 
 import argparse
 import contextlib
-import itertools
 import json
 import shlex
 import signal
 import sys
-import time
 from collections.abc import Callable
 
 from ferrule_ctl import (
@@ -17,6 +15,7 @@ from ferrule_ctl import (
     evacuate,
     exports,
     guest,
+    limits,
     luks,
     move,
     pools,
@@ -58,26 +57,6 @@ def resize(run: Run) -> None:
     run.show_disks([run.disk])
 
 
-def given_rates(run: Run) -> Json:
-    given = {key: getattr(run, name) for name, key in disks.LIMITS.items()}
-    return {key: rate for key, rate in given.items() if rate is not None}
-
-
-def limit(run: Run) -> None:
-    params = dict.fromkeys(disks.LIMITS.values(), 0) | {"group": ""} if run.clear else {}
-    params |= given_rates(run) | ({} if run.group is None else {"group": run.group})
-    if params:
-        run.client.call("bdev_set_qos_limit", name=disks.bdev_of(run.client, run.disk), **params)
-    run.show_disks([run.disk])
-
-
-def limit_group(run: Run) -> None:
-    method = "ferrule_qos_group_delete" if run.delete else "ferrule_qos_group_set"
-    run.client.call(method, group=run.group, **given_rates(run))
-    if run.json:
-        print("true")
-
-
 def qemu_arguments(run: Run) -> None:
     chosen = disks.fetch_for_guest(run.client, run.disks)
     if not (version := run.qemu_version or qemu.installed_version()):
@@ -110,31 +89,6 @@ def xml(run: Run) -> None:
             "the server restarts; follow with `virsh managedsave` and `virsh start`"
         )
     run.show("\n".join(map(guest.xml, elements)), str)
-
-
-def show_top(run: Run) -> None:
-    def pause() -> bool:
-        time.sleep(run.interval)
-        return True
-
-    if sys.stdin.isatty() and sys.stdout.isatty() and not (run.once or run.json):
-        top.show(run.client, run.connect, run.interval)
-        return
-    for report in itertools.islice(top.watch(run.client, pause), 1 if run.once else None):
-        print(json.dumps(report) if run.json else top.render(report) + "\n", flush=True)
-
-
-def run_doctor(run: Run) -> None:
-    host = doctor.Host()
-    try:
-        host.ask(run.client)
-        first = doctor.Finding("server", "ok", f"pid {host.pid} answers at {host.rpc_socket}")
-    except Failure as error:
-        detail, _, remedy = str(error).partition("; ")
-        first = doctor.Finding("server", "failed", detail, remedy)
-    findings = [first, *doctor.examine(host)]
-    run.show([finding._asdict() for finding in findings], lambda _: doctor.render(findings))
-    sys.exit(any(finding.status == "failed" for finding in findings))
 
 
 def raw_params(run: Run) -> Json:
@@ -178,13 +132,6 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ferrulectl", description=__doc__, parents=[common])
     command = Commands(parser, common)
 
-    def rate_options() -> None:
-        option("--iops", type=number(int, 0, 1 << 31), metavar="N", help="rounded up to thousands")
-        rate: Json = {"type": number(text.parse_mib, 0, 1 << 31), "metavar": "SIZE"}
-        option("--bandwidth", **rate, help="read and written a second, such as 200M")
-        option("--read-bandwidth", **rate, help="read a second")
-        option("--write-bandwidth", **rate, help="written a second")
-
     def guest_options() -> None:
         option("disks", nargs="+", metavar="DISK", help="a disk's name")
         memory = number(text.parse_mib, 1, 1 << 31)
@@ -213,27 +160,12 @@ def make_parser() -> argparse.ArgumentParser:
     move.declare(command)
     evacuate.declare(command)
     snapshots.declare(command)
-
-    option = command("limit", limit, "limit a disk's rates; 0 lifts a limit")
-    option("disk", metavar="DISK", help="its name")
-    rate_options()
-    option("--group", help="also share the limits of this group; '' leaves it")
-    option("--clear", action="store_true", help="first lift all its limits, and leave its group")
-
-    option = command("group", limit_group, "set limits that several disks share; 0 lifts one")
-    option("group", metavar="GROUP", help="its name")
-    rate_options()
-    option("--delete", action="store_true", help="delete a group that has no disks")
-
+    limits.declare(command)
     exports.declare(command)
     luks.declare(command)
     backups.declare(command)
-
-    option = command("top", show_top, "watch disks, NVMe paths and reactors")
-    option("--interval", **seconds, default=1.0, help="between reports (1)")
-    option("--once", action="store_true", help="print one report")
-
-    command("doctor", run_doctor, "check the host; exits with 1 if a check fails")
+    top.declare(command)
+    doctor.declare(command)
 
     option = command("qemu", qemu_arguments, "print QEMU's arguments for disks")
     guest_options()

@@ -7,13 +7,15 @@ import pwd
 import re
 import shlex
 import stat
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ferrule_ctl import disks, text
-from ferrule_ctl.rpc import Client, Json
+from ferrule_ctl.command import Commands, Run
+from ferrule_ctl.rpc import Client, Failure, Json
 
 QEMU_USERS = ("libvirt-qemu", "qemu")  # as Debian and Fedora name libvirt's
 CAP_IPC_LOCK = 1 << 14
@@ -283,3 +285,20 @@ def render(findings: list[Finding]) -> str:
         if finding.remedy:
             rows.append(["", "", f"remedy: {finding.remedy}"])
     return text.table(["CHECK", "STATUS", "DETAIL"], rows)
+
+
+def run_doctor(run: Run) -> None:
+    host = Host()
+    try:
+        host.ask(run.client)
+        first = Finding("server", "ok", f"pid {host.pid} answers at {host.rpc_socket}")
+    except Failure as error:
+        detail, _, remedy = str(error).partition("; ")
+        first = Finding("server", "failed", detail, remedy)
+    findings = [first, *examine(host)]
+    run.show([finding._asdict() for finding in findings], lambda _: render(findings))
+    sys.exit(any(finding.status == "failed" for finding in findings))
+
+
+def declare(command: Commands) -> None:
+    command("doctor", run_doctor, "check the host; exits with 1 if a check fails")

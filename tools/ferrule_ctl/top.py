@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import itertools
+import json
 import os
 import select
 import shutil
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ferrule_ctl import disks, text
+from ferrule_ctl.command import Commands, Run, number
 from ferrule_ctl.rpc import Client, Json, NoServer, Refused
 
 PERCENTILES = {"p50": 50, "p99": 99, "p99.9": 99.9}
@@ -199,3 +201,22 @@ def show(client: Client, connect: Callable[[], Client], interval: float) -> None
     finally:
         print("\x1b[?25h\x1b[?1049l", end="", flush=True)
         termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, modes)
+
+
+def run_top(run: Run) -> None:
+    def pause() -> bool:
+        time.sleep(run.interval)
+        return True
+
+    if sys.stdin.isatty() and sys.stdout.isatty() and not (run.once or run.json):
+        show(run.client, run.connect, run.interval)
+        return
+    for report in itertools.islice(watch(run.client, pause), 1 if run.once else None):
+        print(json.dumps(report) if run.json else render(report) + "\n", flush=True)
+
+
+def declare(command: Commands) -> None:
+    option = command("top", run_top, "watch disks, NVMe paths and reactors")
+    seconds = number(float, 0.01, 86400)
+    option("--interval", type=seconds, metavar="SECONDS", default=1.0, help="between reports (1)")
+    option("--once", action="store_true", help="print one report")
