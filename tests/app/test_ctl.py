@@ -132,7 +132,7 @@ def test_limits_are_set_shared_and_lifted(server, ctl):
     assert bdev["assigned_rate_limits"]["w_mbytes_per_sec"] == 20
     [disk] = ctl.json("limit", "ram", "--clear", "--read-bandwidth", "1M")
     assert (disk["limits"], disk["group"]) == ({"read_bandwidth": MIB}, None)
-    assert "such as 200M" in ctl.attempt("limit", "ram", "--bandwidth", "100").stderr
+    assert "has no unit" in ctl.attempt("limit", "ram", "--bandwidth", "100").stderr
 
 
 def test_a_raw_call_types_its_parameters_and_layers_show_their_base(ctl):

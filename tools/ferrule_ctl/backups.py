@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from ferrule_ctl import chain, copier, disks, freeze, text
-from ferrule_ctl.command import Commands, Run, complain, number
+from ferrule_ctl.command import BYTE_RATE, Commands, Run, complain
 from ferrule_ctl.rpc import Failure, Json, Refused
 
 SERIES = "[A-Za-z0-9_-]{1,24}"
@@ -299,18 +299,16 @@ def _series(word: str) -> str:
 
 
 def declare(command: Commands) -> None:
-    rate: Json = {"type": number(text.parse_mib, 1, 1 << 31), "metavar": "SIZE"}
-
     option = command("backup", backup, "back a disk up to a qcow2 file, also under its guest")
     option("disk", metavar="DISK", help="in a pool, or on Ceph")
     option("file", metavar="FILE.qcow2", help="a new file")
     option("--since", metavar="EARLIER.qcow2", help="write only what changed since that backup")
     option("--freeze", metavar="DOMAIN", help="have libvirt freeze that guest for the snapshot")
     option("--series", type=_series, metavar="NAME", help="keep it apart from other backups")
-    option("--bandwidth", **rate, help="read a second at most, such as 200M")
+    option("--bandwidth", **BYTE_RATE, help="read a second at most, such as 200MB/s")
 
     option = command("restore", restore, "make a new disk of a backup")
     option("file", metavar="FILE.qcow2", help="a full backup, or an incremental one")
     option("spec", metavar="NAME=SOURCE[,OPTION...]", help="as for add; an image or volume is made")
     option("--force", action="store_true", help="overwrite storage that exists")
-    option("--bandwidth", **rate, help="written a second at most")
+    option("--bandwidth", **BYTE_RATE, help="written a second at most")

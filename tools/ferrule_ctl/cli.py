@@ -25,7 +25,7 @@ from ferrule_ctl import (
     text,
     top,
 )
-from ferrule_ctl.command import Commands, Run, complain, number
+from ferrule_ctl.command import SECONDS, Commands, Run, complain, number
 from ferrule_ctl.rpc import Failure, Json
 
 
@@ -125,8 +125,7 @@ def make_parser() -> argparse.ArgumentParser:
     option = common.add_argument_group("options of every command").add_argument
     usual = ", or ".join(rpc.USUAL_SOCKETS)
     option("-r", "--rpc-socket", metavar="PATH", help=f"default: $FERRULE_RPC_SOCKET, or {usual}")
-    seconds: Json = {"type": number(float, 0.01, 86400), "metavar": "SECONDS"}
-    option("--timeout", **seconds, help=f"for each answer ({Run.timeout:g})")
+    option("--timeout", **SECONDS, help=f"for each answer ({Run.timeout:g})")
     option("--json", action="store_true", help="print JSON")
 
     parser = argparse.ArgumentParser("ferrulectl", description=__doc__, parents=[common])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ferrule_ctl import disks, rpc, text
-from ferrule_ctl.rpc import Client, Failure
+from ferrule_ctl.rpc import Client, Failure, Json
 
 
 class Run(argparse.Namespace):
@@ -67,6 +67,12 @@ def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[s
         raise argparse.ArgumentTypeError(f"{word!r} is not a number from {low} to {high}")
 
     return parse
+
+
+# What several options are declared with.
+SECONDS: Json = {"type": number(text.parse_seconds, 0.01, 86400), "metavar": "SECONDS"}
+BYTE_RATE: Json = {"type": number(text.parse_rate, 0, 1 << 51), "metavar": "RATE"}
+REQUEST_RATE: Json = {"type": number(text.parse_count, 0, 1 << 31), "metavar": "N"}
 
 
 def complain(message: str) -> None:

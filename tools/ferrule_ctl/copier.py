@@ -188,7 +188,7 @@ def copy(
     target: Export,
     ranges: Iterable[Range],
     target_is_zero: bool,
-    mib_a_second: int | None = None,
+    bytes_a_second: int | None = None,
 ) -> int:
     """Makes the ranges equal, durably. Returns the bytes that were data, and so were read."""
     data, zeroes = array.array("Q"), array.array("Q")  # there may be millions
@@ -210,7 +210,7 @@ def copy(
             if time.monotonic() >= drawn + progress.POLL_SECONDS:
                 bar.draw(done, total)
                 drawn = time.monotonic()
-            if mib_a_second:
-                time.sleep(max(0, began + done / (mib_a_second << 20) - time.monotonic()))
+            if bytes_a_second:
+                time.sleep(max(0, began + done / bytes_a_second - time.monotonic()))
         target.flush()
     return total

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ferrule_ctl import disks, text
-from ferrule_ctl.command import Commands, Run
+from ferrule_ctl.command import Commands, Run, number
 from ferrule_ctl.rpc import Refused
 
 KEY_BYTES = 32
@@ -69,5 +69,6 @@ def declare(command: Commands) -> None:
     option("--random-key", action="store_true", help="KEYFILE cannot be guessed, so unlock quickly")
     option("--luks1", action="store_true", help="LUKS1, which QEMU reads too, and not LUKS2")
     sizes = [512, 1024, 2048, 4096]
-    option("--sector-size", type=int, choices=sizes, help="default: the storage's block size")
+    size = number(lambda word: int(word) if word.isdecimal() else text.parse_size(word), 512, 4096)
+    option("--sector-size", type=size, choices=sizes, help="default: the storage's block size")
     option("--force", action="store_true", help="erase what it holds")

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from ferrule_ctl import disks, progress, text
-from ferrule_ctl.command import Commands, Run, complain, number
+from ferrule_ctl.command import BYTE_RATE, SECONDS, Commands, Run, complain
 from ferrule_ctl.rpc import Failure, Json, NoServer
 
 OUTCOMES = ("done", "failed", "cancelled")
@@ -58,7 +58,7 @@ def wait(run: Run, move: Json) -> Json:
 
 
 def start(run: Run, disk: str, **params: object) -> Json:
-    params["bandwidth"] = (run.bandwidth or 0) * text.MIB
+    params["bandwidth"] = run.bandwidth or 0
     params["timeout_ms"] = round(run.stall_timeout * 1000)
     return {"name": disk, **run.client.call("ferrule_move_start", name=disk, **params)}
 
@@ -91,8 +91,7 @@ def move_disk(run: Run) -> None:
         move = start(run, run.disk, bdev=run.bdev, force=run.force)
     elif run.watch or run.bandwidth is not None:
         if run.bandwidth is not None:
-            rate = run.bandwidth * text.MIB
-            run.client.call("ferrule_move_set_bandwidth", name=run.disk, bandwidth=rate)
+            run.client.call("ferrule_move_set_bandwidth", name=run.disk, bandwidth=run.bandwidth)
         move, run.detach = find(run, run.disk), not run.watch
     else:
         raise Failure(f"disk {run.disk}: give a destination, --watch, --cancel or --bandwidth")
@@ -106,13 +105,11 @@ def move_disk(run: Run) -> None:
 
 
 def rate_options(option: Callable[..., object]) -> None:
-    rate = number(text.parse_mib, 0, 1 << 31)
-    option("--bandwidth", type=rate, metavar="SIZE", help="copied a second, such as 200M; 0: any")
+    option("--bandwidth", **BYTE_RATE, help="copied a second, such as 200MB/s; 0: any")
     option(
         "--stall-timeout",
-        type=number(float, 0.01, 86400),
+        **SECONDS,
         default=10.0,
-        metavar="SECONDS",
         help="how long the destination may hold a request (10)",
     )
     option("--force", action="store_true", help="overwrite a destination that is not blank")
