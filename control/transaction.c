@@ -179,14 +179,20 @@ static void stop_new_layers(struct control_call *call)
 	}
 }
 
+/* Once a call has let go of an object, another may plan its removal, and then take that back. */
+static bool is_removed_for_good(const struct control_object *object)
+{
+	return object->spec.removed && !object->holder;
+}
+
 /* Begins the stops together, so that no path of a drive takes over the requests of another. */
 static void stop_removed(struct control_call *call)
 {
 	FOREACH_HELD(object, call)
-		if (object->spec.removed && control_object_action(object) == CONTROL_STOP)
+		if (is_removed_for_good(object) && control_object_action(object) == CONTROL_STOP)
 			control_object_act(object, CONTROL_STOP, false);
 	FOREACH_HELD(object, call) {
-		if (!object->spec.removed)
+		if (!is_removed_for_good(object))
 			continue;
 		/* A start that hangs is left to the supervisor, which stops what comes of it. */
 		if (object->state != CONTROL_STOPPING &&

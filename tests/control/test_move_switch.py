@@ -92,3 +92,17 @@ def test_restarted_move_does_not_switch_before_saves_begin(server, serve, workdi
         is_unsaved = is_saved_as_moving(workdir)
         faults.slow_opens = -1
     assert not is_unsaved
+
+
+def test_calls_that_change_a_move_do_not_cancel_its_switch(server, workdir):
+    """The switch removes the move as soon as such a call lets go of it, and may yet be undone."""
+
+    def hurry_until_it_ends():
+        with contextlib.suppress(RpcError):
+            while True:
+                move.hurry(server)
+
+    for count in range(10):
+        move.start(server, workdir / f"{count}.img", bandwidth=move.CRAWL)
+        hurry_until_it_ends()
+        move.finish(server)
