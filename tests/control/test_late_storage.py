@@ -15,7 +15,7 @@ from harness.state import STATE, disks, image, limit, saved, unrestored
 from harness.views import names, served
 
 MARK = b"slow".ljust(512)
-IN_FLIGHT_LOCKS = 1 << 48  # docs/backends.md has the layout
+IN_FLIGHT_LOCKS = 1 << 48  # docs/formats.md has the layout
 
 
 @contextlib.contextmanager

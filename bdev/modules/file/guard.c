@@ -1,5 +1,5 @@
 /*
- * Keeps two writers off one image, and a new server behind a dead one's I/O. docs/backends.md gives
+ * Keeps two writers off one image, and a new server behind a dead one's I/O. docs/formats.md gives
  * the layout of the locks, which every version must keep.
  *
  * All are OFD locks, which belong to one open file. A POSIX lock would be lost whenever any part of

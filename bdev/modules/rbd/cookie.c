@@ -1,4 +1,4 @@
-/* What a writer's record says of its process. docs/ceph.md has the format, which must stay. */
+/* What a writer's record says of its process. docs/formats.md has the format, which must stay. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
