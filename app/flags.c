@@ -27,6 +27,8 @@ static const char usage[] =
 	"      --metrics IP:PORT   serve Prometheus metrics at /metrics\n"
 	"  -m, --cpumask MASK      the cores that poll: hex, or a list such as [0,2-3]\n"
 	"                          (default: the first core that the process may use)\n"
+	"      --poll MODE         always: lowest latency, and whole cores; never: least CPU;\n"
+	"                          adaptive (the default): poll only through short waits\n"
 	"  -S, --socket-dir DIR    the directory of vhost sockets (default: the working one)\n"
 	"      --socket-owner USER, --socket-group GROUP, --socket-mode OCTAL\n"
 	"                          who may connect to them (with a group, the mode is 0660)\n"
@@ -115,6 +117,11 @@ static int log_less(const char *value)
 	return 0;
 }
 
+static int never_poll(const char *value)
+{
+	return vhost_poll_mode_set_default("never");
+}
+
 static int allow_drive(const char *address)
 {
 	return nvme_rpc_list_drive(address, true);
@@ -139,6 +146,8 @@ static const struct flag flags[] = {
 	{ "json", 0, TEXT(config) },
 	{ "cpumask", 'm', TEXT(cpumask) },
 	{ "lcores", 0, TEXT(lcores) },
+	{ "poll", 0, TAKE(required, vhost_poll_mode_set_default) },
+	{ "interrupt-mode", 0, TAKE(no, never_poll) },
 	{ "socket-dir", 'S', TEXT(socket_dir) },
 	{ "socket-owner", 0, TEXT(socket_owner) },
 	{ "socket-group", 0, TEXT(socket_group) },
@@ -169,7 +178,6 @@ static const struct flag flags[] = {
 	{ "env-context", 0, IGNORED(required) },
 	{ "huge-dir", 0, IGNORED(required) },
 	{ "huge-unlink", 'R', IGNORED(no) },
-	{ "interrupt-mode", 0, IGNORED(no) },
 	{ "iova-mode", 0, IGNORED(required) },
 	{ "limit-coredump", 'd', IGNORED(no) },
 	{ "main-core", 'p', IGNORED(required) },

@@ -123,6 +123,8 @@ static int get_reactors(struct control_call *call)
 	call->result = control_new_object();
 	control_set_int(call->result, "tick_rate", CORE_SEC);
 	control_set_int(call->result, "pid", getpid());
+	control_set_string(call->result, "poll_mode",
+			   core_poll_mode_names[core_poll_mode_resolve(CORE_POLL_DEFAULT)]);
 
 	json_object *reactors = control_set_array(call->result, "reactors");
 
@@ -139,7 +141,8 @@ static int get_reactors(struct control_call *call)
 		control_set_int(item, "asleep", (int64_t)info.sleep_ns);
 		control_set_int(item, "queues", info.claims);
 		control_set_int(item, "load_percent", info.load_percent);
-		control_set_bool(item, "in_interrupt", false);
+		control_set_bool(item, "in_interrupt", info.poll_mode == CORE_POLL_NEVER);
+		control_set_string(item, "poll_mode", core_poll_mode_names[info.poll_mode]);
 		describe_core(item, info.cpu);
 		describe_thread(control_append_object(control_set_array(item, "lw_threads")), i,
 				&info);
@@ -268,7 +271,7 @@ static const struct control_method methods[] = {
 		.params = CONTROL_NO_PARAMS,
 	}, {
 		.name = "framework_get_reactors",
-		.help = "Lists the reactors. `busy`, `idle` and `asleep` (a part of `idle`) are nanoseconds. `load_percent` is the recent share of `busy`, by which queues are placed.",
+		.help = "Lists the reactors. `busy`, `idle` and `asleep` (a part of `idle`) are nanoseconds. `load_percent` is the recent share of `busy`, by which queues are placed. `poll_mode` is the server's, and for each reactor the one in force there.",
 		.run = get_reactors,
 		.early = true,
 		.params_code = CONTROL_INVALID_PARAMS,

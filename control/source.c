@@ -23,6 +23,7 @@ static const struct control_param *const common_options = CONTROL_PARAMS(
 	CONTROL_PARAM("socket-group", STRING, OPTIONAL, "likewise"),
 	CONTROL_PARAM("socket-mode", STRING, OPTIONAL, "likewise"),
 	CONTROL_PARAM("512e", BOOL, OPTIONAL, "show larger blocks as 512 bytes, so that firmware boots"),
+	CONTROL_PARAM("poll", CHOICE, OPTIONAL, "always, adaptive or never, in place of --poll", core_poll_mode_names),
 	CONTROL_PARAM("copy", BOOL, OPTIONAL, "never pin the guest's pages, as a balloon needs"));
 /* clang-format on */
 

@@ -193,6 +193,26 @@ int core_access_parse(const char *owner, const char *group, const char *mode,
 /* Claims `path`, and returns a listener there that does not block. `access` may be NULL. */
 int core_socket_listen(const char *path, const struct core_access *access);
 
+/* ---- Whether a reactor with no work polls or sleeps ---- */
+
+/* In rising order of eagerness. A reactor follows the most eager of its queues. */
+enum core_poll_mode {
+	CORE_POLL_DEFAULT, /* for a queue: as the process does */
+	CORE_POLL_NEVER,
+	CORE_POLL_ADAPTIVE,
+	CORE_POLL_ALWAYS,
+};
+
+/* By mode, and then NULL. */
+extern const char *const core_poll_mode_names[];
+
+/* The process's mode, which starts as adaptive. For control threads. */
+void core_poll_mode_set(enum core_poll_mode mode);
+/* On any thread: the mode itself, or for CORE_POLL_DEFAULT the process's. */
+enum core_poll_mode core_poll_mode_resolve(enum core_poll_mode mode);
+/* For control threads: returns once every reactor has read its pollers' `choice` again. */
+void core_poll_modes_refresh(void);
+
 /* ---- Threads and reactors ---- */
 
 /* A killed process keeps its number and its descriptors while any of its threads is in the kernel.
@@ -238,6 +258,7 @@ struct core_reactor_info {
 	uint64_t busy_ns;      /* doing work */
 	uint64_t spin_ns;      /* polling and finding nothing */
 	uint64_t sleep_ns;     /* in the kernel, off the core */
+	enum core_poll_mode poll_mode;
 };
 
 void core_reactor_get_info(struct core_reactor *reactor, struct core_reactor_info *info);
@@ -294,8 +315,11 @@ struct core_poller {
 	/* Watched edge-triggered, so an eventfd need never be read; or -1. */
 	int fd;
 	bool watch_writable; /* wake on EPOLLOUT too */
+	/* Optional, for a guest's queue: its disk's mode. With `always` it is never parked. */
+	const _Atomic enum core_poll_mode *choice;
 
 	/* Owned by the reactor. */
+	enum core_poll_mode mode; /* `choice`, resolved; CORE_POLL_DEFAULT without one */
 	bool parked;
 	uint64_t last_work_ns;
 	struct core_reactor *reactor;
@@ -314,11 +338,15 @@ void core_poller_wake(struct core_poller *poller);
 struct core_patience {
 	uint64_t since_ns;
 	uint64_t spin_ns[2];
-	unsigned wait;
+	uint8_t doubt[2];
+	uint8_t wait;
 };
 
 /* On the queue's reactor, whenever requests have come or gone and `under_way` are left. */
 void core_patience_renew(struct core_patience *patience, unsigned under_way);
+/* Likewise for a queue that has a mode of its own. */
+void core_patience_renew_as(struct core_patience *patience, unsigned under_way,
+			    enum core_poll_mode mode);
 /* Takes the last renewal back: its requests have gone to storage that is too slow to poll for. */
 void core_patience_forgo(void);
 
@@ -335,7 +363,30 @@ struct core_task {
 
 /* Runs the task once after the current poll, message or timer, however often it is deferred. */
 void core_task_defer(struct core_task *task);
+/* Likewise, but only after every awake poller has had another turn. */
+void core_task_yield(struct core_task *task);
 void core_task_cancel(struct core_task *task);
+
+/* How many bytes a queue may copy, cipher or submit in one turn: fewer if the reactor is shared. */
+uint64_t core_turn_bytes(void);
+
+/*
+ * Cuts long work into turns. Its owner adds to `spent` and asks before each piece, and sets
+ * `renewal.run` to a function that zeroes `spent` and goes on.
+ */
+struct core_budget {
+	uint64_t spent;
+	struct core_task renewal;
+};
+
+/* Only with work that waits: after false the renewal is queued, and so must not be freed. */
+static inline bool core_budget_allows(struct core_budget *budget)
+{
+	if (CORE_LIKELY(budget->spent < core_turn_bytes() && !budget->renewal.queued))
+		return true;
+	core_task_yield(&budget->renewal);
+	return false;
+}
 
 struct core_timer {
 	void (*expire)(struct core_timer *timer);

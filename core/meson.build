@@ -12,6 +12,7 @@ core_sources = files(
   'log.c',
   'message.c',
   'patience.c',
+  'poll_mode.c',
   'process.c',
   'reactor.c',
   'reactor_set.c',

@@ -9,6 +9,13 @@
 /* What a deep queue gets: about the cost of a sleep, so that short gaps are not slept through. */
 #define DEEP_SPIN_NS (12 * CORE_USEC)
 
+/*
+ * A gap that is too long to poll through adds two to a queue's doubt, and any other takes one away.
+ * So it polls only while two gaps in three are bridged, and not for requests that come at random.
+ */
+#define DOUBT_TO_SLEEP 4
+#define DOUBT_MAX 8
+
 enum wait { WAIT_FOR_REQUEST, WAIT_FOR_STORAGE, WAIT_DEEP };
 
 /* A guest's turn from a completion to its next request, and a flash read; each with a wake-up. */
@@ -22,10 +29,15 @@ static void learn(struct core_patience *patience, uint64_t gap_ns)
 {
 	uint64_t *spin_ns = &patience->spin_ns[patience->wait];
 	uint64_t longest_ns = longest_gap_ns[patience->wait];
+	uint8_t *doubt = &patience->doubt[patience->wait];
 
-	if (gap_ns >= longest_ns)
+	if (gap_ns >= longest_ns) {
 		*spin_ns /= 2;
-	else if (2 * gap_ns > *spin_ns)
+		*doubt = CORE_MIN(*doubt + 2, DOUBT_MAX);
+		return;
+	}
+	*doubt -= *doubt > 0;
+	if (2 * gap_ns > *spin_ns)
 		*spin_ns = CORE_MIN(2 * gap_ns, longest_ns);
 }
 
@@ -39,14 +51,18 @@ uint64_t core_patience_step(struct core_patience *patience, unsigned under_way, 
 		return DEEP_SPIN_NS;
 	}
 	patience->wait = under_way ? WAIT_FOR_STORAGE : WAIT_FOR_REQUEST;
-	return patience->spin_ns[patience->wait];
+	return patience->doubt[patience->wait] < DOUBT_TO_SLEEP ? patience->spin_ns[patience->wait]
+								: 0;
 }
 
-void core_patience_renew(struct core_patience *patience, unsigned under_way)
+void core_patience_renew_as(struct core_patience *patience, unsigned under_way,
+			    enum core_poll_mode mode)
 {
 	struct core_reactor *reactor = core_reactor_self();
 	uint64_t now_ns = core_now();
 
+	if (mode != CORE_POLL_ADAPTIVE)
+		return;
 	/* A queue may shorten its own wait, and never another's. */
 	if (reactor->last_patience != patience) {
 		reactor->last_patience = patience;
@@ -56,6 +72,11 @@ void core_patience_renew(struct core_patience *patience, unsigned under_way)
 	uint64_t until_ns = now_ns + core_patience_step(patience, under_way, now_ns);
 
 	reactor->spin_until_ns = CORE_MAX(until_ns, reactor->others_spin_until_ns);
+}
+
+void core_patience_renew(struct core_patience *patience, unsigned under_way)
+{
+	core_patience_renew_as(patience, under_way, core_poll_mode_resolve(CORE_POLL_DEFAULT));
 }
 
 void core_patience_forgo(void)

@@ -9,7 +9,7 @@
 
 #include "core/clock.h"
 
-/* After any work. Queues ask for more: see patience.c. */
+/* After any work, unless the mode is `never`. Queues ask for more: see patience.c. */
 #define SPIN_MIN_NS (2 * CORE_USEC)
 /* A reactor that is kept awake parks a poller after this long with no work... */
 #define PARK_AFTER_NS (2 * CORE_MSEC)
@@ -17,6 +17,9 @@
 #define REVIEW_PERIOD_NS (25 * CORE_USEC)
 /* Tasks that defer each other get this many rounds before the pollers have a turn. */
 #define TASK_ROUNDS 3
+/* Copying or ciphering the second takes some tens of microseconds. */
+#define SOLE_TURN_BYTES CORE_MIB
+#define SHARED_TURN_BYTES (128 * CORE_KIB)
 
 static __thread struct core_reactor *self;
 static __thread uint64_t now_ns;
@@ -57,15 +60,45 @@ static void unlink_task(struct core_reactor *reactor, struct core_task **link)
 	task->queued = false;
 }
 
+void core_task_yield(struct core_task *task)
+{
+	if (task->queued)
+		return;
+	task->queued = true;
+	task->next = self->yielded;
+	self->yielded = task;
+}
+
+/* Appends them to the tasks, oldest first. */
+static void admit_yielded(struct core_reactor *reactor)
+{
+	struct core_task **place = reactor->tasks_end, *task;
+
+	if (reactor->yielded)
+		reactor->tasks_end = &reactor->yielded->next;
+	while ((task = reactor->yielded)) {
+		reactor->yielded = task->next;
+		task->next = *place;
+		*place = task;
+	}
+}
+
 void core_task_cancel(struct core_task *task)
 {
 	struct core_task **link = &self->tasks;
 
 	if (!task->queued)
 		return;
+	admit_yielded(self);
 	while (*link != task)
 		link = &(*link)->next;
 	unlink_task(self, link);
+}
+
+uint64_t core_turn_bytes(void)
+{
+	return atomic_load_explicit(&self->claims, memory_order_relaxed) > 1 ? SHARED_TURN_BYTES
+									     : SOLE_TURN_BYTES;
 }
 
 /* A task may never return (see stand_in.c), so no caller keeps unfinished work on its stack. */
@@ -149,6 +182,8 @@ static void add_poller(void *arg)
 	poller->last_work_ns = now_ns;
 	TAILQ_INSERT_TAIL(&self->awake, poller, link);
 	self->poller_count++;
+	if (poller->choice)
+		core_reactor_choose_mode(self);
 }
 
 int core_poller_add(struct core_reactor *reactor, struct core_poller *poller)
@@ -169,12 +204,14 @@ static void remove_poller(void *arg)
 	if (poller->fd >= 0)
 		epoll_ctl(self->epoll_fd, EPOLL_CTL_DEL, poller->fd, NULL);
 	if (poller->parked)
-		self->parked_count--;
+		TAILQ_REMOVE(&self->parked, poller, link);
 	else
 		leave_awake_list(self, poller);
 	self->poller_count--;
 	poller->parked = false;
 	poller->reactor = NULL;
+	if (poller->choice)
+		core_reactor_choose_mode(self);
 }
 
 void core_poller_remove(struct core_poller *poller)
@@ -190,7 +227,7 @@ void core_poller_wake(struct core_poller *poller)
 		return;
 	assert(poller->reactor == self);
 	poller->parked = false;
-	self->parked_count--;
+	TAILQ_REMOVE(&self->parked, poller, link);
 	TAILQ_INSERT_TAIL(&self->awake, poller, link);
 	if (poller->disarm)
 		poller->disarm(poller);
@@ -204,11 +241,11 @@ static bool park_pollers(struct core_reactor *reactor, uint64_t idle_since_ns)
 	for (struct core_poller *poller = TAILQ_FIRST(&reactor->awake); poller && !worked;
 	     poller = reactor->next_poller) {
 		reactor->next_poller = TAILQ_NEXT(poller, link);
-		if (poller->last_work_ns > idle_since_ns)
+		if (poller->last_work_ns > idle_since_ns || poller->mode == CORE_POLL_ALWAYS)
 			continue;
 		leave_awake_list(reactor, poller);
 		poller->parked = true;
-		reactor->parked_count++;
+		TAILQ_INSERT_TAIL(&reactor->parked, poller, link);
 		if (poller->arm)
 			poller->arm(poller);
 		/* Work that came just before the arming fires no descriptor. */
@@ -250,10 +287,23 @@ static void set_alarm(struct core_reactor *reactor)
 	reactor->alarm_ns = timer->deadline_ns;
 }
 
+static void take_load(struct core_reactor *reactor)
+{
+	uint64_t elapsed_ns = now_ns - reactor->load_taken_ns;
+
+	if (elapsed_ns < CORE_LOAD_PERIOD_NS)
+		return;
+	reactor->load_percent =
+		(reactor->busy_ns - reactor->busy_before_load_ns) * 100 / elapsed_ns;
+	reactor->load_taken_ns = now_ns;
+	reactor->busy_before_load_ns = reactor->busy_ns;
+}
+
 static void sleep_until_work(struct core_reactor *reactor)
 {
 	uint64_t asleep_ns = now_ns;
 
+	take_load(reactor); /* one that wakes only briefly has no reviews */
 	set_alarm(reactor);
 	if (core_messages_arm(reactor))
 		wake_fired_pollers(reactor, -1);
@@ -278,18 +328,6 @@ static bool run_pollers(struct core_reactor *reactor)
 	return worked;
 }
 
-static void take_load(struct core_reactor *reactor)
-{
-	uint64_t elapsed_ns = now_ns - reactor->load_taken_ns;
-
-	if (elapsed_ns < CORE_LOAD_PERIOD_NS)
-		return;
-	reactor->load_percent =
-		(reactor->busy_ns - reactor->busy_before_load_ns) * 100 / elapsed_ns;
-	reactor->load_taken_ns = now_ns;
-	reactor->busy_before_load_ns = reactor->busy_ns;
-}
-
 /* One turn of the loop. Returns whether it did any work. */
 static bool turn(struct core_reactor *reactor)
 {
@@ -301,9 +339,10 @@ static bool turn(struct core_reactor *reactor)
 		reactor->next_review_ns = now_ns + REVIEW_PERIOD_NS;
 		take_load(reactor);
 		worked |= park_pollers(reactor, now_ns - PARK_AFTER_NS);
-		if (reactor->parked_count)
+		if (!TAILQ_EMPTY(&reactor->parked))
 			wake_fired_pollers(reactor, 0);
 	}
+	admit_yielded(reactor);
 	if (reactor->tasks) {
 		worked = true;
 		now_ns = core_clock_read();
@@ -312,17 +351,34 @@ static bool turn(struct core_reactor *reactor)
 	return worked;
 }
 
+/* After a turn with no work: sleeps, unless it is to poll on. Returns whether it found work. */
+static bool rest(struct core_reactor *reactor)
+{
+	enum core_poll_mode mode = core_reactor_mode(reactor);
+
+	if (mode != CORE_POLL_NEVER && now_ns - reactor->last_work_ns <= SPIN_MIN_NS)
+		return false;
+	if (mode == CORE_POLL_ALWAYS || now_ns <= reactor->spin_until_ns) {
+		/* Or parked pollers would wait longer for a review than for a wake-up. */
+		if (!TAILQ_EMPTY(&reactor->parked))
+			wake_fired_pollers(reactor, 0);
+		return false;
+	}
+
+	bool worked = park_pollers(reactor, UINT64_MAX);
+
+	if (!worked && !reactor->tasks && !reactor->yielded && TAILQ_EMPTY(&reactor->awake))
+		sleep_until_work(reactor);
+	return worked;
+}
+
 static inline void step(struct core_reactor *reactor, bool may_sleep)
 {
 	uint64_t start_ns = now_ns;
 	bool worked = turn(reactor);
 
-	if (!worked && may_sleep && now_ns > reactor->spin_until_ns &&
-	    now_ns - reactor->last_work_ns > SPIN_MIN_NS) {
-		worked = park_pollers(reactor, UINT64_MAX);
-		if (!worked && !reactor->tasks && TAILQ_EMPTY(&reactor->awake))
-			sleep_until_work(reactor);
-	}
+	if (!worked && may_sleep)
+		worked = rest(reactor);
 	now_ns = core_clock_read();
 	if (worked) {
 		reactor->busy_ns += now_ns - start_ns;

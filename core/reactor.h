@@ -15,12 +15,15 @@ TAILQ_HEAD(core_timer_list, core_timer);
 struct core_reactor {
 	/* Owned by the reactor. */
 	struct core_poller_list awake;
+	struct core_poller_list parked;
 	struct core_poller *next_poller; /* where the loop goes on, if a poll changes the list */
 	struct core_task *tasks;
 	struct core_task **tasks_end;
+	struct core_task *yielded;     /* they join `tasks` at the end of the turn; newest first */
 	struct core_timer_list timers; /* soonest first */
 	unsigned poller_count;
-	unsigned parked_count;
+	unsigned choice_count;		 /* of pollers that have a `choice` */
+	enum core_poll_mode chosen_mode; /* the most eager of theirs */
 	bool stopping;
 	uint64_t last_work_ns;
 	uint64_t spin_until_ns;	       /* no sleep before then */
@@ -51,7 +54,7 @@ struct core_reactor {
 	/* Shared with other threads; a line apart, so that they cost the loop nothing. */
 	_Alignas(CORE_CACHE_LINE) atomic_bool sleeping;
 	pthread_mutex_t control_senders; /* never taken by a reactor */
-	unsigned claims;		 /* under the set's lock */
+	atomic_uint claims;		 /* changed under the set's lock */
 	unsigned new_claims;		 /* likewise: those that its load may not show yet */
 	atomic_uint load_percent;	 /* of the time before `load_taken_ns` that was busy */
 	_Atomic uint64_t load_taken_ns;
@@ -83,6 +86,11 @@ void core_reactor_become(struct core_reactor *reactor);
 void core_reactor_step(struct core_reactor *reactor, bool may_sleep);
 /* A turn without the pollers. */
 void core_reactor_settle(struct core_reactor *reactor);
+
+/* On the reactor: reads its pollers' `choice` again. */
+void core_reactor_choose_mode(struct core_reactor *reactor);
+/* Likewise: the mode in force. */
+enum core_poll_mode core_reactor_mode(const struct core_reactor *reactor);
 
 /* Learns from the wait that has ended, and returns how long to poll in the one that begins. */
 uint64_t core_patience_step(struct core_patience *patience, unsigned under_way, uint64_t now_ns);

@@ -48,6 +48,7 @@ static int start_one(struct core_reactor *reactor, int cpu)
 	reactor->index = reactor_count;
 	reactor->tasks_end = &reactor->tasks;
 	TAILQ_INIT(&reactor->awake);
+	TAILQ_INIT(&reactor->parked);
 	TAILQ_INIT(&reactor->timers);
 	reactor->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
 	reactor->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -167,6 +168,7 @@ static void read_own_info(void *arg)
 	struct core_reactor_info *info = arg;
 
 	info->tid = gettid();
+	info->poll_mode = core_reactor_mode(reactor);
 	info->pollers = reactor->poller_count;
 	info->busy_ns = reactor->busy_ns;
 	info->sleep_ns = reactor->sleep_ns;

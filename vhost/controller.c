@@ -192,6 +192,7 @@ int vhost_controller_create(const struct vhost_controller_options *options)
 	controller->guest_changed = options->guest_changed;
 	controller->last_image =
 		(struct vhost_last_image){ options->last_image, options->image_changed };
+	controller->poll_mode = options->poll_mode;
 	controller->coalescing =
 		(struct vhost_coalescing){ .iops_threshold = DEFAULT_IOPS_THRESHOLD };
 	if ((rc = describe(controller, options)) < 0 ||
@@ -246,6 +247,19 @@ int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing co
 		return -EINVAL;
 	controller->coalescing = coalescing;
 	return 0;
+}
+
+int vhost_controller_set_poll_mode(const char *name, enum core_poll_mode mode)
+{
+	pthread_mutex_lock(&vhost_lock);
+
+	struct vhost_controller *controller = vhost_controller_find(name);
+
+	if (controller)
+		controller->poll_mode = mode;
+	pthread_mutex_unlock(&vhost_lock);
+	core_poll_modes_refresh();
+	return controller ? 0 : -ENODEV;
 }
 
 int vhost_controller_accept_image(const char *name)
@@ -476,6 +490,7 @@ int vhost_controller_list(struct vhost_controller_info **created)
 			snprintf(list[count].bdev_name, sizeof list->bdev_name, "%s", info.name);
 		}
 		list[count].coalescing = controller->coalescing;
+		list[count].poll_mode = controller->poll_mode;
 		list[count].bdev_present = bdev && !info.deleted;
 		list[count].connected = vhost_sessions_get_info(controller, &list[count].session);
 		count++;

@@ -14,6 +14,7 @@ struct vhost_controller {
 	struct core_ratelimit log_limit;
 	struct vhost_drop_log drops;
 	_Atomic struct vhost_coalescing coalescing;
+	_Atomic enum core_poll_mode poll_mode;
 	struct bdev_handle *handle;
 	void (*guest_changed)(const char *name, bool connected);
 	struct vhost_last_image last_image; /* the first session's, or with none, a switch's */

@@ -167,6 +167,7 @@ static int start_queue(struct vhost_device *device, unsigned index,
 		.memory_lost = &device->memory_lost,
 		.status = &ring->status,
 		.coalescing = device->coalescing,
+		.poll_mode = device->poll_mode,
 	};
 
 	if (device->inflight && index >= device->inflight_queues)

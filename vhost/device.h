@@ -33,6 +33,7 @@ struct vhost_device {
 	const struct vhost_controller_info *disk;
 	struct core_ratelimit *log_limit;
 	const _Atomic struct vhost_coalescing *coalescing;
+	const _Atomic enum core_poll_mode *poll_mode;
 	struct bdev_handle *handle;
 	int socket;
 	bool is_stored;	 /* it may outlive the process, so its inflight records must too */

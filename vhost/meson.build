@@ -30,7 +30,7 @@ vhost = declare_dependency(
 vhost_control = declare_dependency(
   link_with: static_library(
     'vhost-control',
-    files('rpc.c', 'rpc_disk.c', 'rpc_takeover.c'),
+    files('rpc.c', 'rpc_disk.c', 'rpc_poll.c', 'rpc_takeover.c'),
     dependencies: [vhost, bdev_control],
   ),
   dependencies: [vhost, bdev_control],

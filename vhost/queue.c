@@ -58,7 +58,7 @@ static void set_in_flight(struct vhost_queue *queue, unsigned count)
 {
 	queue->in_flight = count;
 	atomic_store_explicit(&queue->options.status->in_flight, count, memory_order_relaxed);
-	core_patience_renew(&queue->patience, count);
+	core_patience_renew_as(&queue->patience, count, queue->poller.mode);
 }
 
 static void signal_front_end(struct vhost_queue *queue, int *fd)
@@ -429,6 +429,7 @@ int vhost_queue_start(struct vhost_queue *queue, const struct vhost_queue_option
 {
 	queue->options = *options;
 	queue->poller.fd = options->kick_fd;
+	queue->poller.choice = options->poll_mode;
 
 	int rc = vhost_ring_start(&queue->ring, &setup->ring,
 				  options->inflight ?: options->own_inflight,

@@ -35,6 +35,7 @@ struct vhost_queue_options {
 		*memory_lost; /* once it is set, what is read from the guest is not data */
 	struct vhost_queue_status *status;
 	const _Atomic struct vhost_coalescing *coalescing;
+	const _Atomic enum core_poll_mode *poll_mode;
 };
 
 struct vhost_queue;

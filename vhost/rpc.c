@@ -118,6 +118,7 @@ static int use_options(const struct control_step *step,
 		.read_only = control_get_bool(params, "readonly"),
 		.copy = control_get_bool(params, "copy"),
 		.emulate_512 = control_get_bool(params, "emulate_512"),
+		.poll_mode = vhost_poll_mode_read(params, "poll"),
 		.guest_changed = note_guest,
 		.last_image = recall_image(step->facts),
 		.image_changed = note_image,
@@ -188,7 +189,7 @@ static int create_controller(struct control_call *call)
 				  NULL);
 }
 
-static int find_controller(struct control_call *call, struct control_object **controller)
+int vhost_rpc_find_controller(struct control_call *call, struct control_object **controller)
 {
 	const char *name = control_get_string(call->params, "ctrlr");
 
@@ -204,7 +205,8 @@ static int delete_controller(struct control_call *call)
 {
 	struct control_object *controller;
 
-	return find_controller(call, &controller) ?: control_object_remove(call, controller);
+	return vhost_rpc_find_controller(call, &controller)
+		       ?: control_object_remove(call, controller);
 }
 
 static struct vhost_coalescing read_coalescing(json_object *params)
@@ -219,7 +221,7 @@ static int plan_coalescing(struct control_call *call)
 {
 	struct control_object *controller;
 
-	return find_controller(call, &controller)
+	return vhost_rpc_find_controller(call, &controller)
 		       ?: vhost_coalescing_check(controller->name, read_coalescing(call->params))
 		       ?: control_setting_put(call, controller, NULL);
 }
@@ -252,6 +254,9 @@ static void describe_controller(json_object *item, const struct vhost_controller
 	control_set_string(item, "cpumask", cpumask);
 	control_set_int(item, "delay_base_us", info->coalescing.delay_base_us);
 	control_set_int(item, "iops_threshold", info->coalescing.iops_threshold);
+	control_set_string(item, "poll", core_poll_mode_names[info->poll_mode]);
+	control_set_string(item, "poll_mode",
+			   core_poll_mode_names[core_poll_mode_resolve(info->poll_mode)]);
 	control_set_string(item, "socket", info->socket_path);
 
 	json_object *sessions = control_set_array(item, "sessions");
@@ -330,6 +335,7 @@ static const struct control_method methods[] = {
 			CONTROL_PARAM("socket_mode", STRING, OPTIONAL, "its octal mode, in place of --socket-mode"),
 			CONTROL_PARAM("copy", BOOL, OPTIONAL, "never pin the guest's pages, as a balloon needs"),
 			CONTROL_PARAM("emulate_512", BOOL, OPTIONAL, "show larger blocks as 512 logical bytes, so that firmware boots"),
+			CONTROL_PARAM("poll", CHOICE, OPTIONAL, "whether its queues are polled; as the server's by default", core_poll_mode_names),
 			CONTROL_PARAM("transport", CHOICE, OPTIONAL, "there is one", CONTROL_CHOICES(TRANSPORT)),
 			CONTROL_PARAM("go_client", BOOL, IGNORED, "rpc.py sends its own option"),
 			CONTROL_PARAM("packed_ring", BOOL, IGNORED, "guests use split rings"),
@@ -357,7 +363,7 @@ static const struct control_method methods[] = {
 			CONTROL_PARAM("iops_threshold", U32, REQUIRED, "a queue's requests a second above which it starts")),
 	}, {
 		.name = "vhost_get_controllers",
-		.help = "Lists controllers and their sessions.",
+		.help = "Lists controllers and their sessions. `poll` is the mode that was set for one, and `poll_mode` the one in force.",
 		.run = get_controllers,
 		.phase = CONTROL_PHASE_CONTROLLERS,
 		.failure_code = CONTROL_INTERNAL_ERROR,
@@ -368,7 +374,7 @@ static const struct control_method methods[] = {
 };
 
 const struct control_module vhost_control_module = {
-	.methods = CONTROL_TABLES(methods, vhost_disk_methods),
+	.methods = CONTROL_TABLES(methods, vhost_disk_methods, vhost_poll_methods),
 	.subsystem = "vhost_blk",
 	.metrics = (const struct control_metric[]){
 		{ "ferrule_controller_connected", "gauge", "1 while a guest is connected." },

@@ -14,6 +14,7 @@ static const char *const socket_options[][2] = {
 	{ "serial", "serial" },
 	{ "copy", "copy" },
 	{ "512e", "emulate_512" },
+	{ "poll", "poll" },
 	{ "socket-owner", "socket_owner" },
 	{ "socket-group", "socket_group" },
 	{ "socket-mode", "socket_mode" },

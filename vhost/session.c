@@ -247,6 +247,7 @@ struct vhost_session *vhost_session_start(struct vhost_controller *controller, i
 	STAILQ_INIT(&session->unrestored);
 	vhost_device_init(&session->device, &controller->info, &controller->log_limit, socket);
 	session->device.coalescing = &controller->coalescing;
+	session->device.poll_mode = &controller->poll_mode;
 	session->device.handle = controller->handle;
 	session->device.is_stored = vhost_store_is_on();
 	session->device.admission.last = &controller->last_image;

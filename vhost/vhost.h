@@ -42,6 +42,7 @@ struct vhost_controller_options {
 	bool read_only;
 	bool copy;	  /* never pin guest pages for DMA, as a guest with a balloon needs */
 	bool emulate_512; /* present larger blocks as physical ones, made of 512-byte sectors */
+	enum core_poll_mode poll_mode;
 	/*
 	 * Optional. Told when a front end starts its first ring, and when its connection ends,
 	 * unless vhost_stop() ends it. It runs on the session's thread with no lock held, and must
@@ -85,6 +86,9 @@ int vhost_coalescing_check(const char *name, struct vhost_coalescing coalescing)
 /* Spaces out the interrupts of busy queues, from their next completions on. */
 int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing coalescing);
 
+/* Returns once its running queues follow the mode. */
+int vhost_controller_set_poll_mode(const char *name, enum core_poll_mode mode);
+
 struct vhost_session_info {
 	int vid;		/* the connection's number in librte_vhost */
 	unsigned id;		/* counts this controller's sessions */
@@ -104,6 +108,7 @@ struct vhost_controller_info {
 	bool copy;
 	bool emulate_512;
 	struct vhost_coalescing coalescing;
+	enum core_poll_mode poll_mode;
 	bool bdev_present; /* false while it is awaited, and after it is deleted */
 	bool connected;
 	struct vhost_session_info session; /* if connected */

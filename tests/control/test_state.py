@@ -52,6 +52,7 @@ def random_call(rng):
     kind = rng.choice(["null", "malloc", "delay", "error"])
     rate = {rng.choice(["rw_ios_per_sec", "w_mbytes_per_sec"]): rng.randrange(3) * 1000}
     spacing = {"delay_base_us": rng.randrange(3), "iops_threshold": 1000}
+    polling = {"mode": rng.choice(["never", "adaptive", "default"])}
     calls = [
         ("bdev_null_create", memory),
         ("bdev_malloc_create", memory),
@@ -76,6 +77,8 @@ def random_call(rng):
         ("ferrule_qos_group_set", {"group": "g", **rate}),
         ("ferrule_qos_group_delete", {"group": "g"}),
         ("vhost_controller_set_coalescing", {"ctrlr": rng.choice([ctrlr, plain]), **spacing}),
+        ("vhost_controller_set_poll_mode", {"ctrlr": rng.choice([ctrlr, plain]), **polling}),
+        ("ferrule_set_poll_mode", polling),
     ]
     return rng.choice(calls)
 

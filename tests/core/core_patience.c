@@ -60,6 +60,33 @@ UNIT_TEST(test_slow_storage_is_not_polled_for_and_its_quick_guest_is)
 	CU_ASSERT_EQUAL(habit.spun_ns, 20 * CORE_USEC * 100);
 }
 
+UNIT_TEST(test_requests_that_seldom_follow_closely_are_not_polled_for)
+{
+	struct habit habit = { .now_ns = CORE_SEC };
+
+	repeat(&habit, 5000, 900);
+	for (int i = 0; i < 100; i++) {
+		wait_through(&habit, 1, 5000 * CORE_USEC);
+		wait_through(&habit, 0, (i % 2 ? 30 : 900) * CORE_USEC);
+	}
+	CU_ASSERT_EQUAL(habit.spun_ns, 0);
+}
+
+UNIT_TEST(test_bursts_are_polled_through_despite_the_silence_between_them)
+{
+	struct habit habit = { .now_ns = CORE_SEC };
+
+	repeat(&habit, 80, 900);
+	repeat(&habit, 80, 20);
+	CU_ASSERT(habit.sleeps <= 6);
+	habit.sleeps = 0;
+	for (int i = 0; i < 100; i++) {
+		wait_through(&habit, 1, 80 * CORE_USEC);
+		wait_through(&habit, 0, (i % 5 ? 20 : 9000) * CORE_USEC);
+	}
+	CU_ASSERT_EQUAL(habit.sleeps, 20);
+}
+
 UNIT_TEST(test_a_deep_queue_sleeps_in_long_gaps_and_never_in_short_ones)
 {
 	struct habit habit = { .now_ns = CORE_SEC };
@@ -91,4 +118,18 @@ static void renew_in_turn(void *unused)
 UNIT_TEST(test_a_queue_shortens_its_own_wait_and_no_other)
 {
 	core_reactor_call(core_reactor_at(0), renew_in_turn, NULL);
+}
+
+static void renew_without_polling(void *unused)
+{
+	static struct core_patience patience;
+
+	core_patience_renew_as(&patience, 128, CORE_POLL_NEVER);
+	CU_ASSERT(core_reactor_self()->spin_until_ns < core_now());
+}
+
+UNIT_TEST(test_a_queue_that_never_polls_asks_for_no_time)
+{
+	usleep(1000); /* past what the last test asked for */
+	core_reactor_call(core_reactor_at(0), renew_without_polling, NULL);
 }

@@ -18,6 +18,7 @@ from ferrule_ctl import (
     limits,
     luks,
     move,
+    poll,
     pools,
     qemu,
     rpc,
@@ -160,6 +161,7 @@ def make_parser() -> argparse.ArgumentParser:
     evacuate.declare(command)
     snapshots.declare(command)
     limits.declare(command)
+    poll.declare(command)
     exports.declare(command)
     luks.declare(command)
     backups.declare(command)

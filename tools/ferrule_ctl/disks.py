@@ -16,7 +16,7 @@ LIMITS = {
 }
 FIELD = re.compile(r"(?:[^,]|,,)+")  # two commas in a row stand for one
 # The options of a source that are not its storage's, and those that only a new volume takes.
-DISK_OPTION = re.compile(r"ro|serial|copy|512e|no-socket|socket-.*|luks-.*")
+DISK_OPTION = re.compile(r"ro|serial|copy|512e|poll|no-socket|socket-.*|luks-.*")
 NEW_VOLUME_OPTIONS = ("size", "reserve", "block-size")
 NOT_A_PATH = re.compile(r"ram:|null:|[a-z+]+://", re.IGNORECASE)
 CEPH_OPTION = re.compile(r"( *(?:conf|keyring)=)(.+)", re.IGNORECASE | re.DOTALL)
@@ -111,6 +111,7 @@ def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
         "free_space": None,
         "limits": {},
         "group": None,
+        "poll_mode": controller.get("poll_mode"),
     }
     may_pin = True  # the safe guess for storage that is still to come
     if bdev := bdevs.get(block["bdev"]):

@@ -131,9 +131,11 @@ class Evacuee:
         block = controller["backend_specific"]["block"]
         params = {key: block[key] for key in ("serial", "emulate_512", "copy")}
         params["copy"] |= "copy" in self.options
+        if controller.get("poll", "default") != "default":
+            params["poll"] = controller["poll"]
         layer = [self.address, "shared", "no-socket"]
         for key, option in self.options.items():
-            if key.startswith("socket-"):
+            if key.startswith("socket-") or key == "poll":
                 params[key.replace("-", "_")] = option.partition("=")[2]
             elif key not in ("copy", "shared"):
                 layer.append(option)
