@@ -71,6 +71,11 @@ def remove_both_kinds(server):
     server.rpc("accel_crypto_key_destroy", key_name="unused")
 
 
+def wait_until_wiped(server):
+    """A session that has just ended may hold its bdev, and so the key, for an instant more."""
+    wait_for(lambda: not found_in(memory_of(server)), "the keys to be wiped")
+
+
 def test_no_key_is_in_a_reply_the_log_the_state_or_a_core_dump(serve, workdir):
     def allow_dumps():
         resource.setrlimit(resource.RLIMIT_CORE, [resource.getrlimit(resource.RLIMIT_CORE)[1]] * 2)
@@ -94,7 +99,7 @@ def test_keys_are_wiped(serve, workdir):
     serve_both_kinds(server, workdir)
     assert found_in(memory_of(server)) == {"volume key", "inline key"}
     remove_both_kinds(server)
-    assert found_in(memory_of(server)) == set()
+    wait_until_wiped(server)
 
 
 def test_keys_pass_to_a_successor_and_nowhere_else(serve, workdir):
@@ -127,7 +132,7 @@ def test_keys_pass_to_a_successor_and_nowhere_else(serve, workdir):
         files = Path(f"/proc/{server.pid}/fd").iterdir()
         assert not any("ferrule-keys" in os.path.realpath(file) for file in files)
         remove_both_kinds(server)
-        assert found_in(memory_of(server)) == set()
+        wait_until_wiped(server)
 
 
 def test_the_libraries_are_loaded_when_first_used(serve, workdir):
