@@ -30,6 +30,8 @@ enum bdev_op {
 	BDEV_OP_COUNT,
 };
 
+const char *bdev_op_name(enum bdev_op op);
+
 enum bdev_io_flag {
 	BDEV_IO_FUA = 1 << 0,	/* a write, discard or zeroing is durable before it completes */
 	BDEV_IO_UNMAP = 1 << 1, /* zeroing may give the space back */
@@ -184,6 +186,12 @@ struct bdev_space {
 	uint64_t file_system; /* the same for images that share one */
 };
 
+/* When a trouble last began and ended, by core_clock(). 0: it has not. */
+struct bdev_spell {
+	uint64_t began_ns;
+	uint64_t ended_ns;
+};
+
 struct bdev_health {
 	char storage[BDEV_NAME_MAX + 1]; /* the bdev under the layers */
 	unsigned troubles;		 /* a mask of bits */
@@ -192,6 +200,7 @@ struct bdev_health {
 	char cause[1024];
 	char remedy[512];
 	struct bdev_space space;
+	struct bdev_spell spells[BDEV_TROUBLE_COUNT];
 };
 
 const char *bdev_trouble_name(enum bdev_trouble trouble);
@@ -307,6 +316,38 @@ int bdev_histogram_restart(struct bdev *bdev, unsigned ops);
 /* Adds those latencies to `into`; or, given a mask of `ops`, all of theirs since creation. */
 void bdev_histogram_get(struct bdev *bdev, unsigned ops, struct core_histogram *into);
 
+#define BDEV_FAILURES_KEPT 8
+
+struct bdev_failure {
+	uint64_t time_ns; /* of core_clock() */
+	uint64_t offset;
+	uint64_t length;
+	int status; /* 0: this entry is not used */
+	uint8_t op;
+};
+
+/* The last requests that failed, newest first. */
+void bdev_get_failures(struct bdev *bdev, struct bdev_failure failures[BDEV_FAILURES_KEPT]);
+
+/* What a request waits for. */
+enum bdev_time {
+	BDEV_TIME_LIMIT,
+	BDEV_TIME_SPACE,
+	BDEV_TIME_PATH,
+	BDEV_TIME_DEVICE, /* all the rest */
+	BDEV_TIME_COUNT,
+};
+
+struct bdev_times {
+	uint64_t ns[BDEV_TIME_COUNT];
+};
+
+const char *bdev_time_name(enum bdev_time kind);
+/* Adds the time of all its requests so far, in flight or not, to `sum`. Accepts a NULL bdev. */
+void bdev_sum_times(struct bdev *bdev, struct bdev_times *sum);
+/* Counts on from what a predecessor had summed. */
+void bdev_inherit_times(struct bdev *bdev, const struct bdev_times *times);
+
 /* ---- Rate limits: they hold reads and writes back, over all channels together ---- */
 
 enum bdev_qos_kind {
@@ -314,30 +355,49 @@ enum bdev_qos_kind {
 	BDEV_QOS_BYTES,
 	BDEV_QOS_READ_BYTES,
 	BDEV_QOS_WRITE_BYTES,
+	/* What the first two may rise to for a time, once they have been used less. */
+	BDEV_QOS_BURST_IOS,
+	BDEV_QOS_BURST_BYTES,
 	BDEV_QOS_COUNT,
 };
 
-#define BDEV_QOS_KEEP UINT64_MAX
+#define BDEV_QOS_BURSTS (BDEV_QOS_COUNT - BDEV_QOS_BURST_IOS)
 
-/*
- * Each rate is a count a second below 2^53, 0 for no limit, or BDEV_QOS_KEEP, which is replaced by
- * the rate in force. The bdev is also held to the limits of `group` (NULL: as before; "": none).
- */
-int bdev_qos_set(const char *name, uint64_t rates[BDEV_QOS_COUNT], const char *group);
+#define BDEV_QOS_NO_GROUP "group %.64s does not exist; `ferrulectl group` lists and creates groups"
+#define BDEV_QOS_GROUP_IN_USE \
+	"group %s: bdev %s is in it; take it out with `ferrulectl limit DISK --group ''`"
+
+struct bdev_qos_limits {
+	uint64_t rates[BDEV_QOS_COUNT]; /* each a count a second below 2^53, or 0 for no limit */
+	uint32_t burst_seconds;
+};
+
+/* The bdev is also held to the limits of `group`, unless that is NULL or empty. */
+int bdev_qos_set(const char *name, const struct bdev_qos_limits *limits, const char *group);
 /* Likewise for a group, which is created if it is new. */
-int bdev_qos_group_set(const char *name, uint64_t rates[BDEV_QOS_COUNT]);
+int bdev_qos_group_set(const char *name, const struct bdev_qos_limits *limits);
 /* -EBUSY while a bdev is in it. */
 int bdev_qos_group_delete(const char *name);
 /* For shutdown: no limit holds a request any more. */
 void bdev_qos_end(void);
 
+/* Of a bdev or a group. */
+struct bdev_qos_status {
+	struct bdev_qos_limits limits;
+	uint32_t burst_seconds_left; /* of the burst that has less */
+};
+
 struct bdev_qos_info {
-	uint64_t rates[BDEV_QOS_COUNT];
+	struct bdev_qos_status own;
 	char group[BDEV_NAME_MAX + 1]; /* empty if it is in none */
-	uint64_t group_rates[BDEV_QOS_COUNT];
+	struct bdev_qos_status shared;
 };
 
 void bdev_qos_get(struct bdev *bdev, struct bdev_qos_info *info);
+/* `visit` runs under the lock of the limits. */
+void bdev_qos_visit_groups(void (*visit)(void *arg, const char *name,
+					 const struct bdev_qos_status *status),
+			   void *arg);
 
 /* ---- Deleting. Each module has its own calls to create ---- */
 

@@ -46,6 +46,8 @@ static int create(struct bdev *bdev, struct core_reactor *reactor, struct bdev_c
 		bdev_gate_start(channel->gate);
 	else if (bdev->module->relay_danger && !channel->deleted)
 		core_reactor_call(reactor, relay_danger, channel);
+	if (bdev->module->count_pathless)
+		core_reactor_call(reactor, bdev_times_watch_paths, channel);
 	*created = channel;
 	return 0;
 }
@@ -119,6 +121,7 @@ void bdev_channel_close(struct bdev_channel *channel)
 	core_reactor_call(channel->reactor, leave_reactor, channel);
 	pthread_mutex_lock(&bdev->channels_lock);
 	LIST_REMOVE(channel, link);
+	bdev_times_retire(channel);
 	bdev_counters_merge(&bdev->closed, &channel->counters);
 	pthread_mutex_unlock(&bdev->channels_lock);
 	destroy(channel);

@@ -58,10 +58,11 @@ static void set_locked(struct bdev_monitor *monitor, enum bdev_trouble trouble, 
 	if (!monitor->bdev)
 		return;
 	keep_texts(monitor, trouble, cause, remedy);
-	if (!(__atomic_fetch_or(&monitor->troubles, 1U << trouble, __ATOMIC_RELAXED) &
-	      1U << trouble))
-		core_log(CORE_LOG_ERROR, "bdev %s: %s: %s; %s", monitor->bdev->name,
-			 bdev_trouble_name(trouble), cause, remedy);
+	if (__atomic_fetch_or(&monitor->troubles, 1U << trouble, __ATOMIC_RELAXED) & 1U << trouble)
+		return;
+	monitor->spells[trouble] = (struct bdev_spell){ .began_ns = core_clock() };
+	core_log(CORE_LOG_ERROR, "bdev %s: %s: %s; %s", monitor->bdev->name,
+		 bdev_trouble_name(trouble), cause, remedy);
 }
 
 static void clear_locked(struct bdev_monitor *monitor, enum bdev_trouble trouble)
@@ -70,6 +71,7 @@ static void clear_locked(struct bdev_monitor *monitor, enum bdev_trouble trouble
 	      1U << trouble))
 		return;
 	keep_texts(monitor, trouble, NULL, NULL);
+	monitor->spells[trouble].ended_ns = core_clock();
 	core_log(CORE_LOG_NOTICE, "bdev %s: no longer %s", monitor->bdev->name,
 		 bdev_trouble_name(trouble));
 }
@@ -116,6 +118,7 @@ void bdev_get_health(struct bdev *bdev, struct bdev_health *health)
 	if (!monitor)
 		return;
 	health->space = monitor->space;
+	memcpy(health->spells, monitor->spells, sizeof(health->spells));
 	if (!(health->troubles = __atomic_load_n(&monitor->troubles, __ATOMIC_RELAXED)))
 		return;
 

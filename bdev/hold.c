@@ -15,6 +15,18 @@
 /* A disk's rings are stopped one after another. One that follows so soon has had its grace. */
 #define NEXT_RING_NS CORE_SEC
 
+static void take(struct bdev_channel *channel)
+{
+	channel->bdev->monitor->held_count++;
+	channel->holder.held_ns -= core_now();
+}
+
+static void let_go(struct bdev_channel *channel)
+{
+	channel->bdev->monitor->held_count--;
+	channel->holder.held_ns += core_now();
+}
+
 static bool grace_is_over(struct bdev *bdev, const struct bdev_io *io)
 {
 	uint64_t now_ns = core_now(), stop_ns = bdev_io_stop_ns(io), delete_ns = bdev->delete_ns;
@@ -37,7 +49,7 @@ static void keep(struct bdev_channel *channel, struct bdev_io *io)
 	struct bdev *bdev = channel->bdev;
 
 	if (io->user->resubmits) {
-		bdev->monitor->held_count--;
+		let_go(channel);
 		bdev_io_complete(io, -ENOLINK);
 	} else if (grace_is_over(bdev, io)) {
 		if (core_ratelimit_pass(&bdev->holds.log_limit))
@@ -46,7 +58,7 @@ static void keep(struct bdev_channel *channel, struct bdev_io *io)
 				 "writes that were waiting fail; make room, and check the guest's "
 				 "file systems",
 				 bdev->name);
-		bdev->monitor->held_count--;
+		let_go(channel);
 		bdev_io_complete(io, -ENOSPC);
 	} else {
 		bdev_io_queue_push(&channel->holder.held, io);
@@ -78,9 +90,9 @@ static void trial_done(struct bdev_io *io)
 	struct bdev_io *other;
 
 	end_trial(&channel->holder);
-	channel->bdev->monitor->held_count--;
+	let_go(channel);
 	while ((other = bdev_io_queue_pop(&all))) {
-		channel->bdev->monitor->held_count--;
+		let_go(channel);
 		bdev_io_restart(channel, other);
 	}
 	io->done(io);
@@ -114,7 +126,7 @@ void bdev_hold(struct bdev_channel *channel, struct bdev_io *io)
 	if (io == holder->tried)
 		end_trial(holder);
 	else
-		channel->bdev->monitor->held_count++;
+		take(channel);
 	keep(channel, io);
 	holder->timer.expire = try_next;
 	if (holder->held.head && !holder->timer.running)

@@ -120,6 +120,8 @@ void bdev_io_restart(struct bdev_channel *channel, struct bdev_io *io)
 
 __attribute__((noinline)) void bdev_io_admit(struct bdev_channel *channel, struct bdev_io *io)
 {
+	if (CORE_UNLIKELY(io->flags & BDEV_IO_REPLAY))
+		bdev_times_watch_paths(channel);
 	if (CORE_UNLIKELY(bdev_is_sealed(channel->bdev)))
 		bdev_io_queue_push(&channel->sealed, io);
 	else if (io->op <= BDEV_OP_WRITE && channel->lanes[io->op].limited &&
@@ -172,6 +174,7 @@ void bdev_submit_batch(struct bdev_channel *channel, struct bdev_io *const *ios,
 
 	assert(channel->reactor == core_reactor_self());
 	channel->in_flight += count;
+	channel->in_flight_ns -= count * now_ns;
 	channel->uncommitted |= !channel->deleted;
 	core_task_defer(&channel->settle);
 	for (size_t i = 0; i < count; i++) {
@@ -210,8 +213,12 @@ static struct bdev_io *finish_run(struct bdev_channel *channel, struct bdev_io *
 		io = next;
 	} while (io && io->start_ns == start_ns && io->op == op && io->flags == flags &&
 		 io->status == 0);
+
+	uint64_t now_ns = core_now();
+
 	channel->in_flight -= count;
-	bdev_counters_add(&channel->counters, op, count, bytes, core_now() - start_ns);
+	channel->in_flight_ns += count * now_ns;
+	bdev_counters_add(&channel->counters, op, count, bytes, now_ns - start_ns);
 	return io;
 }
 
@@ -232,8 +239,9 @@ static void finish_completed(struct bdev_channel *channel)
 		} else if (io->status == BDEV_NO_ROOM) {
 			bdev_hold(channel, io);
 		} else {
-			channel->counters.ops[io->op].errors++;
+			bdev_counters_add_failure(&channel->counters, io);
 			channel->in_flight--;
+			channel->in_flight_ns += core_now();
 			io->done(io);
 		}
 		io = next;

@@ -11,7 +11,20 @@
 struct bdev_counters {
 	struct bdev_op_stats ops[BDEV_OP_COUNT]; /* the minimum of nothing is UINT64_MAX */
 	struct core_histogram *latencies[BDEV_OP_COUNT];
-	struct bdev_op_stats cleared[BDEV_OP_COUNT]; /* what resets took from `ops` */
+	struct bdev_op_stats cleared[BDEV_OP_COUNT];	  /* what resets took from `ops` */
+	struct bdev_failure failures[BDEV_FAILURES_KEPT]; /* newest first */
+};
+
+/*
+ * The time that requests have spent at one bdev. A channel keeps each as a sum from which a wait's
+ * start is subtracted, and to which its end is added. So a reader adds the present time for each
+ * request that still waits.
+ */
+struct bdev_own_times {
+	uint64_t all_ns;
+	uint64_t limit_ns;
+	uint64_t space_ns;
+	uint64_t path_ns;
 };
 
 struct bdev_mapping {
@@ -21,7 +34,7 @@ struct bdev_mapping {
 
 /* The rate limits of a bdev or a group. */
 struct bdev_allowance {
-	uint64_t rates[BDEV_QOS_COUNT];
+	struct bdev_qos_limits limits;
 	uint64_t clocks[BDEV_QOS_COUNT]; /* atomic, for the reactors: see rate.h */
 };
 
@@ -30,10 +43,11 @@ enum { BDEV_SCOPE_OWN, BDEV_SCOPE_GROUP, BDEV_SCOPE_COUNT };
 /* An allowance as channels are to enforce it. */
 struct bdev_terms {
 	uint64_t rates[BDEV_QOS_COUNT];
+	uint64_t windows_ns[BDEV_QOS_COUNT];
 	uint64_t *clocks;
 };
 
-#define BDEV_LANE_LIMITS 3
+#define BDEV_LANE_LIMITS 5
 
 /* The reads, or the writes, of a channel. A limit on the one never holds up the other. */
 struct bdev_lane {
@@ -63,6 +77,7 @@ struct bdev_holder {
 	struct core_timer timer;	  /* runs only while there are any */
 	struct bdev_io *tried;		  /* one more, which has been started again */
 	void (*done)(struct bdev_io *io); /* its caller's, while ours stands in for it */
+	uint64_t held_ns;		  /* see bdev_own_times */
 };
 
 struct bdev {
@@ -105,6 +120,12 @@ struct bdev {
 	unsigned histogram_ops;
 	struct bdev_terms terms[BDEV_SCOPE_COUNT]; /* written under this lock alone */
 	struct bdev_tracker *tracker;		   /* likewise */
+	struct {				   /* likewise */
+		struct bdev_own_times closed;
+		/* As of the last reading. */
+		struct bdev_own_times own;
+		struct bdev_times under, split;
+	} times;
 
 	/* Under the lock of qos.c, which is taken after the control lock and before the other. */
 	struct {
@@ -143,6 +164,7 @@ struct bdev_channel {
 	bool deleted;
 	bool watched; /* `drain` or the gate waits for requests to end */
 	unsigned in_flight;
+	uint64_t in_flight_ns; /* see bdev_own_times */
 	struct bdev_io *completed;
 	struct bdev_io **completed_end;
 	struct core_task settle;
@@ -152,6 +174,7 @@ struct bdev_channel {
 	struct bdev_counters counters;
 	struct bdev_drain *drain; /* who waits for in_flight to reach 0 */
 	struct bdev_lane lanes[2];
+	uint64_t limited_ns;		    /* of both; see bdev_own_times */
 	struct bdev_gate *gate;		    /* NULL if it needs none: see gate.c */
 	uint64_t gate_masks[BDEV_OP_COUNT]; /* the offsets and lengths that go there */
 	struct bdev_witnesses witnesses;
@@ -159,6 +182,12 @@ struct bdev_channel {
 	struct bdev_io_queue sealed;  /* requests that wait for bdev_unseal() */
 	struct bdev_io_queue unnoted; /* changes that have ended, and wait for the tracker */
 	struct core_timer unnoted_timer;
+	struct {
+		unsigned count;	    /* requests that waited for one, at the last look */
+		uint64_t waited_ns; /* see bdev_own_times */
+		uint64_t watched_until_ns;
+		struct core_timer timer;
+	} paths;
 
 	/* Under the bdev's control lock. */
 	struct core_reactor *reactor;
@@ -169,6 +198,11 @@ struct bdev_channel {
 static inline bool bdev_op_is_change(enum bdev_op op)
 {
 	return op != BDEV_OP_READ && op != BDEV_OP_FLUSH;
+}
+
+static inline bool bdev_qos_counts_requests(enum bdev_qos_kind kind)
+{
+	return kind == BDEV_QOS_IOS || kind == BDEV_QOS_BURST_IOS;
 }
 
 /* io.c */
@@ -249,6 +283,13 @@ void bdev_throttle_submit(struct bdev_lane *lane, struct bdev_io *io);
 /* Takes up the bdev's terms, under its `channels_lock`. On any thread for a channel that is new. */
 void bdev_throttle_adopt(void *channel);
 
+/* times.c */
+
+/* On the channel's reactor: its requests may be about to wait for a path. */
+void bdev_times_watch_paths(void *channel);
+/* Under `channels_lock`: keeps the times of a channel that is shut down, and leaves the list. */
+void bdev_times_retire(struct bdev_channel *channel);
+
 /* track.c, on the channel's reactor */
 
 /* Takes the changes out of `completed` until the tracker has noted them. */
@@ -281,6 +322,7 @@ void bdev_counters_release(struct bdev_counters *counters);
 /* Counts `count` successes that took the same time. */
 void bdev_counters_add(struct bdev_counters *counters, enum bdev_op op, uint64_t count,
 		       uint64_t bytes, uint64_t latency_ns);
+void bdev_counters_add_failure(struct bdev_counters *counters, const struct bdev_io *io);
 void bdev_counters_merge(struct bdev_counters *into, const struct bdev_counters *from);
 
 /* registry.c */

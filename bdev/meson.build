@@ -19,6 +19,7 @@ bdev_sources = files(
   'stack.c',
   'stats.c',
   'throttle.c',
+  'times.c',
   'track.c',
   'witness.c',
 )
@@ -33,6 +34,7 @@ bdev_rpc_sources = files(
   'rpc_snapshot.c',
   'rpc_stats.c',
   'rpc_takeover.c',
+  'rpc_waits.c',
 )
 bdev_rpc_dependencies = [control, dependency('libcrypto')]
 

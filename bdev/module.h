@@ -54,6 +54,7 @@ struct bdev_monitor {
 	char *causes[BDEV_TROUBLE_COUNT];
 	char *remedies[BDEV_TROUBLE_COUNT];
 	struct bdev_space space;
+	struct bdev_spell spells[BDEV_TROUBLE_COUNT];
 	_Atomic unsigned held_count; /* of requests that wait for room; the module may read it */
 	bool is_due;
 	uint64_t check_start_ns; /* 0: none is running */
@@ -74,6 +75,7 @@ struct bdev_module {
 	bool is_device;	    /* it keeps data, and not on another bdev */
 	bool keeps_nothing; /* its reads do not touch their buffers */
 	bool is_envelope;   /* a layer that bdev_get_stored() looks under */
+	bool adds_delay;    /* a layer that holds requests itself, and not because its base does */
 
 	/* On the channel's reactor. `channel` is what open_channel() gave. */
 
@@ -93,6 +95,11 @@ struct bdev_module {
 	void (*hurry)(void *channel);
 	/* For a layer that passes sectors on: from now, tell these of the danger on its base. */
 	void (*relay_danger)(void *channel, struct bdev_witnesses *witnesses);
+	/*
+	 * For a device at the end of paths: how many requests wait for one, or UINT_MAX while any
+	 * would. It is asked only from time to time: see bdev_paths_changed().
+	 */
+	unsigned (*count_pathless)(void *channel);
 
 	/*
 	 * Optional: looks at the storage, and tells the monitor. It may block. It runs on a thread
@@ -105,6 +112,8 @@ struct bdev_module {
 	 */
 	int (*get_extent)(void *device, const char *since, uint64_t offset,
 			  struct bdev_extent *extent);
+	/* Optional, likewise: bdev_sum_times() of what it is stored on, if that is no `base`. */
+	void (*sum_times_under)(void *device, struct bdev_times *sum);
 	const struct bdev_snapshot_ops *snapshots; /* optional */
 	/* Optional, likewise, for storage that servers can share: see bdev_exclude_others(). */
 	int (*exclude)(void *device, bool on);
@@ -175,6 +184,9 @@ bool bdev_retire_device(struct bdev *bdev, uint64_t deadline_ns);
 
 /* Tells listeners of BDEV_EVENT_CUT. Not for reactors. */
 void bdev_announce_cut(const char *name);
+
+/* Has `count_pathless` asked from now until it finds none. Not for reactors. */
+void bdev_paths_changed(struct bdev *bdev);
 
 /* The bdev has gained a path on which a dead server's write may land for this long. */
 void bdev_raise_fence(struct bdev *bdev, uint64_t fence_ns);

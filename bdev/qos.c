@@ -18,15 +18,48 @@ static LIST_HEAD(, bdev_group) groups;
 static LIST_HEAD(, bdev) limited; /* the bdevs that have ever had a limit or a group */
 static bool ended;
 
+/* 0 if the limit has no burst. */
+static uint64_t burst_window(const struct bdev_qos_limits *limits, enum bdev_qos_kind kind)
+{
+	uint64_t rate = limits->rates[kind];
+	uint64_t peak = kind < BDEV_QOS_BURSTS ? limits->rates[BDEV_QOS_BURST_IOS + kind] : 0;
+
+	return rate && peak > rate ? bdev_rate_burst_window(rate, peak, limits->burst_seconds) : 0;
+}
+
+static uint64_t window(const struct bdev_qos_limits *limits, enum bdev_qos_kind kind)
+{
+	uint64_t rate = limits->rates[kind];
+	/* However low a limit is, a request that keeps to it is not delayed. */
+	uint64_t request_ns = rate && bdev_qos_counts_requests(kind) ? CORE_SEC / rate : 0;
+
+	return CORE_MAX(CORE_MAX(burst_window(limits, kind), request_ns), BDEV_RATE_WINDOW_NS);
+}
+
 static struct bdev_terms terms_of(struct bdev_allowance *allowance)
 {
-	struct bdev_terms terms = { 0 };
+	struct bdev_terms terms = { .clocks = allowance ? allowance->clocks : NULL };
 
-	if (allowance) {
-		memcpy(terms.rates, allowance->rates, sizeof terms.rates);
-		terms.clocks = allowance->clocks;
+	for (int kind = 0; allowance && kind < BDEV_QOS_COUNT; kind++) {
+		terms.rates[kind] = allowance->limits.rates[kind];
+		terms.windows_ns[kind] = window(&allowance->limits, kind);
 	}
 	return terms;
+}
+
+static struct bdev_qos_status status_of(const struct bdev_allowance *allowance)
+{
+	uint32_t seconds = allowance->limits.burst_seconds, left = seconds;
+
+	for (int kind = 0; kind < BDEV_QOS_BURSTS; kind++) {
+		uint64_t window_ns = burst_window(&allowance->limits, kind);
+		unsigned __int128 unsold_ns =
+			bdev_rate_unsold(&allowance->clocks[kind], window_ns, core_clock());
+
+		if (window_ns)
+			left = CORE_MIN(left, (unsold_ns * seconds + window_ns / 2) / window_ns);
+	}
+	return (struct bdev_qos_status){ allowance->limits, left };
 }
 
 /* Returns once every channel has the bdev's limits as they now are. */
@@ -43,13 +76,16 @@ static void enforce(struct bdev *bdev)
 		core_reactor_call(channel->reactor, bdev_throttle_adopt, channel);
 }
 
-static void change(struct bdev_allowance *allowance, uint64_t rates[BDEV_QOS_COUNT])
+/* A burst that is new, or has changed, starts with all its credit. */
+static void change(struct bdev_allowance *allowance, const struct bdev_qos_limits *limits)
 {
-	for (int kind = 0; kind < BDEV_QOS_COUNT; kind++) {
-		if (rates[kind] != BDEV_QOS_KEEP)
-			allowance->rates[kind] = rates[kind];
-		rates[kind] = allowance->rates[kind];
+	for (int kind = 0; kind < BDEV_QOS_BURSTS; kind++) {
+		uint64_t window_ns = burst_window(limits, kind);
+
+		if (window_ns && window_ns != burst_window(&allowance->limits, kind))
+			__atomic_store_n(&allowance->clocks[kind], 0, __ATOMIC_RELAXED);
 	}
+	allowance->limits = *limits;
 }
 
 static int find_group(const char *name, struct bdev_group **group)
@@ -57,11 +93,10 @@ static int find_group(const char *name, struct bdev_group **group)
 	LIST_FOREACH(*group, &groups, link)
 		if (strcmp((*group)->name, name) == 0)
 			return 0;
-	return core_fail(-ENODEV, "group %.64s does not exist; ferrule_qos_group_set makes one",
-			 name);
+	return core_fail(-ENODEV, BDEV_QOS_NO_GROUP, name);
 }
 
-int bdev_qos_set(const char *name, uint64_t rates[BDEV_QOS_COUNT], const char *group_name)
+int bdev_qos_set(const char *name, const struct bdev_qos_limits *limits, const char *group_name)
 {
 	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_find(name);
 	CORE_LOCK_SCOPE(&lock);
@@ -70,16 +105,14 @@ int bdev_qos_set(const char *name, uint64_t rates[BDEV_QOS_COUNT], const char *g
 
 	if (!bdev || bdev->deleted)
 		return core_fail(-ENODEV,
-				 "bdev %s does not exist; bdev_get_bdevs lists those that do",
-				 name);
+				 "bdev %s does not exist; `ferrulectl list` shows the disks", name);
 	if (group_name && group_name[0] && (rc = find_group(group_name, &group)) < 0)
 		return rc;
-	if (group_name)
-		bdev->qos.group = group;
+	bdev->qos.group = group;
 	if (!bdev->qos.listed)
 		LIST_INSERT_HEAD(&limited, bdev, qos.link);
 	bdev->qos.listed = true;
-	change(&bdev->qos.own, rates);
+	change(&bdev->qos.own, limits);
 	enforce(bdev);
 	return 0;
 }
@@ -89,15 +122,28 @@ void bdev_qos_get(struct bdev *bdev, struct bdev_qos_info *info)
 	CORE_LOCK_SCOPE(&lock);
 	const struct bdev_group *group = bdev->qos.group;
 
-	*info = (struct bdev_qos_info){ 0 };
-	memcpy(info->rates, bdev->qos.own.rates, sizeof info->rates);
+	*info = (struct bdev_qos_info){ .own = status_of(&bdev->qos.own) };
 	if (group) {
 		memcpy(info->group, group->name, sizeof info->group);
-		memcpy(info->group_rates, group->allowance.rates, sizeof info->group_rates);
+		info->shared = status_of(&group->allowance);
 	}
 }
 
-int bdev_qos_group_set(const char *name, uint64_t rates[BDEV_QOS_COUNT])
+void bdev_qos_visit_groups(void (*visit)(void *arg, const char *name,
+					 const struct bdev_qos_status *status),
+			   void *arg)
+{
+	CORE_LOCK_SCOPE(&lock);
+	const struct bdev_group *group;
+
+	LIST_FOREACH(group, &groups, link) {
+		struct bdev_qos_status status = status_of(&group->allowance);
+
+		visit(arg, group->name, &status);
+	}
+}
+
+int bdev_qos_group_set(const char *name, const struct bdev_qos_limits *limits)
 {
 	CORE_LOCK_SCOPE(&lock);
 	struct bdev_group *group;
@@ -112,7 +158,7 @@ int bdev_qos_group_set(const char *name, uint64_t rates[BDEV_QOS_COUNT])
 		snprintf(group->name, sizeof group->name, "%s", name);
 		LIST_INSERT_HEAD(&groups, group, link);
 	}
-	change(&group->allowance, rates);
+	change(&group->allowance, limits);
 	LIST_FOREACH(bdev, &limited, qos.link)
 		if (bdev->qos.group == group)
 			enforce(bdev);
@@ -130,10 +176,7 @@ int bdev_qos_group_delete(const char *name)
 		return rc;
 	LIST_FOREACH(bdev, &limited, qos.link)
 		if (bdev->qos.group == group)
-			return core_fail(
-				-EBUSY,
-				"group %s: bdev %s is in it; give that the group \"\" first", name,
-				bdev->name);
+			return core_fail(-EBUSY, BDEV_QOS_GROUP_IN_USE, name, bdev->name);
 	LIST_REMOVE(group, link);
 	free(group);
 	return 0;

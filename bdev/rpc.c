@@ -161,7 +161,7 @@ static void stop(void)
 
 const struct control_module bdev_control_module = {
 	.methods = CONTROL_TABLES(bdev_report_methods, bdev_qos_methods, bdev_stats_methods,
-				  bdev_health_methods, bdev_snapshot_methods),
+				  bdev_health_methods, bdev_snapshot_methods, bdev_waits_methods),
 	.subsystem = "bdev",
 	.metrics = bdev_metrics,
 	.put_metrics = bdev_put_metrics,

@@ -6,7 +6,7 @@
 
 extern const struct control_module bdev_control_module;
 extern const struct control_method bdev_report_methods[], bdev_qos_methods[], bdev_stats_methods[],
-	bdev_health_methods[], bdev_snapshot_methods[];
+	bdev_health_methods[], bdev_snapshot_methods[], bdev_waits_methods[];
 extern const struct control_takeover bdev_takeover;
 extern const struct control_metric bdev_metrics[];
 
@@ -56,6 +56,10 @@ const struct bdev_kind *bdev_rpc_get_kind(const char *name, json_object **params
 /* Whether a layer is stacked on this bdev. */
 bool bdev_rpc_is_claimed(const char *name);
 
-/* Adds "assigned_rate_limits" and, if the bdev is in a group, "qos_group". */
+/* Adds "assigned_rate_limits", any "rate_limits" and, if the bdev is in a group, "qos_group". */
 void bdev_qos_describe(json_object *item, struct bdev *bdev);
+/* The name of a limit in parameters, replies and metrics. */
+const char *bdev_qos_name(enum bdev_qos_kind kind);
+/* Sets a key for each kind of bdev_time. */
+void bdev_describe_waits(json_object *item, struct bdev *bdev);
 void bdev_put_metrics(struct control_page *page);

@@ -3,7 +3,23 @@
 
 #include "bdev/rpc.h"
 
-enum { OPERATIONS, BYTES, ERRORS, LATENCY, IN_FLIGHT, SIZE, TROUBLE, FREE, UNALLOCATED };
+enum {
+	OPERATIONS,
+	BYTES,
+	ERRORS,
+	LATENCY,
+	IN_FLIGHT,
+	SIZE,
+	TROUBLE,
+	FREE,
+	UNALLOCATED,
+	WAIT,
+	LIMIT,
+	BURST_LEFT,
+	MEMBER,
+	GROUP_LIMIT,
+	GROUP_BURST_LEFT
+};
 
 /* clang-format off */
 const struct control_metric bdev_metrics[] = {
@@ -16,6 +32,12 @@ const struct control_metric bdev_metrics[] = {
 	[TROUBLE] = { "ferrule_bdev_trouble", "gauge", "1 while the bdev's storage is in this state." },
 	[FREE] = { "ferrule_bdev_free_bytes", "gauge", "Free space on the file system of the bdev's image." },
 	[UNALLOCATED] = { "ferrule_bdev_unallocated_bytes", "gauge", "The space that the bdev's image may yet take." },
+	[WAIT] = { "ferrule_bdev_wait_seconds_total", "counter", "Time that requests, ended or not, have spent on a limit, space, a path or the device." },
+	[LIMIT] = { "ferrule_bdev_limit", "gauge", "A rate limit of the bdev, in requests or bytes a second." },
+	[BURST_LEFT] = { "ferrule_bdev_burst_left_seconds", "gauge", "How long the bdev could burst now." },
+	[MEMBER] = { "ferrule_bdev_group_info", "gauge", "Always 1, with the bdev's group as a label." },
+	[GROUP_LIMIT] = { "ferrule_group_limit", "gauge", "A rate limit of the group, in requests or bytes a second." },
+	[GROUP_BURST_LEFT] = { "ferrule_group_burst_left_seconds", "gauge", "How long the group could burst now." },
 	{ 0 },
 };
 /* clang-format on */
@@ -35,14 +57,55 @@ static void put_health(struct control_page *page, size_t at, struct bdev *bdev)
 	}
 }
 
+static void put_waits(struct control_page *page, size_t at, struct bdev *bdev)
+{
+	struct bdev_times times = { 0 };
+
+	bdev_sum_times(bdev, &times);
+	for (int kind = 0; kind < BDEV_TIME_COUNT; kind++) {
+		control_page_label(page, at, "cause", bdev_time_name(kind));
+		control_page_put_duration(page, WAIT, times.ns[kind]);
+	}
+}
+
+/* `label` is "bdev" or "group". */
+static size_t put_limits(struct control_page *page, const char *label, const char *name,
+			 const struct bdev_qos_status *status, unsigned limit_metric,
+			 unsigned burst_metric)
+{
+	size_t at = control_page_label(page, 0, label, name);
+
+	if (status->limits.burst_seconds)
+		control_page_put(page, burst_metric, status->burst_seconds_left);
+	for (int kind = 0; kind < BDEV_QOS_COUNT; kind++) {
+		control_page_label(page, at, "limit", bdev_qos_name(kind));
+		if (status->limits.rates[kind])
+			control_page_put(page, limit_metric, status->limits.rates[kind]);
+	}
+	return at;
+}
+
+static void put_group(void *page, const char *name, const struct bdev_qos_status *status)
+{
+	put_limits(page, "group", name, status, GROUP_LIMIT, GROUP_BURST_LEFT);
+}
+
+static void put_qos(struct control_page *page, struct bdev *bdev, const char *name)
+{
+	struct bdev_qos_info qos;
+
+	bdev_qos_get(bdev, &qos);
+
+	size_t at = put_limits(page, "bdev", name, &qos.own, LIMIT, BURST_LEFT);
+
+	control_page_label(page, at, "group", qos.group);
+	if (qos.group[0])
+		control_page_put(page, MEMBER, 1);
+}
+
 static void put_bdev(struct control_page *page, struct bdev *bdev,
 		     struct core_histogram *const latencies[BDEV_OP_COUNT])
 {
-	static const char *const ops[] = { [BDEV_OP_READ] = "read",
-					   [BDEV_OP_WRITE] = "write",
-					   [BDEV_OP_FLUSH] = "flush",
-					   [BDEV_OP_DISCARD] = "discard",
-					   [BDEV_OP_WRITE_ZEROES] = "write_zeroes" };
 	struct bdev_stats stats;
 	struct bdev_info info;
 
@@ -54,8 +117,10 @@ static void put_bdev(struct control_page *page, struct bdev *bdev,
 	control_page_put(page, IN_FLIGHT, stats.in_flight);
 	control_page_put(page, SIZE, info.size);
 	put_health(page, at, bdev);
+	put_waits(page, at, bdev);
+	put_qos(page, bdev, info.name);
 	for (int op = 0; op < BDEV_OP_COUNT; op++) {
-		control_page_label(page, at, "op", ops[op]);
+		control_page_label(page, at, "op", bdev_op_name(op));
 		control_page_put(page, OPERATIONS, stats.ops[op].count);
 		control_page_put(page, ERRORS, stats.ops[op].errors);
 		if (op != BDEV_OP_FLUSH)
@@ -79,4 +144,5 @@ void bdev_put_metrics(struct control_page *page)
 	for (int op = 0; op < BDEV_OP_COUNT; op++)
 		free(latencies[op]);
 	bdev_list_free(bdevs);
+	bdev_qos_visit_groups(put_group, page);
 }

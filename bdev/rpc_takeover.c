@@ -111,8 +111,6 @@ static void resume(void)
 
 /* ---- Statistics ---- */
 
-static const char *const op_keys[] = { "read", "write", "flush", "discard", "write_zeroes" };
-
 struct history {
 	struct bdev_stats recent, totals;
 	struct core_histogram *latencies[BDEV_OP_COUNT];
@@ -186,6 +184,16 @@ static void get_op(json_object *item, struct history *history, int op)
 				   json_object_get_uint64(control_item(latencies, i + 1)));
 }
 
+static void get_times(json_object *item, struct bdev *bdev)
+{
+	struct bdev_times times;
+
+	for (int kind = 0; kind < BDEV_TIME_COUNT; kind++)
+		times.ns[kind] =
+			json_object_get_uint64(json_object_object_get(item, bdev_time_name(kind)));
+	bdev_inherit_times(bdev, &times);
+}
+
 static void conclude(json_object *own)
 {
 	AUTO_LIST struct bdev **list = bdev_list();
@@ -202,9 +210,10 @@ static void conclude(json_object *own)
 
 		json_object *item = control_set_object(own, info.name);
 
+		bdev_describe_waits(control_set_object(item, "waits"), list[i]);
 		for (int op = 0; op < BDEV_OP_COUNT; op++)
 			if (history.totals.ops[op].count || history.totals.ops[op].errors)
-				put_op(control_set_object(item, op_keys[op]), &history, op);
+				put_op(control_set_object(item, bdev_op_name(op)), &history, op);
 	}
 }
 
@@ -217,9 +226,16 @@ static void settle(json_object *concluded)
 		if (!bdev || !history_init(&history))
 			continue;
 		for (int op = 0; op < BDEV_OP_COUNT; op++)
-			get_op(json_object_object_get(lh_entry_v(entry), op_keys[op]), &history,
-			       op);
+			get_op(json_object_object_get(lh_entry_v(entry), bdev_op_name(op)),
+			       &history, op);
 		bdev_add_history(bdev, &history.recent, &history.totals, history.latencies);
+		get_times(json_object_object_get(lh_entry_v(entry), "waits"), bdev);
+	}
+	/* So that a layer does not take what its base has inherited for new waits. */
+	CONTROL_FOREACH_KEY(entry, concluded) {
+		CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_find(lh_entry_k(entry));
+
+		bdev_sum_times(bdev, &(struct bdev_times){ 0 });
 	}
 }
 

@@ -53,21 +53,20 @@ struct stack_channel {
 	struct stack_child spare; /* for users that are stopping; idle while it has no parent */
 };
 
-#define STACK_MODULE(module_name, product_name, submit_function) \
-	{                                                        \
-		.name = (module_name),                           \
-		.product = (product_name),                       \
-		.submit = (submit_function),                     \
-		.open_channel = stack_channel_open,              \
-		.close_channel = stack_channel_close,            \
-		.map = stack_map,                                \
-		.unmap = stack_unmap,                            \
-		.begin_delete = stack_begin_delete,              \
-		.destroy = stack_destroy,                        \
-		.relay_danger = stack_relay_danger,              \
-		.hurry = stack_hurry,                            \
-		.get_extent = stack_get_extent,                  \
-	}
+#define STACK_MODULE(module_name, product_name, submit_function, ...) \
+	{ .name = (module_name),                                      \
+	  .product = (product_name),                                  \
+	  .submit = (submit_function),                                \
+	  .open_channel = stack_channel_open,                         \
+	  .close_channel = stack_channel_close,                       \
+	  .map = stack_map,                                           \
+	  .unmap = stack_unmap,                                       \
+	  .begin_delete = stack_begin_delete,                         \
+	  .destroy = stack_destroy,                                   \
+	  .relay_danger = stack_relay_danger,                         \
+	  .hurry = stack_hurry,                                       \
+	  .get_extent = stack_get_extent,                             \
+	  __VA_ARGS__ }
 
 /* Publishes a layer. Takes over `device`, from calloc(), which may be NULL. */
 int stack_create(const struct stack_layer *layer, struct stack_device *device, const char *name,

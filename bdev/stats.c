@@ -1,10 +1,24 @@
 /* Statistics. Each channel counts for itself, and is asked on its own reactor. */
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "bdev/layer.h"
 
 static const struct bdev_op_stats nothing = { .min_latency_ns = UINT64_MAX };
+
+const char *bdev_op_name(enum bdev_op op)
+{
+	static const char *const names[BDEV_OP_COUNT] = {
+		[BDEV_OP_READ] = "read",
+		[BDEV_OP_WRITE] = "write",
+		[BDEV_OP_FLUSH] = "flush",
+		[BDEV_OP_DISCARD] = "discard",
+		[BDEV_OP_WRITE_ZEROES] = "write_zeroes",
+	};
+
+	return names[op];
+}
 
 static void clear(struct bdev_counters *counters)
 {
@@ -52,8 +66,32 @@ void bdev_counters_add(struct bdev_counters *counters, enum bdev_op op, uint64_t
 	core_histogram_add(counters->latencies[op], latency_ns, count);
 }
 
+static void keep_failure(struct bdev_counters *counters, struct bdev_failure failure)
+{
+	struct bdev_failure *kept = counters->failures;
+
+	for (size_t i = 0; i < BDEV_FAILURES_KEPT; i++) {
+		if (kept[i].time_ns > failure.time_ns)
+			continue;
+		memmove(&kept[i + 1], &kept[i], (BDEV_FAILURES_KEPT - 1 - i) * sizeof *kept);
+		kept[i] = failure;
+		return;
+	}
+}
+
+__attribute__((noinline)) void bdev_counters_add_failure(struct bdev_counters *counters,
+							 const struct bdev_io *io)
+{
+	counters->ops[io->op].errors++;
+	keep_failure(counters, (struct bdev_failure){ core_now(), io->offset, io->length,
+						      io->status, io->op });
+}
+
 void bdev_counters_merge(struct bdev_counters *into, const struct bdev_counters *from)
 {
+	for (size_t i = BDEV_FAILURES_KEPT; i-- > 0;)
+		if (from->failures[i].status)
+			keep_failure(into, from->failures[i]);
 	for (int op = 0; op < BDEV_OP_COUNT; op++) {
 		add_op_stats(&into->ops[op], &from->ops[op]);
 		add_op_stats(&into->cleared[op], &from->cleared[op]);
@@ -153,12 +191,21 @@ void bdev_get_totals(struct bdev *bdev, struct bdev_stats *stats,
 	report(&census, stats);
 }
 
+void bdev_get_failures(struct bdev *bdev, struct bdev_failure failures[BDEV_FAILURES_KEPT])
+{
+	CORE_LOCK_SCOPE(&bdev->channels_lock);
+	struct census census = { 0 };
+
+	take_census(bdev, &census);
+	memcpy(failures, census.counters.failures, sizeof census.counters.failures);
+}
+
 void bdev_add_history(struct bdev *bdev, const struct bdev_stats *recent,
 		      const struct bdev_stats *totals,
 		      struct core_histogram *const latencies[BDEV_OP_COUNT])
 {
 	CORE_LOCK_SCOPE(&bdev->channels_lock);
-	struct bdev_counters history;
+	struct bdev_counters history = { 0 };
 
 	for (int op = 0; op < BDEV_OP_COUNT; op++) {
 		struct bdev_op_stats *since = &history.ops[op], *before = &history.cleared[op];

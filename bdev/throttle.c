@@ -1,17 +1,38 @@
 /* Rate limits on a reactor: a channel's reads and writes wait in lanes until they are paid for. */
 #include "bdev/layer.h"
 
-/* A lane's first account counts requests, and the others bytes. */
+#define COMMON_KINDS BDEV_QOS_IOS, BDEV_QOS_BYTES, BDEV_QOS_BURST_IOS, BDEV_QOS_BURST_BYTES
+
 static const enum bdev_qos_kind lane_kinds[2][BDEV_LANE_LIMITS] = {
-	[BDEV_OP_READ] = { BDEV_QOS_IOS, BDEV_QOS_BYTES, BDEV_QOS_READ_BYTES },
-	[BDEV_OP_WRITE] = { BDEV_QOS_IOS, BDEV_QOS_BYTES, BDEV_QOS_WRITE_BYTES },
+	[BDEV_OP_READ] = { COMMON_KINDS, BDEV_QOS_READ_BYTES },
+	[BDEV_OP_WRITE] = { COMMON_KINDS, BDEV_QOS_WRITE_BYTES },
 };
+
+/* In the units of a lane's account. */
+static uint64_t cost(const struct bdev_io *io, int account)
+{
+	return bdev_qos_counts_requests(lane_kinds[io->op][account]) ? 1 : io->length;
+}
 
 static void charge(struct bdev_lane *lane, const struct bdev_io *io)
 {
 	for (int scope = 0; scope < BDEV_SCOPE_COUNT; scope++)
 		for (int i = 0; i < BDEV_LANE_LIMITS; i++)
-			bdev_rate_charge(&lane->accounts[scope][i], i == 0 ? 1 : io->length);
+			bdev_rate_charge(&lane->accounts[scope][i], cost(io, i));
+}
+
+static void take_terms(struct bdev_rate_account *account, const struct bdev_terms *terms,
+		       enum bdev_qos_kind kind)
+{
+	uint64_t rate = terms->rates[kind];
+
+	bdev_rate_set(account, rate, terms->windows_ns[kind], rate ? &terms->clocks[kind] : NULL);
+}
+
+static void end_wait(struct bdev_lane *lane, const struct bdev_io *io)
+{
+	lane->waiting_count--;
+	io->channel->limited_ns += core_now();
 }
 
 /* Of two times, where 0 is none. */
@@ -45,7 +66,7 @@ static void advance(struct bdev_lane *lane)
 
 		struct bdev_io *io = bdev_io_queue_pop(&lane->waiting);
 
-		lane->waiting_count--;
+		end_wait(lane, io);
 		if (lane->waiting.head)
 			charge(lane, lane->waiting.head);
 		bdev_io_start(io->channel, io);
@@ -70,7 +91,7 @@ static void let_through(struct bdev_lane *lane, struct bdev_io *io, bool charged
 	for (int scope = 0; scope < BDEV_SCOPE_COUNT; scope++) {
 		for (int i = 0; i < BDEV_LANE_LIMITS; i++) {
 			struct bdev_rate_account *account = &lane->accounts[scope][i];
-			uint64_t units = i == 0 ? 1 : io->length;
+			uint64_t units = cost(io, i);
 
 			if (charged)
 				units = bdev_rate_take_debt(account);
@@ -91,7 +112,7 @@ static void hurry_lane(struct bdev_lane *lane)
 	lane->waiting.head = NULL;
 	while ((io = bdev_io_queue_pop(&all))) {
 		if (bdev_io_stop_ns(io)) {
-			lane->waiting_count--;
+			end_wait(lane, io);
 			let_through(lane, io, io == charged);
 		} else {
 			bdev_io_queue_push(&lane->waiting, io);
@@ -121,6 +142,7 @@ static uint64_t repay(struct bdev *bdev)
 {
 	struct bdev_debt *debt = &bdev->debt;
 	uint64_t now_ns = core_now(), next_ns = 0, incurred = debt->incurred;
+	uint64_t latest_ns = debt->latest_ns, away_ns = now_ns - CORE_MIN(latest_ns, now_ns);
 
 	if (incurred == debt->repaid)
 		return 0;
@@ -131,15 +153,14 @@ static uint64_t repay(struct bdev *bdev)
 
 		for (int kind = 0; kind < BDEV_QOS_COUNT; kind++) {
 			struct bdev_rate_account *account = &debt->accounts[scope][kind];
-			uint64_t rate = terms->rates[kind];
 
-			bdev_rate_set(account, rate, rate ? &terms->clocks[kind] : NULL);
+			take_terms(account, terms, kind);
 
 			uint64_t units = atomic_exchange(&debt->uncharged[scope][kind], 0);
 
 			if (units)
 				bdev_rate_charge(account, units + bdev_rate_take_debt(account));
-			bdev_rate_catch_up(account, debt->latest_ns, now_ns);
+			bdev_rate_catch_up(account, away_ns, now_ns);
 			next_ns = earliest(next_ns, bdev_rate_pay(account, now_ns));
 		}
 	}
@@ -172,6 +193,7 @@ void bdev_throttle_submit(struct bdev_lane *lane, struct bdev_io *io)
 	}
 	bdev_io_queue_push(&lane->waiting, io);
 	lane->waiting_count++;
+	io->channel->limited_ns -= core_now();
 	if (lane->waiting.head == io) {
 		charge(lane, io);
 		advance(lane);
@@ -190,11 +212,9 @@ static void adopt_lane(struct bdev_channel *channel, enum bdev_op op)
 
 		for (int i = 0; i < BDEV_LANE_LIMITS; i++) {
 			enum bdev_qos_kind kind = lane_kinds[op][i];
-			uint64_t rate = terms->rates[kind];
 
-			bdev_rate_set(&lane->accounts[scope][i], rate,
-				      rate ? &terms->clocks[kind] : NULL);
-			lane->limited |= rate != 0;
+			take_terms(&lane->accounts[scope][i], terms, kind);
+			lane->limited |= terms->rates[kind] != 0;
 		}
 	}
 	bdev_io_update_fast_path(channel);

@@ -53,6 +53,12 @@ void control_page_put(struct control_page *page, unsigned metric, uint64_t value
 		page->metrics[metric].name, page->labels, value);
 }
 
+void control_page_put_duration(struct control_page *page, unsigned metric, uint64_t ns)
+{
+	fprintf(page->lines[metric].file, "%s{%s} " SECONDS_FORMAT "\n", page->metrics[metric].name,
+		page->labels, SECONDS(ns));
+}
+
 void control_page_put_seconds(struct control_page *page, unsigned metric,
 			      const struct core_histogram *histogram, uint64_t sum)
 {

@@ -420,5 +420,7 @@ size_t control_page_label(struct control_page *page, size_t at, const char *name
 			  const char *value);
 /* Writes a line, with those labels, for the module's metric of this index. */
 void control_page_put(struct control_page *page, unsigned metric, uint64_t value);
+/* Likewise, in seconds. There must be a label. */
+void control_page_put_duration(struct control_page *page, unsigned metric, uint64_t ns);
 void control_page_put_seconds(struct control_page *page, unsigned metric,
 			      const struct core_histogram *nanoseconds, uint64_t sum);

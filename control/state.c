@@ -29,8 +29,10 @@ static struct {
 	int new_fd;  /* the next file, with room reserved */
 	size_t size; /* of the last file that was written */
 	char *written;
-	bool is_paused;	  /* so a takeover holds the lock */
-	bool is_in_doubt; /* the last save failed at its rename, or after it */
+	bool is_paused;		 /* so a takeover holds the lock */
+	bool is_in_doubt;	 /* the last save failed at its rename, or after it */
+	atomic_int error;	 /* of the last save that failed, until one succeeds */
+	atomic_bool has_changes; /* by calls, with no file to keep them */
 
 	pthread_t thread;
 	sem_t news;
@@ -115,6 +117,7 @@ static int save(const struct control_call *call)
 
 	int rc = text ? replace_file(text) : -ENOMEM;
 
+	state.error = rc;
 	free(state.written);
 	state.written = rc == 0 ? strdup(text) : NULL;
 	return rc < 0 ? core_fail(rc, "state file %s: cannot write it: %s", state.path,
@@ -139,6 +142,8 @@ int control_state_commit(struct control_call *call)
 		control_state_touch(); /* the rename may have been made, and only its sync failed */
 		return rc;
 	}
+	if (!state.path && call->origin == CONTROL_FROM_CALL && call->object_count)
+		state.has_changes = true;
 	if (call->saved)
 		call->saved(call);
 	pthread_mutex_lock(&control_lock);
@@ -318,12 +323,24 @@ void control_state_stop(void)
 
 /* ---- Methods ---- */
 
+/* After a takeover, what calls made in the predecessor is known only by its origin. */
+static bool has_unkept_changes(void)
+{
+	CONTROL_FOREACH_OBJECT(object)
+		if (object->origin == CONTROL_FROM_STATE)
+			return true;
+	return state.has_changes;
+}
+
 static int get_state(struct control_call *call)
 {
 	CONTROL_LOCK_SCOPE();
+	int error = state.error;
 
 	call->result = control_new_object();
 	control_set_string(call->result, "file", state.path);
+	control_set_bool(call->result, "unsaved", state.path ? error : has_unkept_changes());
+	control_set_string(call->result, "error", error ? strerrordesc_np(-error) : NULL);
 	control_set(call->result, "unrestored", control_print_unrestored());
 	return 0;
 }
@@ -343,7 +360,7 @@ static int sync_state(struct control_call *call)
 const struct control_method control_state_methods[] = {
 	{
 		.name = "ferrule_state_get",
-		.help = "Gives the state `file`, and the saved calls that are `unrestored`, each with its `error`.",
+		.help = "Gives the state `file`, and the saved calls that are `unrestored`, each with its `error`. It is `unsaved` if calls have changed a server that has no such file, or while writing the file fails with `error`.",
 		.run = get_state,
 		.params_code = CONTROL_INVALID_PARAMS,
 		.params = CONTROL_NO_PARAMS,

@@ -335,3 +335,5 @@ enum nvme_reach {
 
 /* On the queue pair's reactor. */
 enum nvme_reach nvme_qpair_reach(const struct nvme_qpair *qpair, const struct nvme_ns *ns);
+/* Likewise: the requests that wait to be sent again, as a write does whose fate is unknown. */
+unsigned nvme_qpair_count_held(const struct nvme_qpair *qpair, const struct nvme_ns *ns);

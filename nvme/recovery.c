@@ -37,6 +37,15 @@ void nvme_qpair_hold(struct nvme_qpair *qpair, struct nvme_request *request, uin
 	hold(qpair, request, until_ns, NVME_HOLD_THEN_RETRY);
 }
 
+unsigned nvme_qpair_count_held(const struct nvme_qpair *qpair, const struct nvme_ns *ns)
+{
+	unsigned count = 0;
+
+	for (const struct nvme_request *held = qpair->held.head; held; held = held->next)
+		count += held->ns == ns;
+	return count;
+}
+
 /*
  * All that is known of the other server's death is that it came before this replay did: we may have
  * stood by, attached, for long, and each disk may come from a server of its own.

@@ -418,6 +418,7 @@ void vhost_device_release(struct vhost_device *device)
 
 void vhost_device_get_info(struct vhost_device *device, struct vhost_session_info *info)
 {
+	info->pid = device->front_end;
 	info->wait_cause = device->admission.cause;
 	for (unsigned i = 0; i < VHOST_MAX_QUEUES; i++) {
 		const struct vhost_vring *ring = device->rings[i];

@@ -240,6 +240,7 @@ static void describe_session(json_object *item, const struct vhost_controller_in
 	control_set_int(item, "vid", info->session.vid);
 	control_set_int(item, "id", info->session.id);
 	control_set_string(item, "name", name);
+	control_set_int(item, "pid", info->session.pid);
 	control_set_bool(item, "started", info->session.running > 0);
 	control_set_int(item, "max_queues", info->session.queues);
 	control_set_int(item, "inflight_task_cnt", info->session.in_flight);

@@ -92,6 +92,7 @@ int vhost_controller_set_poll_mode(const char *name, enum core_poll_mode mode);
 struct vhost_session_info {
 	int vid;		/* the connection's number in librte_vhost */
 	unsigned id;		/* counts this controller's sessions */
+	pid_t pid;		/* the front end's; 0 if it is outside our pid namespace */
 	unsigned queues;	/* set up by the front end */
 	unsigned running;	/* being served */
 	unsigned in_flight;	/* requests */

@@ -11,7 +11,7 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
-from ferrule_ctl import cli, disks, guest, rpc, text, top
+from ferrule_ctl import activity, cli, disks, guest, rpc, text
 from harness.blk import Disk
 from harness.ctl import FERRULECTL, Ctl
 from harness.server import ROOT, TIMEOUT, wait_for
@@ -125,14 +125,24 @@ def test_only_relative_paths_are_rewritten(given, sent, monkeypatch):
 
 
 def test_limits_are_set_shared_and_lifted(server, ctl):
-    ctl("group", "gold", "--bandwidth", "1g")
+    assert "This group is new" in ctl("group", "gold", "--bandwidth", "1g")
     table = ctl("limit", "ram", "--iops", "1500", "--write-bandwidth", "20MiB", "--group", "gold")
-    assert "iops=2000,write-bandwidth=20M gold(bandwidth=1G)" in table
+    assert "iops=1500,write-bandwidth=20M gold(bandwidth=1G)" in table
     [bdev] = server.rpc("bdev_get_bdevs", name="ram")
     assert bdev["assigned_rate_limits"]["w_mbytes_per_sec"] == 20
-    [disk] = ctl.json("limit", "ram", "--clear", "--read-bandwidth", "1M")
-    assert (disk["limits"], disk["group"]) == ({"read_bandwidth": MIB}, None)
+    ctl("limit", "ram", "--burst-iops", "2k", "--burst-seconds", "5m")
+    [disk] = ctl.json("limit", "ram", "--clear", "--read-bandwidth", "1.5M", "--iops", 1)
+    assert (disk["limits"], disk["group"]) == ({"iops": 1, "read_bandwidth": 1.5 * MIB}, None)
     assert "has no unit" in ctl.attempt("limit", "ram", "--bandwidth", "100").stderr
+
+
+def test_groups_are_listed_and_only_a_limit_creates_one(server, ctl):
+    assert "no group named list" in ctl.refusal("group", "list")
+    assert "name the group" in ctl.refusal("group", "--iops", 5)
+    assert ctl.json("group", "gold", "--iops", 500) is True
+    server.rpc("bdev_set_qos_limit", name="ram", group="gold")
+    assert ctl.json("group") == [{"name": "gold", "limits": {"iops": 500}, "disks": ["ram"]}]
+    assert "`ferrulectl limit DISK --group ''`" in ctl.refusal("group", "gold", "--delete")
 
 
 def test_a_raw_call_types_its_parameters_and_layers_show_their_base(ctl):
@@ -210,7 +220,7 @@ def test_top_reports_what_happened_between_samples(server):
     with Disk(server.socket("vm")) as disk:
         disk.write(0, bytes(512))
         client = rpc.Client([str(server.rpc_path)], TIMEOUT)
-        report = next(top.watch(client, lambda: [disk.read(0, 4096) for _ in range(5)]))
+        report = next(activity.watch(client, lambda: [disk.read(0, 4096) for _ in range(5)]))
     _, idle, busy = report["disks"]
     assert (idle["read_iops"], idle["latency_ns"]["p50"], busy["write_iops"]) == (0, None, 0)
     assert busy["read_iops"] * report["seconds"] == pytest.approx(5)
@@ -229,7 +239,7 @@ def test_a_percentile_is_at_most_a_bucket_above_the_true_one():
         for value in values:
             shift = max(value.bit_length() - 4, 0)
             buckets[(shift << 3) + (value >> shift)] += 1
-        assert values[4] < top.percentile(buckets, 3, 50) <= values[4] * 9 / 8 + 1
+        assert values[4] < activity.percentile(buckets, 3, 50) <= values[4] * 9 / 8 + 1
 
 
 def test_top_on_a_terminal_outlives_a_restart_and_quits_on_q(server, ctl, serve):
@@ -269,7 +279,7 @@ def test_the_first_live_usual_socket_is_found(server, workdir, monkeypatch):
 def test_completion_offers_commands_options_disks_and_methods(server, ctl):
     at = ["-r", str(server.rpc_path)]
     assert cli.complete([*at, "li"]) == ["limit", "list"]
-    assert cli.complete([*at, "limit", "ram", "--b"]) == ["--bandwidth"]
+    assert cli.complete([*at, "limit", "ram", "--ba"]) == ["--bandwidth"]
     assert cli.complete([*at, "xml", "--memory", "=", "1G", "ram", ""]) == [ODD, "ram"]
     assert cli.complete([*at, "resize", "ram", ""]) == []
     assert cli.complete([*at, "rpc", "ferrule_disk_ad"]) == ["ferrule_disk_add"]

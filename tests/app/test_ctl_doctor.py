@@ -1,12 +1,14 @@
 """ferrulectl doctor: on this host, and on made-up ones for the hardware that it lacks."""
 
 import json
+import resource
 import shutil
 
 import pytest
 
-from ferrule_ctl import doctor
+from ferrule_ctl import doctor, rpc
 from harness.ctl import Ctl
+from harness.server import TIMEOUT, RpcError, wait_for
 
 DRIVE = "0000:3b:00.0"
 DEVICE = f"sys/bus/pci/devices/{DRIVE}"
@@ -85,3 +87,63 @@ def test_sockets_that_are_open_to_all_fail(serve, workdir):
         f"others can control the server by {server.rpc_path}",
         f"every user can read and write {server.socket('open')}",
     ]
+
+
+def examine(server, check):
+    host = doctor.Host()
+    host.ask(rpc.Client([str(server.rpc_path)], TIMEOUT))
+    [finding] = check(host)
+    return finding
+
+
+def test_changes_that_no_state_file_keeps_are_a_warning(serve):
+    server = serve("--disk=a=null:1M")
+    server.take_over()
+    assert examine(server, doctor.check_state).status == "unused"
+    server.rpc("ferrule_disk_add", disk="b=null:1M")
+    assert examine(server, doctor.check_state).status == "warning"
+    server.take_over()
+    assert "a restart loses" in examine(server, doctor.check_state).detail
+
+
+def test_a_state_file_that_cannot_be_written_fails_until_it_can(serve, workdir):
+    (workdir / "lib").mkdir()
+    server = serve("--state-file", workdir / "lib/state.json")
+    assert examine(server, doctor.check_state).status == "ok"
+    (workdir / "lib").rename(workdir / "away")
+    with pytest.raises(RpcError):
+        server.rpc("ferrule_disk_add", disk="b=null:1M")
+    finding = examine(server, doctor.check_state)
+    assert (finding.status, "No such file" in finding.detail) == ("failed", True)
+    (workdir / "away").rename(workdir / "lib")
+    server.rpc("ferrule_state_sync")
+    wait_for(lambda: examine(server, doctor.check_state).status == "ok")
+
+
+def test_exhausted_descriptors_are_found_though_the_server_cannot_answer(serve):
+    server = serve()
+    assert examine(server, doctor.check_descriptors).status == "ok"
+    old = resource.prlimit(server.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (3, old[1]))
+    result = Ctl(server.rpc_path).attempt("doctor", "--timeout=100ms")
+    resource.prlimit(server.pid, resource.RLIMIT_NOFILE, old)
+    print(result.stdout)
+    assert result.returncode == 1
+    assert "may have 3, so guests cannot connect" in result.stdout
+    assert f"prlimit --pid {server.pid} --nofile=4096" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("used", "status"), [(64, "ok"), (65536 - 100, "warning"), (65536 - 63, "failed")]
+)
+def test_aio_max_nr_matters_only_to_aio_disks(host, used, status):
+    write(host.root, {"proc/sys/fs/aio-nr": str(used), "proc/sys/fs/aio-max-nr": "65536"})
+    assert [finding.status for finding in doctor.check_aio(host)] == ["unused"]
+    host.aio_bdevs = ["a", "b"]
+    assert [finding.status for finding in doctor.check_aio(host)] == [status]
+
+
+def test_an_aio_disk_is_noticed(serve, workdir):
+    (workdir / "img").write_bytes(bytes(4096))
+    finding = examine(serve("--disk=a=img,engine=aio"), doctor.check_aio)
+    assert finding.status != "unused"

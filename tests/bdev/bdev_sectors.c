@@ -281,13 +281,13 @@ UNIT_TEST(test_requests_that_share_blocks_on_two_reactors_match_the_model)
 			.alignment = unit_random(2) * SECTOR,
 			.native_fua = unit_random(2),
 		};
-		uint64_t rates[BDEV_QOS_COUNT] = { [BDEV_QOS_IOS] = i % 5 == 4 ? 5000 : 0 };
+		struct bdev_qos_limits rates = { .rates[BDEV_QOS_IOS] = i % 5 == 4 ? 5000 : 0 };
 		const char *top = i % 3 == 2 ? "slow" : "disk";
 
 		create_device(DISK_SIZE, limits);
 		device.cannot_zero = unit_random(2);
 		CU_ASSERT_EQUAL(bdev_delay_create("slow", "disk", (uuid_t){ 0 }, &latencies), 0);
-		CU_ASSERT_EQUAL(bdev_qos_set(top, rates, NULL), 0);
+		CU_ASSERT_EQUAL(bdev_qos_set(top, &rates, NULL), 0);
 		unit_disk_open(&disks[0], top, 0);
 		unit_disk_open(&disks[1], i % 3 ? "slow" : "disk", 1);
 		run_trials(500, block / SECTOR);

@@ -45,6 +45,9 @@ def hold_reads(disk):
     ("limits", "ops", "size", "seconds"),
     [
         ({"rw_ios_per_sec": 1000}, [Op.READ, Op.WRITE], 512, 0.08),
+        ({"ios_per_sec": 500}, [Op.READ, Op.WRITE], 512, 0.16),
+        ({"ios_per_sec": 100, "burst_ios_per_sec": 500}, [Op.READ, Op.WRITE], 512, 0.16),
+        ({"write_bytes_per_sec": 200_000}, [Op.WRITE], 512, 0.1),
         ({"rw_mbytes_per_sec": 10}, [Op.READ, Op.WRITE], 32 * KIB, 0.25),
         ({"r_mbytes_per_sec": 5, "rw_ios_per_sec": 9000}, [Op.READ], 32 * KIB, 0.25),
         ({"w_mbytes_per_sec": 5}, [Op.WRITE], 32 * KIB, 0.25),
@@ -65,6 +68,7 @@ def test_a_group_shares_a_limit_that_may_change(rig):
     rig.rpc("ferrule_qos_group_set", group="tenant", r_mbytes_per_sec=5)
     assert seconds_for(disks, [Op.READ], 32 * KIB, 20) > 0.25 - BURST_SECONDS
     shared = {"name": "tenant", "rw_ios_per_sec": 50000, "r_mbytes_per_sec": 5}
+    shared["rate_limits"] = {"ios_per_sec": 50000, "read_bytes_per_sec": 5 * MIB}
     assert describe(rig, exports[0])["qos_group"] == NO_LIMITS | shared
     limit(rig, exports[0], group="")
     assert "qos_group" not in describe(rig, exports[0])
@@ -156,3 +160,68 @@ def test_limits_are_set_and_shown_as_in_spdk(rig):
         assert refusal.value.code == code
     limit(rig, export, **dict.fromkeys(NO_LIMITS, 2**62))
     export.attach().read(0, MIB)
+
+
+def test_exact_limits_and_spdks_replace_each_other_and_outlive_the_server(serve, workdir):
+    flags = "--disk=a=null:1M", "--state-file", workdir / "state.json"
+    exact = {"ios_per_sec": 500, "burst_ios_per_sec": 3000, "read_bytes_per_sec": 1_500_000}
+
+    def limits():
+        [bdev] = server.rpc("bdev_get_bdevs", name="a")
+        assert bdev["rate_limits"] == bdev["qos_group"]["rate_limits"]
+        return bdev["rate_limits"]
+
+    def change(**params):
+        server.rpc("ferrule_qos_group_set", group="g", **params)
+        server.rpc("bdev_set_qos_limit", name="a", group="g", **params)
+
+    with serve(*flags) as server:
+        change(rw_ios_per_sec=500, r_mbytes_per_sec=1)
+        assert limits() == {"ios_per_sec": 1000, "read_bytes_per_sec": MIB}
+        change(**exact)
+    server = serve(*flags)
+    server.take_over()
+    assert limits() == exact | {"burst_seconds": 60, "burst_seconds_left": 60}
+    spdk = server.rpc("bdev_get_bdevs", name="a")[0]["assigned_rate_limits"]
+    assert spdk == NO_LIMITS | {"rw_ios_per_sec": 500, "r_mbytes_per_sec": 2}
+    change(rw_ios_per_sec=2500, r_mbytes_per_sec=0)
+    assert limits() == {"ios_per_sec": 3000}
+    # What SPDK can say is saved in its words.
+    calls = server.rpc("framework_get_config", name="bdev")
+    saved = [call["params"] for call in calls if "qos" in call["method"]]
+    assert [one.keys() - {"name", "group"} for one in saved] == [NO_LIMITS.keys()] * 2
+
+
+@pytest.mark.parametrize(
+    ("params", "words"),
+    [
+        ({"ios_per_sec": 5, "rw_ios_per_sec": 5}, "give one"),
+        ({"bytes_per_sec": 200}, "at least 4096"),
+        ({"burst_ios_per_sec": 500}, "needs a limit to rise from"),
+        ({"bytes_per_sec": MIB, "burst_bytes_per_sec": MIB}, "needs a limit to rise from"),
+        ({"ios_per_sec": 5, "burst_seconds": 5}, "no rate"),
+        ({"ios_per_sec": 5, "burst_ios_per_sec": 9, "burst_seconds": 86401}, "at most 86400"),
+    ],
+)
+def test_a_limit_that_makes_no_sense_is_refused(rig, params, words):
+    export = rig.export("null")
+    with pytest.raises(RpcError, match=words):
+        limit(rig, export, **params)
+    with pytest.raises(RpcError, match=words):
+        rig.rpc("ferrule_qos_group_set", group="odd", **params)
+    assert describe(rig, export)["rate_limits"] == {}
+    assert "odd" not in [group["name"] for group in rig.rpc("ferrule_qos_get_groups")]
+
+
+def test_a_burst_passes_what_its_limit_would_hold_until_its_credit_is_spent(rig):
+    """The limit alone would take 25 minutes over the first reads."""
+    export = rig.export("null")
+    disk = export.attach()
+    limit(rig, export, bytes_per_sec=4 * KIB, burst_bytes_per_sec=64 * MIB, burst_seconds=1)
+    seconds_for([disk], [Op.READ], 512 * KIB, 12)
+    assert describe(rig, export)["rate_limits"]["burst_seconds_left"] == 1
+    hold_reads(disk)
+    wait_for(lambda: describe(rig, export)["rate_limits"]["burst_seconds_left"] == 0)
+    export.wait_in_flight(30 - 7)  # 58 MiB were left
+    limit(rig, export, bytes_per_sec=0)
+    assert {request.status for request in disk.drain()} == {Status.OK}

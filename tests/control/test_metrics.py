@@ -106,7 +106,7 @@ def test_page_counts_requests_bytes_errors_and_latency(server, port):
     assert samples['bdev_errors_total{bdev="EE_a",op="read"}'] == "1"
     assert samples['bdev_size_bytes{bdev="a"}'] == str(8 << 40)
     assert samples['controller_connected{controller="e",bdev="EE_a"}'] == "1"
-    assert all(value.isdigit() for name, value in samples.items() if "_sum{" not in name)
+    assert all(value.isdigit() for name, value in samples.items() if "_seconds" not in name)
     assert any(int(v) for name, v in samples.items() if re.match('reactor_ticks.*"busy"', name))
 
 

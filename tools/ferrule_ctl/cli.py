@@ -22,6 +22,7 @@ from ferrule_ctl import (
     pools,
     qemu,
     rpc,
+    show,
     snapshots,
     text,
     top,
@@ -165,6 +166,7 @@ def make_parser() -> argparse.ArgumentParser:
     exports.declare(command)
     luks.declare(command)
     backups.declare(command)
+    show.declare(command)
     top.declare(command)
     doctor.declare(command)
 

@@ -4,16 +4,10 @@ import os
 import re
 from collections.abc import Iterator
 
-from ferrule_ctl import text
+from ferrule_ctl import rates, text
 from ferrule_ctl.rpc import Client, Failure, Json, UnknownMethod
 
 PINNING_TRANSPORTS = {"PCIe", "RDMA"}
-LIMITS = {
-    "iops": "rw_ios_per_sec",
-    "bandwidth": "rw_mbytes_per_sec",
-    "read_bandwidth": "r_mbytes_per_sec",
-    "write_bandwidth": "w_mbytes_per_sec",
-}
 FIELD = re.compile(r"(?:[^,]|,,)+")  # two commas in a row stand for one
 # The options of a source that are not its storage's, and those that only a new volume takes.
 DISK_OPTION = re.compile(r"ro|serial|copy|512e|poll|no-socket|socket-.*|luks-.*")
@@ -83,13 +77,25 @@ def _layer_text(module: str, details: Json) -> str:
     return f"pool://{details['pool']}/{details['volume']}" if module == "lvol" else module
 
 
-def limits(rates: Json) -> Json:
-    """Those that are set, in requests or bytes a second."""
-    return {
-        name: rates[key] * (1 if name == "iops" else text.MIB)
-        for name, key in LIMITS.items()
-        if rates[key]
-    }
+def layers(bdevs: dict[str, Json], name: str | None) -> list[Json]:
+    """A bdev and each one under it, with their limits."""
+
+    def layer(module: str, details: Json) -> Json:
+        bdev = bdevs[details["name"]]
+        paths = [uri(path["trid"]) for path in details.get("nvme", ())]
+        source = details.get("filename") or details.get("source") or " ".join(paths) or None
+        return {
+            "bdev": details["name"],
+            "module": module,
+            "source": _layer_text(module, details) if module == "lvol" else source,
+            "paths": paths,
+            "size": bdev["num_blocks"] * bdev["block_size"],
+            "limits": rates.read(bdev),
+            "group": rates.read_group(bdev),
+            "burst_seconds_left": bdev.get("rate_limits", {}).get("burst_seconds_left"),
+        }
+
+    return [layer(*one) for one in _stack(bdevs, name)]
 
 
 def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
@@ -124,9 +130,7 @@ def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
         disk["size"] = bdev["num_blocks"] * bdev["block_size"]
         disk["block_size"] = bdev["block_size"]
         disk["read_only"] |= not bdev["supported_io_types"]["write"]
-        disk["limits"] = limits(bdev["assigned_rate_limits"])
-        if group := bdev.get("qos_group"):
-            disk["group"] = {"name": group["name"], "limits": limits(group)}
+        disk["limits"], disk["group"] = rates.read(bdev), rates.read_group(bdev)
         if trids or module != "nvme":
             may_pin = any(trid["trtype"] in PINNING_TRANSPORTS for trid in trids)
     else:
@@ -134,7 +138,7 @@ def describe(controller: Json, bdevs: dict[str, Json]) -> Json:
     return disk | {"pins_guest_memory": may_pin and not block["copy"]}
 
 
-def _list_if_known(client: Client, method: str, **params: object) -> list[Json]:
+def list_if_known(client: Client, method: str, **params: object) -> list[Json]:
     try:
         return list(client.call(method, **params))
     except UnknownMethod:  # the package has been upgraded, and the server not yet restarted
@@ -143,7 +147,7 @@ def _list_if_known(client: Client, method: str, **params: object) -> list[Json]:
 
 def health(client: Client, check: bool = False) -> dict[str, Json]:
     """By the name of each bdev."""
-    return {one["name"]: one for one in _list_if_known(client, "ferrule_get_health", check=check)}
+    return {one["name"]: one for one in list_if_known(client, "ferrule_get_health", check=check)}
 
 
 def _without_socket(storage: Json, bdevs: dict[str, Json]) -> Json:
@@ -165,8 +169,8 @@ def fetch(client: Client, names: list[str] | None = None) -> list[Json]:
     disks: dict[str, Json] = {
         one["ctrlr"]: describe(one, bdevs) | {"exports": []} for one in controllers
     }
-    storages = _list_if_known(client, "ferrule_get_disks")
-    exports = _list_if_known(client, "ferrule_get_exports")
+    storages = list_if_known(client, "ferrule_get_disks")
+    exports = list_if_known(client, "ferrule_get_exports")
     for export in exports:
         if all(export["bdev"] != one["bdev"] for one in storages):
             name = export["bdev"] + " (bdev)" * (export["bdev"] in disks)
@@ -219,13 +223,6 @@ def storage_format(client: Client, name: str) -> tuple[int, bool]:
     return bdevs[bases[-1] if bases else name]["block_size"], bool(bases)
 
 
-def _limits_text(rates: Json) -> str:
-    return ",".join(
-        f"{name.replace('_', '-')}={rate if name == 'iops' else text.size(rate)}"
-        for name, rate in rates.items()
-    )
-
-
 def _trouble(disk: Json) -> str | None:
     if disk["storage_state"] not in ("up", None):
         return f"{disk['name']}: {disk['storage_state']}: {disk['cause'] or 'it is slow'}"
@@ -252,14 +249,12 @@ def _export_troubles(disk: Json) -> Iterator[str]:
 
 def render(disks: list[Json], with_free_space: bool = False) -> str:
     def row(disk: Json) -> list[object]:
-        group = disk["group"]
-        shared = f" {group['name']}({_limits_text(group['limits'])})" if group else ""
         return [
             disk["name"],
             text.size(disk["size"]),
             "ro" if disk["read_only"] else "rw",
             disk["state"],
-            (_limits_text(disk["limits"]) + shared).strip() or None,
+            rates.render_with_group(disk),
             disk["socket"],
             disk["source"],
             *[text.size(disk["free_space"])] * with_free_space,

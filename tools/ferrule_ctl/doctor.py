@@ -19,7 +19,11 @@ from ferrule_ctl.rpc import Client, Failure, Json
 
 QEMU_USERS = ("libvirt-qemu", "qemu")  # as Debian and Fedora name libvirt's
 CAP_IPC_LOCK = 1 << 14
+USUAL_TIMEOUT = 20.0  # a server that is out of descriptors never answers
 LOW_SPACE = 0.1  # of a file system
+LOW_DESCRIPTORS = 0.1  # of the server's limit
+GUEST_DESCRIPTORS = 16  # a guest with a few queues takes so many
+AIO_EVENTS = 64  # of fs.aio-max-nr, for each reactor that serves an aio bdev
 
 
 class Finding(NamedTuple):
@@ -68,13 +72,19 @@ class Host:
     paths: list[Json] = field(default_factory=list)
     unrestored: list[Json] = field(default_factory=list)
     health: dict[str, Json] = field(default_factory=dict)
+    state: Json = field(default_factory=dict)  # of the state file
+    aio_bdevs: list[str] = field(default_factory=list)
 
     def ask(self, client: Client) -> None:
+        self.pid = client.server_pid()  # known even if the server cannot take the connection
         reply = client.call("framework_get_reactors")
         self.pid, self.reactors, self.rpc_socket = reply["pid"], reply["reactors"], client.path
         self.health = disks.health(client, check=True)
         self.disks, self.paths = disks.fetch(client), disks.paths(client)
-        self.unrestored = client.call("ferrule_state_get")["unrestored"]
+        self.state = client.call("ferrule_state_get")
+        self.unrestored = self.state["unrestored"]
+        bdevs = client.call("bdev_get_bdevs")
+        self.aio_bdevs = [bdev["name"] for bdev in bdevs if "aio" in bdev["driver_specific"]]
 
     def storage(self) -> list[Json]:
         """The health of the bdevs that are no layers."""
@@ -160,6 +170,66 @@ def check_space(host: Host) -> Iterator[Finding]:
             yield Finding("space", "warning", detail, remedy)
         else:
             yield Finding("space", "ok", detail)
+
+
+def check_state(host: Host) -> Iterator[Finding]:
+    if "unsaved" not in host.state:
+        return
+    file, error = host.state["file"], host.state["error"]
+    if error:
+        detail = f"{file} cannot be written ({error}), so changes are refused or not saved"
+        remedy = "make room there, or put its file system right; the server then saves by itself"
+        yield Finding("state", "failed", detail, remedy)
+    elif host.state["unsaved"]:
+        detail = "there is no state file, so a restart loses what was changed since the start"
+        remedy = "start the server with --state-file, and make those changes again"
+        yield Finding("state", "warning", detail, remedy)
+    elif file:
+        yield Finding("state", "ok", f"saved in {file}")
+    else:
+        yield Finding("state", "unused", "no state file, and nothing has changed since the start")
+
+
+def check_descriptors(host: Host) -> Iterator[Finding]:
+    limit = host.process("limits", "Max open files")
+    try:
+        numbers = [int(name) for name in os.listdir(host.root / f"proc/{host.pid}/fd")]
+    except OSError:
+        return
+    if not limit:
+        return
+    most = int(limit[0])
+    free = most - sum(number < most for number in numbers)
+    detail = f"the server has {len(numbers)} open, and may have {most}"
+    remedy = f"raise its LimitNOFILE or `ulimit -n`; until a restart, `prlimit --pid {host.pid} "
+    remedy += f"--nofile={max(2 * most, 4096)}`"
+    if free < GUEST_DESCRIPTORS:
+        yield Finding("files", "failed", f"{detail}, so guests cannot connect", remedy)
+    elif free < most * LOW_DESCRIPTORS:
+        yield Finding("files", "warning", detail, remedy)
+    else:
+        yield Finding("files", "ok", detail)
+
+
+def check_aio(host: Host) -> Iterator[Finding]:
+    used, most = (_read(host.root / "proc/sys/fs" / name) for name in ("aio-nr", "aio-max-nr"))
+    if not (used and most):
+        return
+    detail = f"the host uses {used} of fs.aio-max-nr, which is {most}"
+    remedy = f"sysctl fs.aio-max-nr={max(2 * int(most), 1 << 20)}, and keep it in /etc/sysctl.d"
+    free = int(most) - int(used)
+    was_refused = any("aio-max-nr" in call["error"] for call in host.unrestored)
+    if not host.aio_bdevs and not was_refused:
+        yield Finding("aio", "unused", f"{detail}; only the aio engine needs it")
+    elif free < AIO_EVENTS:
+        yield Finding(
+            "aio", "failed", f"{detail}, so no more guests of aio disks can start", remedy
+        )
+    elif free < AIO_EVENTS * len(host.reactors) * len(host.aio_bdevs) and free < int(most) / 2:
+        detail += f"; each aio disk may take {AIO_EVENTS * len(host.reactors)}"
+        yield Finding("aio", "warning", detail, remedy)
+    else:
+        yield Finding("aio", "ok", detail)
 
 
 def check_iommu(host: Host) -> Iterator[Finding]:
@@ -274,7 +344,15 @@ def check_sockets(host: Host) -> Iterator[Finding]:
 
 def examine(host: Host) -> list[Finding]:
     hardware = check_iommu, check_vfio, check_memlock, check_numa, check_rdma
-    checks = check_storage, check_space, *hardware, check_sockets
+    checks = (
+        check_storage,
+        check_space,
+        check_state,
+        check_descriptors,
+        check_aio,
+        *hardware,
+        check_sockets,
+    )
     return [finding for check in checks for finding in check(host)]
 
 
@@ -289,6 +367,7 @@ def render(findings: list[Finding]) -> str:
 
 def run_doctor(run: Run) -> None:
     host = Host()
+    run.timeout = vars(run).get("timeout", USUAL_TIMEOUT)
     try:
         host.ask(run.client)
         first = Finding("server", "ok", f"pid {host.pid} answers at {host.rpc_socket}")

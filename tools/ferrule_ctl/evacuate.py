@@ -5,7 +5,7 @@ import time
 import uuid
 from dataclasses import dataclass
 
-from ferrule_ctl import disks, move, peer, text
+from ferrule_ctl import disks, move, peer, rates, text
 from ferrule_ctl.command import Commands, Run
 from ferrule_ctl.rpc import Client, Failure, Json, Refused
 
@@ -188,13 +188,8 @@ class Evacuee:
         if not self.their_socket():
             self.add_socket()
         if limits := self.disk["limits"]:
-            rates = {
-                disks.LIMITS[key]: rate // (1 if key == "iops" else text.MIB)
-                for key, rate in limits.items()
-            }
-            self.there.call(
-                "bdev_set_qos_limit", name=disks.bdev_of(self.there, self.name), **rates
-            )
+            bdev = disks.bdev_of(self.there, self.name)
+            self.there.call("bdev_set_qos_limit", name=bdev, **rates.params(limits))
 
     def prove(self) -> None:
         proof = peer.prove(self.run.client, self.there, self.name, self.name)

@@ -60,6 +60,11 @@ class Client:
             "`systemctl start ferrule`, or name its RPC socket with -r"
         )
 
+    def server_pid(self) -> int | None:
+        """None if it is outside our pid namespace."""
+        credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return memoryview(credentials).cast("i")[0] or None
+
     def call(self, method: str, /, **params: object) -> Any:
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         try:

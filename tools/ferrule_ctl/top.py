@@ -1,6 +1,5 @@
-"""Rates, from the difference between two samples of the server's counters."""
+"""A table of what each disk, NVMe path and reactor is doing, drawn again at intervals."""
 
-import base64
 import contextlib
 import itertools
 import json
@@ -9,130 +8,26 @@ import select
 import shutil
 import sys
 import termios
+import textwrap
 import time
 import tty
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from ferrule_ctl import disks, text
-from ferrule_ctl.command import Commands, Run, number
-from ferrule_ctl.rpc import Client, Json, NoServer, Refused
+from ferrule_ctl import rates, text
+from ferrule_ctl.activity import RATES, WAITS, watch
+from ferrule_ctl.command import SECONDS, Commands, Run
+from ferrule_ctl.rpc import Client, Json, NoServer
 
-PERCENTILES = {"p50": 50, "p99": 99, "p99.9": 99.9}
-RATES = {
-    "read_iops": "num_read_ops",
-    "write_iops": "num_write_ops",
-    "read_bytes_per_sec": "bytes_read",
-    "write_bytes_per_sec": "bytes_written",
-}
-LATENCIES = [f"{op}_latency_ticks" for op in ("read", "write", "flush", "unmap", "write_zeroes")]
+SCREEN_CAUSES = 4
+DISK_HEADS = (
+    "DISK >R/s >W/s >RB/s >WB/s >P50 >P99 >P99.9 >DEPTH >NOW >ERRORS "
+    ">LIMIT >SPACE >PATH >DEVICE LIMITS"
+)
 
 
-@dataclass
-class Sample:
-    ticks: int  # nanoseconds
-    disks: dict[str, Json]  # the counters of each one's bdev, with its histogram
-    reactors: list[Json]
+def render(report: Json, width: int | None = None, most_causes: int | None = None) -> str:
+    """What holds disks back comes first, since a terminal may be too small for the tables."""
 
-
-def take(client: Client) -> Sample:
-    served = {
-        controller["ctrlr"]: controller["backend_specific"]["block"]["bdev"]
-        for controller in client.call("vhost_get_controllers")
-    }
-    with contextlib.suppress(Refused):  # an older server has no exports
-        for export in client.call("ferrule_get_exports"):
-            if export["bdev"] not in served.values():
-                served.setdefault(export["bdev"], export["bdev"])
-    stats = client.call("bdev_get_iostat")
-    bdevs = {bdev["name"]: bdev for bdev in stats["bdevs"]}
-    found = {}
-    for name, bdev_name in served.items():
-        if bdev := bdevs.get(bdev_name):
-            with contextlib.suppress(Refused):  # it has just been removed
-                reply = client.call("bdev_get_histogram", name=bdev["name"])
-                buckets = memoryview(base64.b64decode(reply["histogram"])).cast("Q").tolist()
-                histogram = {"buckets": buckets, "precision": reply["bucket_shift"]}
-                found[name] = bdev | histogram
-    return Sample(stats["ticks"], found, client.call("framework_get_reactors")["reactors"])
-
-
-def percentile(buckets: Sequence[int], precision: int, percent: float) -> int | None:
-    """The end of the bucket that holds it. Each doubling has 2**precision buckets."""
-    goal = sum(buckets) * percent / 100
-    for bucket, seen in enumerate(itertools.accumulate(buckets)):
-        if seen and seen >= goal:
-            shift = max((bucket >> precision) - 1, 0)
-            return (bucket - (shift << precision) + 1) << shift
-    return None
-
-
-def _gain(old: int, new: int) -> int:
-    """A counter that fell has started again from 0."""
-    return new - old if new >= old else new
-
-
-def _disk_rates(old: Json, new: Json, ticks: int) -> Json:
-    rates: Json = {name: _gain(old[key], new[key]) * 1e9 / ticks for name, key in RATES.items()}
-    buckets = list(map(_gain, old["buckets"], new["buckets"]))
-    rates["latency_ns"] = {
-        name: percentile(buckets, new["precision"], percent)
-        for name, percent in PERCENTILES.items()
-    }
-    # Little's law gives the mean depth, which the depth at one instant says little about.
-    rates["mean_depth"] = sum(_gain(old[key], new[key]) for key in LATENCIES) / ticks
-    return rates | {"in_flight": new["queue_depth"], "errors": sum(new["io_error"].values())}
-
-
-def _reactor_load(old: Json, new: Json) -> Json:
-    busy, idle, asleep = (_gain(old[key], new[key]) for key in ("busy", "idle", "asleep"))
-    shares = {"busy": busy, "polling": max(idle - asleep, 0), "asleep": asleep}
-    total = sum(shares.values()) or 1
-    load = {key: share / total for key, share in shares.items()}
-    return {"core": new["lcore"], "queues": new["queues"], **load}
-
-
-def _paths(client: Client) -> list[Json]:
-    paths = disks.paths(client)
-    groups = client.call("bdev_nvme_get_io_paths")["poll_groups"] if paths else []
-
-    def ana(path: Json) -> list[str]:
-        return sorted(
-            {
-                one["ana_state"]
-                for group in groups
-                for one in group["io_paths"]
-                if one["cntlid"] == path["cntlid"]
-                and one["transport"].items() <= path["trid"].items()
-            }
-        )
-
-    keys = ("controller", "state", "resets", "timeouts", "last_error")
-    return [
-        {key: path.get(key) for key in keys} | {"uri": disks.uri(path["trid"]), "ana": ana(path)}
-        for path in paths
-    ]
-
-
-def watch(client: Client, pause: Callable[[], bool]) -> Iterator[Json]:
-    """Gives a report after each pause, until that returns false."""
-    old = take(client)
-    while pause():
-        new = take(client)
-        ticks = new.ticks - old.ticks
-        yield {
-            "seconds": ticks / 1e9,
-            "disks": [
-                {"name": name, **_disk_rates(old.disks.get(name, disk), disk, ticks)}
-                for name, disk in sorted(new.disks.items())
-            ],
-            "paths": _paths(client),
-            "reactors": list(map(_reactor_load, old.reactors, new.reactors)),
-        }
-        old = new
-
-
-def render(report: Json) -> str:
     def disk_row(disk: Json) -> list[object]:
         return [
             disk["name"],
@@ -141,6 +36,8 @@ def render(report: Json) -> str:
             f"{disk['mean_depth']:.1f}",
             disk["in_flight"],
             disk["errors"],
+            *(f"{disk['waits'][cause]:.0%}" if disk["waits"] else None for cause in WAITS),
+            rates.render_with_group(disk),
         ]
 
     def path_row(path: Json) -> list[object]:
@@ -155,13 +52,20 @@ def render(report: Json) -> str:
     sections = [
         ("reactors", reactor_row, "CORE >QUEUES >BUSY >POLLING >ASLEEP"),
         ("paths", path_row, "NVME STATE ANA >RESETS >TIMEOUTS PATH LAST-ERROR"),
-        ("disks", disk_row, "DISK >R/s >W/s >RB/s >WB/s >P50 >P99 >P99.9 >DEPTH >NOW >ERRORS"),
+        ("disks", disk_row, DISK_HEADS),
     ]
-    return "\n\n".join(
+    tables = [
         text.table(heads.split(), map(row, report[key]))
         for key, row, heads in sections
         if report[key] or key == "disks"
-    )
+    ]
+    causes = [f"{disk['name']}: {cause}" for disk in report["disks"] for cause in disk["causes"]]
+    lines = [text.printable(cause) for cause in causes[:most_causes]]
+    if width:
+        lines = [textwrap.fill(line, max(width, 20), subsequent_indent="  ") for line in lines]
+    if len(lines) < len(causes):
+        lines.append(f"... and {len(causes) - len(lines)} more; `top --once` shows all")
+    return "\n\n".join(["\n".join(lines)] * bool(lines) + tables)
 
 
 def _draw(page: str) -> None:
@@ -174,7 +78,7 @@ def _draw(page: str) -> None:
 
 
 def show(client: Client, connect: Callable[[], Client], interval: float) -> None:
-    """Fills the terminal, busiest disk first, until q is pressed. It outlives a restart."""
+    """Fills the terminal, troubled and busy disks first, until q. It outlives a restart."""
     leaving = False
 
     def pause() -> bool:
@@ -192,8 +96,14 @@ def show(client: Client, connect: Callable[[], Client], interval: float) -> None
         while not leaving:
             try:
                 for report in watch(client, pause):
-                    report["disks"].sort(key=lambda disk: -disk["read_iops"] - disk["write_iops"])
-                    _draw(f"{time.strftime('%T')} {title}{render(report)}")
+                    report["disks"].sort(
+                        key=lambda disk: (
+                            not disk["causes"],
+                            -disk["read_iops"] - disk["write_iops"],
+                        )
+                    )
+                    page = render(report, shutil.get_terminal_size().columns - 1, SCREEN_CAUSES)
+                    _draw(f"{time.strftime('%T')} {title}{page}")
             except NoServer:
                 _draw(title + "The server has gone; waiting for it.")
                 with contextlib.suppress(NoServer):
@@ -216,7 +126,6 @@ def run_top(run: Run) -> None:
 
 
 def declare(command: Commands) -> None:
-    option = command("top", run_top, "watch disks, NVMe paths and reactors")
-    seconds = number(float, 0.01, 86400)
-    option("--interval", type=seconds, metavar="SECONDS", default=1.0, help="between reports (1)")
+    option = command("top", run_top, "watch disks and what they wait for, NVMe paths and reactors")
+    option("--interval", **SECONDS, default=1.0, help="between reports (1)")
     option("--once", action="store_true", help="print one report")

@@ -89,7 +89,7 @@ static void delay_forwarded(struct stack_channel *stack, struct bdev_io *io, int
 }
 
 static const struct stack_layer delay_layer = {
-	.module = STACK_MODULE("delay", "delay", stack_submit),
+	.module = STACK_MODULE("delay", "delay", stack_submit, .adds_delay = true),
 	.channel_size = sizeof(struct delay_channel),
 	.forwarded = delay_forwarded,
 	.release = delay_release,

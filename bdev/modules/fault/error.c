@@ -155,7 +155,7 @@ static void error_release(void *opened)
 }
 
 static const struct stack_layer error_layer = {
-	.module = STACK_MODULE("error", "Error Injection Disk", error_submit),
+	.module = STACK_MODULE("error", "Error Injection Disk", error_submit, .adds_delay = true),
 	.channel_size = sizeof(struct error_channel),
 	.forwarded = error_forwarded,
 	.release = error_release,

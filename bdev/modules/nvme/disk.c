@@ -331,6 +331,7 @@ static const struct bdev_module module = {
 	.product = "NVMe disk",
 	.is_device = true,
 	.submit = bdev_nvme_submit,
+	.count_pathless = bdev_nvme_count_pathless,
 	.open_channel = disk_open_channel,
 	.close_channel = disk_close_channel,
 	.map = disk_map,
@@ -440,8 +441,11 @@ void bdev_nvme_disk_destroy(struct bdev_nvme_disk *disk)
 
 void bdev_nvme_disk_report(struct bdev_nvme_disk *disk)
 {
+	CORE_CLEANUP(bdev_put_at) struct bdev *bdev = bdev_find(disk->name);
 	struct nvme_ns_info info = { .absent = true };
 
+	if (bdev)
+		bdev_paths_changed(bdev);
 	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS && info.absent; i++) {
 		if (disk->paths[i].ctrlr)
 			nvme_ns_get_info(disk->paths[i].ns, &info);

@@ -142,7 +142,7 @@ int bdev_nvme_disk_add_route(struct bdev_nvme_disk *disk, const struct bdev_nvme
 			     unsigned index, const struct nvme_ns *ns);
 /* Waits for the route's requests. */
 void bdev_nvme_disk_remove_route(struct bdev_nvme_disk *disk, unsigned index);
-/* Tells the layer whether every path lacks the namespace. */
+/* Tells the layer that a path has news, and whether every path lacks the namespace. */
 void bdev_nvme_disk_report(struct bdev_nvme_disk *disk);
 void bdev_nvme_disk_protect(struct bdev_nvme_disk *disk, bool read_only);
 void bdev_nvme_disk_resize(struct bdev_nvme_disk *disk, uint64_t size);
@@ -151,6 +151,7 @@ void bdev_nvme_disk_resize(struct bdev_nvme_disk *disk, uint64_t size);
 
 void bdev_nvme_submit(void *channel, struct bdev_io *io);
 void bdev_nvme_retry(struct core_timer *timer);
+unsigned bdev_nvme_count_pathless(void *channel);
 /* Brings each route's `reach` up to date, and returns the best. */
 enum nvme_reach bdev_nvme_survey(struct bdev_nvme_channel *channel);
 

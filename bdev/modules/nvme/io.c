@@ -1,5 +1,6 @@
 /* Sending a bdev's request down one of its routes, and down another if that one fails. */
 #include <errno.h>
+#include <limits.h>
 
 #include "bdev/modules/nvme/internal.h"
 
@@ -62,6 +63,25 @@ enum nvme_reach bdev_nvme_survey(struct bdev_nvme_channel *channel)
 		best = CORE_MIN(best, route->reach);
 	}
 	return best;
+}
+
+unsigned bdev_nvme_count_pathless(void *arg)
+{
+	struct bdev_nvme_channel *channel = arg;
+	unsigned count = 0;
+
+	if (bdev_nvme_survey(channel) == NVME_REACH_LATER)
+		return UINT_MAX;
+	for (const struct bdev_io *io = channel->parked.head; io; io = io->next)
+		count++;
+	for (unsigned i = 0; i < channel->route_count; i++) {
+		const struct bdev_nvme_route *route = channel->order[i];
+
+		count += route->reach >= NVME_REACH_LATER
+				 ? route->in_flight
+				 : nvme_qpair_count_held(route->qpair, route->ns);
+	}
+	return count;
 }
 
 /* ---- Flushes ----

@@ -178,6 +178,7 @@ const struct bdev_module pool_module = {
 	.hurry = hurry,
 	.check = pool_volume_check,
 	.get_extent = pool_get_extent,
+	.sum_times_under = pool_volume_sum_times,
 	.snapshots = &pool_snapshot_ops,
 	.open_channel = open_channel,
 	.close_channel = close_channel,

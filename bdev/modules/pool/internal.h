@@ -309,6 +309,7 @@ struct pool {
 	_Atomic uint8_t write_flags; /* of what changes a map */
 	atomic_bool is_closing;
 	atomic_bool must_not_wait;
+	_Atomic uint64_t retries_ns[BDEV_TIME_COUNT]; /* the pauses of pool_retry_later() */
 
 	_Alignas(CORE_CACHE_LINE) struct pool_space space;
 	struct pool_journal journal;
@@ -518,6 +519,7 @@ int pool_fail_no_snapshot(const struct pool_volume *volume, const char *name);
 /* Under either lock, in bytes: see `used` in pool_volume_info. */
 uint64_t pool_layer_used(const struct pool_layer *layer);
 void pool_volume_check(void *device);
+void pool_volume_sum_times(void *device, struct bdev_times *sum);
 
 /* extent.c */
 

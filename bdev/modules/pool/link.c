@@ -116,6 +116,7 @@ bool pool_retry_later(struct pool *pool, struct bdev_io *io, struct core_timer *
 		io->status = -ENOLINK; /* which leaves a guest's request to the next server */
 		return false;
 	}
+	pool->retries_ns[is_full ? BDEV_TIME_SPACE : BDEV_TIME_PATH] += RETRY_NS;
 	core_timer_start(timer, core_now() + RETRY_NS);
 	return true;
 }

@@ -116,6 +116,18 @@ int pool_get_base(struct pool *pool, const char *name, char base[POOL_BASE_MAX +
 	return rc;
 }
 
+void pool_volume_sum_times(void *device, struct bdev_times *sum)
+{
+	struct pool_volume *volume = device;
+	CORE_CLEANUP(bdev_put_at) struct bdev *under = bdev_handle_get_bdev(volume->pool->device);
+	CORE_CLEANUP(bdev_put_at) struct bdev *base = bdev_handle_get_bdev(volume->base);
+
+	bdev_sum_times(under, sum);
+	bdev_sum_times(base, sum);
+	for (int kind = 0; kind < BDEV_TIME_COUNT; kind++)
+		sum->ns[kind] += volume->pool->retries_ns[kind];
+}
+
 /* ---- Health ---- */
 
 static void tell_space(struct pool_volume *volume)
