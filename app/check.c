@@ -7,17 +7,17 @@
 
 static const struct server_options *const options = &server_options;
 
-static int check_listeners(void)
+static int check_rpc_socket(void)
 {
 	if (options->rpc_path && !options->no_rpc && core_socket_check(options->rpc_path) < 0)
 		return core_fail(-EINVAL, "RPC %s (-r PATH)", core_error());
-	return options->metrics ? control_metrics_check(options->metrics) : 0;
+	return 0;
 }
 
 int server_check(int (*add_flags)(void))
 {
 	int has_state = options->state_file ? control_state_find(options->state_file) : 0;
-	int rc = CORE_MIN(has_state, 0) ?: check_listeners();
+	int rc = CORE_MIN(has_state, 0) ?: check_rpc_socket();
 
 	if (rc < 0)
 		return rc;

@@ -24,8 +24,8 @@ static const char usage[] =
 	"      --qemu-version X.Y  the QEMU that these are for (default: the installed one)\n"
 	"  -c, --config FILE       run the calls of a JSON config (also --json)\n"
 	"      --state-file PATH   keep changes there, and restore them at start in place of -c\n"
-	"      --metrics IP:PORT   serve Prometheus metrics at /metrics\n"
-	"  -m, --cpumask MASK      the cores that poll: hex, or a list such as [0,2-3]\n"
+	"      --metrics [IP:]PORT serve Prometheus metrics at /metrics (default IP: 127.0.0.1)\n"
+	"  -m, --cpumask MASK      the cores that poll: hex, or a list such as 2-3 or [0,2]\n"
 	"                          (default: the first core that the process may use)\n"
 	"      --poll MODE         always: lowest latency, and whole cores; never: least CPU;\n"
 	"                          adaptive (the default): poll only through short waits\n"
@@ -249,8 +249,55 @@ static int check_together(const struct server_options *options)
 		return core_fail(
 			-EINVAL,
 			"--wait-for-rpc would wait for ever with --no-rpc-server; remove one");
+	if (options->metrics && control_metrics_check(options->metrics) < 0)
+		return -EINVAL;
 	return vhost_access_set_default(options->socket_owner, options->socket_group,
 					options->socket_mode);
+}
+
+/* A map such as 0-3 or (0,1)@(4-5),2@6 puts DPDK's lcores on cores; only the cores matter here. */
+static int parse_lcores(const char *map, cpu_set_t *cores)
+{
+	CORE_AUTO_FREE char *list = calloc(1, strlen(map) + 3);
+	size_t length = 1, item = 1;
+	int depth = 0;
+
+	if (!list)
+		return core_fail(-ENOMEM, "--lcores: out of memory");
+	list[0] = '[';
+	for (const char *c = map; *c; c++) {
+		depth += (*c == '(') - (*c == ')');
+		if (*c == '@')
+			length = item;
+		else if (!strchr("()[]", *c))
+			list[length++] = *c;
+		if (*c == ',' && depth == 0)
+			item = length;
+	}
+	memcpy(list + length, "]", 2);
+	if (depth != 0 || core_cpuset_parse(list, cores) < 0)
+		return core_fail(-EINVAL,
+				 "--lcores %s names no cores; write a map such as 0-1 or 0@4,1@5",
+				 map);
+	return 0;
+}
+
+static int choose_cores(cpu_set_t *cores)
+{
+	bool found = false;
+
+	if (server_options.cpumask)
+		return core_cpuset_parse(server_options.cpumask, cores);
+	if (server_options.lcores)
+		return parse_lcores(server_options.lcores, cores);
+	if (sched_getaffinity(0, sizeof(*cores), cores) < 0)
+		return core_fail(-errno, "cannot tell which cores to use: %m; name them with -m");
+	for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+		if (found)
+			CPU_CLR(cpu, cores);
+		found |= CPU_ISSET(cpu, cores);
+	}
+	return 0;
 }
 
 int server_flags_parse(int argc, char **argv)
@@ -281,50 +328,5 @@ int server_flags_parse(int argc, char **argv)
 				 "unexpected argument %s; give a disk as --disk NAME=SOURCE "
 				 "and a config as -c FILE",
 				 argv[optind]);
-	return check_together(&server_options);
-}
-
-/* A map such as 0-3 or (0,1)@(4-5),2@6 puts DPDK's lcores on cores; only the cores matter here. */
-static int parse_lcores(const char *map, cpu_set_t *cores)
-{
-	CORE_AUTO_FREE char *list = calloc(1, strlen(map) + 3);
-	size_t length = 1, item = 1;
-	int depth = 0;
-
-	if (!list)
-		return core_fail(-ENOMEM, "--lcores: out of memory");
-	list[0] = '[';
-	for (const char *c = map; *c; c++) {
-		depth += (*c == '(') - (*c == ')');
-		if (*c == '@')
-			length = item;
-		else if (!strchr("()[]", *c))
-			list[length++] = *c;
-		if (*c == ',' && depth == 0)
-			item = length;
-	}
-	memcpy(list + length, "]", 2);
-	if (depth != 0 || core_cpuset_parse(list, cores) < 0)
-		return core_fail(-EINVAL,
-				 "--lcores %s names no cores; write a map such as 0-1 or 0@4,1@5",
-				 map);
-	return 0;
-}
-
-int server_flags_choose_cores(cpu_set_t *cores)
-{
-	bool found = false;
-
-	if (server_options.cpumask)
-		return core_cpuset_parse(server_options.cpumask, cores);
-	if (server_options.lcores)
-		return parse_lcores(server_options.lcores, cores);
-	if (sched_getaffinity(0, sizeof(*cores), cores) < 0)
-		return core_fail(-errno, "cannot tell which cores to use: %m; name them with -m");
-	for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-		if (found)
-			CPU_CLR(cpu, cores);
-		found |= CPU_ISSET(cpu, cores);
-	}
-	return 0;
+	return check_together(&server_options) ?: choose_cores(&server_options.cores);
 }

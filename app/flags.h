@@ -20,6 +20,7 @@ extern struct server_options {
 	const char *rpcs_allowed;
 	const char *state_file;
 	const char *metrics;
+	cpu_set_t cores; /* from -m or --lcores, or the default */
 	bool check;
 	bool detach;
 	bool no_rpc;
@@ -37,4 +38,3 @@ extern struct server_options {
 
 /* Returns 1 if there is nothing left to do. */
 int server_flags_parse(int argc, char **argv);
-int server_flags_choose_cores(cpu_set_t *cores);

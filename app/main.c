@@ -21,6 +21,7 @@
 #include "app/service.h"
 #include "app/stop_watch.h"
 #include "control/control.h"
+#include "core/error.h"
 #include "core/succession.h"
 #include "nbd/rpc.h"
 #include "nvmf_target/rpc.h"
@@ -176,7 +177,7 @@ static int wait_for_init(void)
 
 	if (rc < 0)
 		return rc;
-	core_log(CORE_LOG_NOTICE, "waiting for a call of framework_start_init");
+	core_log(CORE_LOG_NOTICE, "waiting for `ferrulectl rpc framework_start_init`");
 	/* Or systemd would never run what is to make that call. */
 	sd_notify(0, "READY=1");
 	detach_end(EXIT_SUCCESS);
@@ -335,11 +336,10 @@ static int start_serving(void)
 
 static int run(void)
 {
-	cpu_set_t cores;
 	int rc;
 
 	if ((rc = vhost_socket_dir_set(options->socket_dir)) < 0 ||
-	    (rc = server_flags_choose_cores(&cores)) < 0 || (rc = core_start(&cores)) < 0)
+	    (rc = core_start(&options->cores)) < 0)
 		return report(rc);
 	if (options->check) {
 		rc = report(control_start() ?: server_check(add_flags));
@@ -376,6 +376,7 @@ static int run(void)
 
 int main(int argc, char **argv)
 {
+	core_error_name_server_user();
 	app_modules_add();
 	control_module_add(&vhost_control_module);
 	control_module_add(&nvmf_target_module);

@@ -342,7 +342,7 @@ static int find_of_module(const char *name, const char *module, struct bdev **fo
 
 	if (!bdev)
 		return core_fail(-ENODEV,
-				 "bdev %s does not exist; bdev_get_bdevs lists those that do",
+				 "bdev %s does not exist; `ferrulectl bdevs` shows those that do",
 				 name);
 	if (module && strcmp(bdev->module->name, module) != 0)
 		return core_fail(-ENODEV,

@@ -38,7 +38,8 @@ int bdev_rpc_delete(struct control_call *call)
 	struct control_object *object = control_object_find(call, "bdev", name);
 
 	if (!object || object->kind != call->method->kind)
-		return core_fail(-ENODEV, "there is no %s bdev named %s; bdev_get_bdevs lists them",
+		return core_fail(-ENODEV,
+				 "there is no %s bdev named %s; `ferrulectl bdevs` shows them",
 				 call->method->kind->type, name);
 	return control_object_remove(call, object);
 }
@@ -77,8 +78,8 @@ int bdev_rpc_find(const char *name, struct bdev **bdev)
 {
 	*bdev = bdev_find(name);
 	return *bdev ? 0
-		     : core_fail(-ENODEV, "there is no bdev named %s; bdev_get_bdevs lists them",
-				 name);
+		     : core_fail(-ENODEV,
+				 "there is no bdev named %s; `ferrulectl bdevs` shows them", name);
 }
 
 struct bdev *bdev_rpc_find_need(const struct control_step *step)

@@ -37,10 +37,10 @@ static int get_config(struct control_call *call)
 		if (strcasecmp(subsystem, name) == 0)
 			break;
 	if (!subsystem && control_choice_index(empty_subsystems, name) < 0)
-		return core_fail(
-			-ENOENT,
-			"there is no subsystem named %.64s; framework_get_subsystems lists them",
-			name);
+		return core_fail(-ENOENT,
+				 "there is no subsystem named %.64s; `ferrulectl rpc "
+				 "framework_get_subsystems` shows them",
+				 name);
 
 	CONTROL_LOCK_SCOPE();
 	call->result = control_print_calls(subsystem ?: name, NULL, true);

@@ -18,6 +18,8 @@ extern const struct control_method control_framework_methods[], control_keyring_
 /* Each counts through all that there are, and returns NULL past the end. */
 const struct control_module *control_module_at(size_t index);
 const struct control_method *control_method_at(size_t index);
+/* Fails if this is a method of SPDK for something that we lack. */
+int control_method_check_lacking(const char *name);
 /* It takes old names too. -ENOTSUP: a kind of disk that we lack. -ENOSYS: any other. */
 int control_method_find(const char *name, const struct control_method **method);
 /* Also refuses parameters that could not be built for lack of memory. */

@@ -80,10 +80,13 @@ static int add_key(struct control_call *call)
 static int no_such_key(const char *name)
 {
 	if (strncasecmp(name, "DHHC-", strlen("DHHC-")) == 0)
-		return core_fail(-ENOKEY, "a key was given in place of its name; put it in a file, "
-					  "and name that with keyring_file_add_key");
-	return core_fail(-ENOKEY, "there is no key named %.64s; add it with keyring_file_add_key",
-			 name);
+		return core_fail(-ENOKEY,
+				 "a key was given in place of its name; put it in a file, and name "
+				 "that with `ferrulectl rpc keyring_file_add_key`");
+	return core_fail(
+		-ENOKEY,
+		"there is no key named %.64s; add it with `ferrulectl rpc keyring_file_add_key`",
+		name);
 }
 
 static int remove_key(struct control_call *call)

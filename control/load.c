@@ -1,4 +1,5 @@
 /* Loading: the objects of flags and files are all added first, and then start together. */
+#include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +13,17 @@
 static bool ignore_errors;
 static void (*give_up)(void);
 static json_object *late_calls; /* [{method, params, place}] that need their bdevs started */
+
+/* Its first line that is no comment names a section. */
+static bool is_ini(const char *text)
+{
+	char end = 0;
+
+	while (*(text += strspn(text, " \t\r\n")) == '#' || *text == ';')
+		text += strcspn(text, "\r\n");
+	return sscanf(text, "[%*[A-Za-z0-9_ -]%c", &end) == 1 && end == ']' &&
+	       isalpha((unsigned char)text[1]);
+}
 
 int control_file_read(const char *path, json_object **root)
 {
@@ -41,6 +53,13 @@ int control_file_read(const char *path, json_object **root)
 		memset(text, ' ', strlen(UTF8_BOM));
 	if (strspn(text, " \t\r\n") == length)
 		return core_fail(-EINVAL, "it is empty; write {\"subsystems\": [...]}");
+
+	if (is_ini(text))
+		return core_fail(
+			-EINVAL,
+			"it is an INI config, which SPDK read before 20.10, and Ferrule reads "
+			"only JSON; have that SPDK convert it with `rpc.py save_config`, or "
+			"give the disks with --disk");
 
 	int rc = control_json_parse(text, length, root);
 

@@ -7,6 +7,7 @@ control_sources = files(
   'json_parse.c',
   'json_strict.c',
   'keyring.c',
+  'lacking.c',
   'lifecycle.c',
   'load.c',
   'method.c',

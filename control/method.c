@@ -59,15 +59,6 @@ static const char *const aliases[][2] = {
 	{ "vhost_get_controllers", "get_vhost_controllers" },
 };
 
-/* Passing over one of these would serve other bytes than the guest wrote. */
-static const char *const lacking[][2] = {
-	{ "lvol", "a change of parent or a shallow copy of logical volumes (lvol)" },
-	{ "raid", "RAID" },
-	{ "crypto", "DPDK's cryptodev" },
-	{ "bdev_compress", "compression" },
-	{ "bdev_ocf", "caching (OCF)" },
-};
-
 static const char *exposed;
 
 void control_module_add(const struct control_module *module)
@@ -114,20 +105,19 @@ int control_method_find(const char *name, const struct control_method **method)
 			name = aliases[i][0];
 	if ((*method = search(name, 0)))
 		return 0;
-	for (size_t i = 0; i < CORE_ARRAY_SIZE(lacking); i++)
-		if (strstr(name, lacking[i][0]))
-			return core_fail(-ENOTSUP,
-					 "%.64s asks for %s, which Ferrule does not have; copy "
-					 "such a disk to a raw image or a device, and serve that",
-					 name, lacking[i][1]);
+
+	int rc = control_method_check_lacking(name);
+
+	if (rc < 0)
+		return rc;
 	for (size_t i = 0; (other = control_method_at(i)); i++)
 		control_guess_offer(&guess, other->name);
 	if (guess.best)
 		return core_fail(-ENOSYS, "Ferrule has no method \"%.64s\"; did you mean \"%s\"?",
 				 name, guess.best);
-	return core_fail(-ENOSYS,
-			 "Ferrule has no method \"%.64s\"; rpc_get_methods lists those that it has",
-			 name);
+	return core_fail(
+		-ENOSYS,
+		"Ferrule has no method \"%.64s\"; `ferrulectl rpc` lists those that it has", name);
 }
 
 const char *control_method_alias(const struct control_method *method)

@@ -6,6 +6,9 @@
 #include <event2/http.h>
 #include <event2/listener.h>
 #include <netinet/in.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 
 #include "control/internal.h"
@@ -99,15 +102,24 @@ static struct evconnlistener *listen_at(const struct sockaddr *address, int leng
 /* Returns the length of the address. */
 static int parse_address(const char *text, struct sockaddr_storage *address)
 {
+	const char *port = text + (strncasecmp(text, "localhost:", 10) == 0 ? 10 : text[0] == ':');
+	CORE_AUTO_FREE char *whole = NULL;
 	int length = sizeof(*address);
 
+	/* A bare port stays on this host. ":PORT" is on every address, as in Prometheus's own. */
+	if (!port[strspn(port, "0123456789")] &&
+	    asprintf(&whole, "%s:%s", text[0] == ':' ? "0.0.0.0" : "127.0.0.1", port) < 0) {
+		whole = NULL;
+		return control_fail_memory();
+	}
 	/* Both families have the port in the same place. */
-	if (evutil_parse_sockaddr_port(text, (struct sockaddr *)address, &length) < 0 ||
+	if (evutil_parse_sockaddr_port(whole ?: text, (struct sockaddr *)address, &length) < 0 ||
 	    !((struct sockaddr_in *)address)->sin_port)
-		return core_fail(-EINVAL,
-				 "--metrics %s is not an address and a port; write one such as "
-				 "127.0.0.1:9100 or [::1]:9100",
-				 text);
+		return core_fail(
+			-EINVAL,
+			"--metrics %s is not a port, or an IP address and a port; write one "
+			"such as 9100, 0.0.0.0:9100 or [::1]:9100",
+			text);
 	return length;
 }
 

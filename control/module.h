@@ -18,6 +18,8 @@ struct control_module {
 	const struct control_method *const *methods; /* tables; creators name the module's kinds */
 	const struct control_scheme *schemes;
 	const struct control_scheme *export_schemes;
+	/* Sets *source, to be freed, if `text` is one of its sources in another tool's spelling. */
+	int (*respell)(const char *text, char **source);
 	const struct control_layer *layer; /* one, which an option puts on any source */
 	const char *subsystem;		   /* one of its own, for its kinds to be printed in */
 	const struct control_metric *metrics;
@@ -383,6 +385,8 @@ int control_source_remove(struct control_call *call, struct control_object *obje
 bool control_source_is_whole(const struct control_object *object);
 /* Reads a number of bytes, such as 4096, 4k, 1G, 1.5GB or 2TiB. Every unit is a power of 1024. */
 int control_parse_size(const char *text, uint64_t *bytes);
+/* For a size that is refused: fails if it is a small bare number, whose unit was forgotten. */
+int control_check_unit(const char *text);
 
 /* ---- Exports at URLs: under the lock ---- */
 

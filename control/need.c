@@ -155,7 +155,7 @@ int control_provider_expect(struct control_call *call, const char *name,
 					 "bdev %s does not exist, as nothing makes its base %s; "
 					 "create that first",
 					 name, base);
-	return core_fail(-ENODEV, "bdev %s does not exist; bdev_get_bdevs lists those that do",
+	return core_fail(-ENODEV, "bdev %s does not exist; `ferrulectl bdevs` shows those that do",
 			 name);
 }
 

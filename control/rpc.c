@@ -153,8 +153,8 @@ static json_object *call_method(const struct control_method *method, json_object
 		return error_new(id, CONTROL_METHOD_NOT_FOUND, "Method not found");
 	}
 	if (!control_method_is_early(method) && control_init_is_held()) {
-		core_error_set("%s has to wait, as the server has --wait-for-rpc; call "
-			       "framework_start_init first",
+		core_error_set("%s has to wait, as the server has --wait-for-rpc; first run "
+			       "`ferrulectl rpc framework_start_init`",
 			       method->name);
 		return error_new(id, CONTROL_INVALID_STATE, NULL);
 	}

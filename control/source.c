@@ -60,6 +60,17 @@ int control_parse_size(const char *text, uint64_t *bytes)
 	return 0;
 }
 
+int control_check_unit(const char *text)
+{
+	const char *number = text + (text[0] == '+');
+
+	if (number[strspn(number, DIGITS ".")] || strtod(number, NULL) < 1 ||
+	    strtod(number, NULL) >= CORE_MIB)
+		return 0;
+	return core_fail(-EINVAL, "the size %s has no unit; write one such as %sG or %sM", text,
+			 text, text);
+}
+
 /* Counts through the schemes of all modules, and returns NULL past the end. */
 static const struct control_scheme *scheme_at(enum sort sort, size_t index)
 {
@@ -250,7 +261,14 @@ static int parse(enum sort sort, struct control_source *source, const char *name
 
 int control_source_parse(struct control_source *source, const char *name, const char *text)
 {
-	return parse(SOURCES, source, name, text);
+	const struct control_module *module;
+	CORE_AUTO_FREE char *respelt = NULL;
+	int rc = 0;
+
+	*source = (struct control_source){ 0 };
+	for (size_t i = 0; (module = control_module_at(i)) && rc == 0 && !respelt; i++)
+		rc = module->respell ? module->respell(text, &respelt) : 0;
+	return rc ?: parse(SOURCES, source, name, respelt ?: text);
 }
 
 int control_url_parse(struct control_source *url, const char *bdev, const char *text)
@@ -284,7 +302,8 @@ static void print_schemes(FILE *out, enum sort sort)
 void control_source_print_help(FILE *out)
 {
 	fputs("The kinds of SOURCE, and their options. Write a comma in a value twice.\n"
-	      "A HOST may have a :PORT.\n  any\n",
+	      "A HOST may have a :PORT. A bare PCI address will do, and so will a target as\n"
+	      "nvme-cli or SPDK prints it, in quotes.\n  any\n",
 	      out);
 	print_options(out, common_options);
 	for (size_t i = 0; layer_at(i); i++)

@@ -1,4 +1,4 @@
-/* Sets of cores, in SPDK's two notations. */
+/* Sets of cores, in SPDK's two notations and in taskset's lists. */
 #include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -20,12 +20,11 @@ static bool parse_number(const char **text, unsigned long *number)
 	return *number < CPU_SETSIZE;
 }
 
-static bool parse_list(const char *text, cpu_set_t *set)
+static bool parse_list(const char *text, const char *end, cpu_set_t *set)
 {
-	do {
+	for (;; text++) {
 		unsigned long first, last;
 
-		text++; /* the bracket or a comma */
 		if (!parse_number(&text, &first))
 			return false;
 		last = first;
@@ -38,8 +37,9 @@ static bool parse_list(const char *text, cpu_set_t *set)
 			CPU_SET(first, set);
 			first++;
 		}
-	} while (*text == ',');
-	return strcmp(text, "]") == 0;
+		if (*text != ',')
+			return strcmp(text, end) == 0;
+	}
 }
 
 static bool parse_mask(const char *text, cpu_set_t *set)
@@ -69,13 +69,24 @@ static bool parse_mask(const char *text, cpu_set_t *set)
 
 int core_cpuset_parse(const char *text, cpu_set_t *set)
 {
+	bool is_list = text[0] == '[' || strchr(text, '-'), is_bracketed = text[0] == '[';
+	const char *comma = strrchr(text, ',');
+
 	CPU_ZERO(set);
-	if (!(text[0] == '[' ? parse_list(text, set) : parse_mask(text, set)) || !CPU_COUNT(set))
+	if (!(is_list ? parse_list(text + is_bracketed, is_bracketed ? "]" : "", set)
+		      : parse_mask(text, set)) ||
+	    !CPU_COUNT(set))
 		return core_fail(
 			-EINVAL,
 			"core mask '%s' names no usable set of cores; give hex such as 0x3, "
-			"or a list such as [0,2-3], of cores below %d",
+			"or a list such as 2-3 or [0,2], of cores below %d",
 			text, CPU_SETSIZE);
+	/* The kernel's masks have commas too, before each eight digits. */
+	if (!is_list && comma && strlen(comma + 1) < 8 && !text[strspn(text, "0123456789,")])
+		core_log(CORE_LOG_WARNING,
+			 "core mask '%s' is read as hex, as SPDK reads it; for a list of cores, "
+			 "write [%s]",
+			 text, text);
 	return 0;
 }
 

@@ -483,7 +483,7 @@ def test_a_user_is_told_what_to_ask_for_and_then_needs_no_root(machine, agent):
 
     source = f"{MAIN},nsid=1"
     machine.guest.run("chmod 777 /run/ferrule; chmod 666 /dev/vfio/vfio; rm -f /run/ferrule/rpc*")
-    assert "no permission to open /dev/vfio/" in refusal(machine, source, NOBODY)
+    assert "server's user, nobody; run `ferrule-nvme bind" in refusal(machine, source, NOBODY)
     machine.succeed(TOOL, "bind", "--user", "nobody", MAIN)
     assert "LimitMEMLOCK" in refusal(machine, source, memlock(64 * KIB))
 

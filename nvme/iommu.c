@@ -161,8 +161,8 @@ static int open_node(const char *path)
 	if (errno == EACCES || errno == EPERM)
 		return core_fail(
 			-errno,
-			"no permission to open %s; run `ferrule-nvme bind --user %u` on the drive",
-			path, geteuid());
+			"cannot open %s: %m; run `ferrule-nvme bind --user %u` on the drive", path,
+			geteuid());
 	return core_fail(-errno, "cannot open %s: %m; is /dev/vfio visible to this process?", path);
 }
 

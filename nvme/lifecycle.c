@@ -226,8 +226,8 @@ static void decide_to_await_drive(struct nvme_ctrlr *ctrlr, struct nvme_outage *
 		outage->attempts = 0;
 	else if (removed)
 		core_error_set("%s: the drive has been removed with no shutdown, so writes in its "
-			       "cache may be lost; once it is back, call "
-			       "bdev_nvme_reset_controller and check its guests' file systems",
+			       "cache may be lost; once it is back, run "
+			       "`ferrulectl reconnect` on it, and check its guests' file systems",
 			       ctrlr->name);
 }
 

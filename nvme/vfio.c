@@ -81,7 +81,8 @@ static int find_group(const char *address)
 			-EOPNOTSUPP,
 			"it has no IOMMU; turn on VT-d, AMD-Vi or the SMMU in the firmware (VT-d "
 			"also "
-			"needs intel_iommu=on), or serve the kernel's device with a uring bdev");
+			"needs intel_iommu=on), or serve the kernel's device with `ferrulectl add "
+			"NAME=/dev/DISK`");
 	if (!driver)
 		return core_fail(-EBUSY, "it has no driver; run `ferrule-nvme bind %s`", address);
 	if (strcmp(driver, "vfio-pci") != 0)

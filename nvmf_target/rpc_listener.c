@@ -192,7 +192,8 @@ static int find_called(struct control_call *call, struct control_object **listen
 
 	if (rc || (*listener = nvmf_rpc_find_listener(call, nqn, &endpoint)))
 		return rc;
-	return core_fail(-ENODEV, "there is no listener %s; nvmf_get_subsystems lists them",
+	return core_fail(-ENODEV,
+			 "there is no listener %s; `ferrulectl rpc nvmf_get_subsystems` shows them",
 			 name_place(nqn, &endpoint, name));
 }
 
@@ -302,8 +303,8 @@ static int remove_referral(struct control_call *call)
 		return rc;
 	if (!(referral = control_object_find(call, nvmf_referral_kind.noun, name)))
 		return core_fail(-ENODEV,
-				 "there is no referral to %s; nvmf_discovery_get_referrals lists "
-				 "them",
+				 "there is no referral to %s; `ferrulectl rpc "
+				 "nvmf_discovery_get_referrals` shows them",
 				 name);
 	return control_object_remove(call, referral);
 }

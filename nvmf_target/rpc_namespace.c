@@ -274,7 +274,8 @@ static int find_called(struct control_call *call, struct control_object **ns)
 	*ns = find_namespace(call, nqn, nsid);
 	return *ns ? 0
 		   : core_fail(-ENODEV,
-			       "%s has no namespace %" PRId64 "; nvmf_get_subsystems lists them",
+			       "%s has no namespace %" PRId64
+			       "; `ferrulectl rpc nvmf_get_subsystems` shows them",
 			       nqn, nsid);
 }
 

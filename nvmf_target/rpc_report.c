@@ -127,7 +127,9 @@ static int check_subsystem(const char *nqn)
 	if (strcmp(nqn, NVME_DISC_SUBSYS_NAME) == 0 ||
 	    control_object_find(NULL, nvmf_subsystem_kind.noun, nqn))
 		return 0;
-	return core_fail(-ENODEV, "there is no subsystem %s; nvmf_get_subsystems lists them", nqn);
+	return core_fail(
+		-ENODEV,
+		"there is no subsystem %s; `ferrulectl rpc nvmf_get_subsystems` shows them", nqn);
 }
 
 static int get_subsystems(struct control_call *call)

@@ -39,7 +39,9 @@ int nvmf_rpc_find_subsystem(struct control_call *call, struct control_object **f
 	/* Held, so that it is not deleted while the part is added. */
 	return *found ? control_object_hold(call, *found)
 		      : core_fail(-ENODEV,
-				  "there is no subsystem %s; nvmf_get_subsystems lists them", nqn);
+				  "there is no subsystem %s; `ferrulectl rpc nvmf_get_subsystems` "
+				  "shows them",
+				  nqn);
 }
 
 int nvmf_rpc_add(struct control_call *call, const struct control_kind *kind, const char *name)
@@ -271,7 +273,9 @@ static int find_host(struct control_call *call, struct control_object **host)
 
 	*host = control_object_find(call, nvmf_host_kind.noun, name_host(call->params, name));
 	return *host ? 0
-		     : core_fail(-ENODEV, "there is no host %s; nvmf_get_subsystems lists them",
+		     : core_fail(-ENODEV,
+				 "there is no host %s; `ferrulectl rpc nvmf_get_subsystems` shows "
+				 "them",
 				 name);
 }
 

@@ -140,10 +140,11 @@ static int plan_host(const struct export *export, json_object *params)
 			continue;
 		CONTROL_FOREACH_KEY(entry, params)
 			if (!json_object_object_get(host->spec.params, lh_entry_k(entry)))
-				return core_fail(-EEXIST,
-						 "host %s is admitted without that key; remove it "
-						 "first, with nvmf_subsystem_remove_host",
-						 host->name);
+				return core_fail(
+					-EEXIST,
+					"host %s is admitted without that key; remove it first, "
+					"with `ferrulectl rpc nvmf_subsystem_remove_host`",
+					host->name);
 		return 0;
 	}
 	return export->has_others ? refuse_access(export)

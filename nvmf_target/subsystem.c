@@ -24,7 +24,8 @@ struct nvmf_subsystem *nvmf_subsystem_find(const char *nqn)
 
 	if (subsystem && !subsystem->deleted)
 		return subsystem;
-	core_error_set("there is no subsystem %s; nvmf_get_subsystems lists them", nqn);
+	core_error_set("there is no subsystem %s; `ferrulectl rpc nvmf_get_subsystems` shows them",
+		       nqn);
 	return NULL;
 }
 
@@ -201,7 +202,7 @@ int nvmf_port_find_psk(const struct nvmf_port *port, const char *subnqn, const c
 	    !(subsystem->is_discovery || nvmf_listener_find(subsystem, port)))
 		return core_fail(-ENOKEY,
 				 "subsystem %s has no TLS key for host %s here; give one with "
-				 "nvmf_subsystem_add_host",
+				 "`ferrulectl export DISK URL,host=NQN,psk=FILE`",
 				 subnqn, hostnqn);
 	*psk = host->keys.psk;
 	return 0;

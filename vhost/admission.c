@@ -7,7 +7,7 @@
 /* This bit of an identity is clear in the inflight area while the image is truncated or fenced. */
 #define WHOLE 1ULL
 
-#define OR_ACCEPT "ferrulectl rpc ferrule_disk_accept name=DISK"
+#define OR_ACCEPT "`ferrulectl accept DISK`"
 
 /* A wait that ends by itself in a moment, and is not reported. */
 static const char brief[] = "";

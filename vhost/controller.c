@@ -219,7 +219,7 @@ struct vhost_controller *vhost_controller_find(const char *name)
 
 	if (controller && controller->state == VHOST_OPEN)
 		return controller;
-	core_error_set("disk %s does not exist; vhost_get_controllers lists those that do", name);
+	core_error_set("disk %s does not exist; `ferrulectl list` shows those that do", name);
 	return NULL;
 }
 

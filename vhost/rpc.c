@@ -194,11 +194,11 @@ int vhost_rpc_find_controller(struct control_call *call, struct control_object *
 	const char *name = control_get_string(call->params, "ctrlr");
 
 	*controller = control_object_find(call, VHOST_NOUN, name);
-	return *controller ? 0
-			   : core_fail(-ENODEV,
-				       "there is no controller named %s; vhost_get_controllers "
-				       "lists them",
-				       name);
+	return *controller
+		       ? 0
+		       : core_fail(-ENODEV,
+				   "there is no controller named %s; `ferrulectl list` shows them",
+				   name);
 }
 
 static int delete_controller(struct control_call *call)

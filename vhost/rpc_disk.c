@@ -43,8 +43,7 @@ static struct control_object *find_storage(struct control_call *call, const char
 
 static int no_such_disk(const char *name)
 {
-	return core_fail(-ENODEV, "there is no disk named %s; vhost_get_controllers lists them",
-			 name);
+	return core_fail(-ENODEV, "there is no disk named %s; `ferrulectl list` shows them", name);
 }
 
 /* Refuses a second writer of one namespace. A file has its locks for this. */
@@ -362,6 +361,8 @@ static int disk_resize(struct control_call *call)
 
 	uint64_t unit = kind->size_unit ?: info.block_size;
 
+	if ((size % unit || size < info.size) && (rc = control_check_unit(text)) < 0)
+		return core_fail(rc, "disk %s: %s", info.name, core_error());
 	if (!size || size % unit || size > INT64_MAX)
 		return core_fail(
 			-EINVAL,

@@ -126,6 +126,23 @@ static int check_options(struct thread_options *o)
 	return 0;
 }
 
+static bool is_on(const char *value)
+{
+	return value && strcmp(value, "0") != 0;
+}
+
+static int check_spdk_options(const struct engine_options *options)
+{
+	if (options->rpc_address)
+		return core_fail(-ENOTSUP,
+				 "SPDK's engine has an RPC socket, and Ferrule's does not; "
+				 "remove spdk_rpc_listen_addr");
+	if (is_on(options->zone_reset) || is_on(options->zone_append))
+		return core_fail(-ENOTSUP, "SPDK has zoned disks, and Ferrule does not; remove "
+					   "initial_zone_reset and zone_append");
+	return 0;
+}
+
 int engine_check_job(struct thread_data *td)
 {
 	int rc;
@@ -137,7 +154,8 @@ int engine_check_job(struct thread_data *td)
 			"one's source\n");
 		exit(EXIT_FAILURE);
 	}
-	if ((rc = check_options(&td->o)) < 0 || (rc = engine_run_prepare(td)) < 0)
+	if ((rc = check_options(&td->o) ?: check_spdk_options(td->eo)) < 0 ||
+	    (rc = engine_run_prepare(td)) < 0)
 		return rc;
 	if (td->files_index == 1 && strcmp(td->files[0]->file_name, "*") == 0)
 		rc = name_all_bdevs(td);

@@ -15,6 +15,7 @@
 		.group = FIO_OPT_G_INVALID,                     \
 	}
 #define IGNORED(option) OPTION(ignored, option, NULL, "Ignored; it sets up SPDK's engine")
+#define LACKING(field, option) OPTION(field, option, NULL, "Refused; only SPDK's engine has it")
 
 static struct fio_option options[] = {
 	OPTION(config, "ferrule_conf", NULL, "The JSON config that makes the bdevs"),
@@ -23,6 +24,9 @@ static struct fio_option options[] = {
 	IGNORED("spdk_single_seg"),
 	IGNORED("env_context"),
 	IGNORED("log_flags"),
+	LACKING(rpc_address, "spdk_rpc_listen_addr"),
+	LACKING(zone_reset, "initial_zone_reset"),
+	LACKING(zone_append, "zone_append"),
 	{ 0 },
 };
 

@@ -15,6 +15,7 @@ struct engine_options {
 	void *thread; /* fio's: it takes an option at offset 0 for one that is not stored */
 	char *config;
 	char *ignored;
+	char *rpc_address, *zone_reset, *zone_append; /* SPDK's, to be refused by name */
 };
 
 /* The one symbol that is exported. */

@@ -9,6 +9,7 @@
 #include "app/perf/perf.h"
 #include "control/control.h"
 
+#define ONLY_SPDKS "SPDK's bdevperf has it, and ferrule-perf does not"
 #define SECONDS_MAX 1e9
 #define IO_SIZE_MAX (64 * CORE_MIB)
 
@@ -19,7 +20,7 @@ static const char usage[] =
 	"Targets:\n"
 	"  SOCKET                  a disk of any vhost-user-blk server\n"
 	"      --disk SOURCE       a path, ram:SIZE, null:SIZE or URI, as for ferrule; repeatable\n"
-	"      --nvme URI          pcie://, nvme+tcp:// or nvme+rdma://, as for ferrule, on the\n"
+	"  -r, --nvme SOURCE       an NVMe drive or target, spelt as for ferrule, on the\n"
 	"                          driver itself with no bdev between; repeatable\n"
 	"  -c, --config FILE       the bdevs of a JSON config\n"
 	"  -T, --bdev NAME         only this bdev; repeatable (default: all)\n"
@@ -37,7 +38,7 @@ static const char usage[] =
 	"      --seed N            for offsets and the mix (1)\n"
 	"\n"
 	"Client:\n"
-	"  -m, --cpumask MASK      cores, as 0x6 or [1-2] (default: the last one allowed)\n"
+	"  -m, --cpumask MASK      cores, as 0x6 or 1-2 (default: the last one allowed)\n"
 	"      --queues N          queues for each target, dealt out to the cores (1)\n"
 	"  -C, --all-cores         one queue on each core for each target\n"
 	"      --batch N           completions to take before submitting again (32)\n"
@@ -51,12 +52,14 @@ static const char usage[] =
 	"  -h, --help\n"
 	"  -v, --version\n"
 	"\n"
-	"Ctrl-C prints the results so far. Exit status: 0 success, 1 an I/O error, a mismatch or\n"
-	"an unusable target, 2 a bad command line, 130 interrupted.\n";
+	"A count may be written as 10k or 2M, and a time as 500ms or 2m. Ctrl-C prints the "
+	"results\n"
+	"so far. Exit status: 0 success, 1 an I/O error, a mismatch or an unusable target, 2 a "
+	"bad\n"
+	"command line, 130 interrupted.\n";
 
 enum {
 	OPT_DISK = 256,
-	OPT_NVME,
 	OPT_WARMUP,
 	OPT_IOS,
 	OPT_RATE,
@@ -70,7 +73,7 @@ enum {
 
 static const struct option flags[] = {
 	{ "disk", required_argument, NULL, OPT_DISK },
-	{ "nvme", required_argument, NULL, OPT_NVME },
+	{ "nvme", required_argument, NULL, 'r' },
 	{ "config", required_argument, NULL, 'c' },
 	{ "bdev", required_argument, NULL, 'T' },
 	{ "pattern", required_argument, NULL, 'w' },
@@ -106,6 +109,8 @@ static const struct perf_pattern patterns[] = {
 	{ .name = "verify", .read_percent = -1, .random = true, .verify = true },
 };
 
+static const char *const only_spdks[] = { "unmap", "flush", "write_zeroes", "reset", NULL };
+
 struct parser {
 	struct perf_options *options;
 	const char *flag; /* the long name of the one being read */
@@ -114,12 +119,29 @@ struct parser {
 	int rc;
 };
 
-static double parse_number(struct parser *parser, double min, double max, bool whole)
+struct unit {
+	const char *name;
+	double factor;
+};
+
+static const struct unit count_units[] = {
+	{ "", 1 }, { "k", 1e3 }, { "M", 1e6 }, { "G", 1e9 }, { 0 }
+};
+static const struct unit time_units[] = { { "", 1 },   { "ms", 1e-3 }, { "s", 1 },    { "sec", 1 },
+					  { "m", 60 }, { "min", 60 },  { "h", 3600 }, { 0 } };
+
+static double parse_number(struct parser *parser, const struct unit *unit, double min, double max,
+			   bool whole)
 {
 	char *end;
-	double value = strtod(optarg, &end);
+	long double number = strtold(optarg, &end); /* so that 1.1k comes to a whole double */
 
-	if (end != optarg && !*end && value >= min && value <= max &&
+	while (unit->name && strcasecmp(end + (*end == ' '), unit->name) != 0)
+		unit++;
+
+	double value = (double)(number * unit->factor);
+
+	if (end != optarg && unit->name && value >= min && value <= max &&
 	    (!whole || value == (double)(uint64_t)value))
 		return value;
 	parser->rc = core_fail(-EINVAL, "--%s %s: give a %snumber from %.15g to %.15g",
@@ -129,12 +151,12 @@ static double parse_number(struct parser *parser, double min, double max, bool w
 
 static uint64_t parse_count(struct parser *parser, double min, double max)
 {
-	return (uint64_t)parse_number(parser, min, max, true);
+	return (uint64_t)parse_number(parser, count_units, min, max, true);
 }
 
 static uint64_t parse_seconds(struct parser *parser, double min)
 {
-	return (uint64_t)(parse_number(parser, min, SECONDS_MAX, false) * CORE_SEC);
+	return (uint64_t)(parse_number(parser, time_units, min, SECONDS_MAX, false) * CORE_SEC);
 }
 
 static uint32_t parse_io_size(struct parser *parser)
@@ -155,8 +177,8 @@ static const struct perf_pattern *parse_pattern(struct parser *parser)
 			return &patterns[i];
 	parser->rc = core_fail(
 		-EINVAL,
-		"--pattern %s: give read, randread, write, randwrite, rw, randrw or verify",
-		optarg);
+		"--pattern %s: %sgive read, randread, write, randwrite, rw, randrw or verify",
+		optarg, control_choice_index(only_spdks, optarg) < 0 ? "" : ONLY_SPDKS "; ");
 	return patterns;
 }
 
@@ -168,7 +190,7 @@ static void parse_flag(struct parser *parser, int flag)
 	case OPT_DISK:
 		options->disks.items[options->disks.count++] = optarg;
 		break;
-	case OPT_NVME:
+	case 'r':
 		options->namespaces.items[options->namespaces.count++] = optarg;
 		break;
 	case 'T':
@@ -201,7 +223,7 @@ static void parse_flag(struct parser *parser, int flag)
 		options->ios = parse_count(parser, 1, 1e15);
 		break;
 	case OPT_RATE:
-		options->rate = parse_number(parser, 0.001, 1e10, false);
+		options->rate = parse_number(parser, count_units, 0.001, 1e10, false);
 		break;
 	case OPT_SEED:
 		options->seed = parse_count(parser, 0, UINT32_MAX);
@@ -301,9 +323,11 @@ int perf_options_parse(int argc, char **argv, struct perf_options *options)
 	if (!options->disks.items || !options->bdevs.items || !options->namespaces.items)
 		return core_fail(-ENOMEM, "out of memory");
 	choose_last_core(&options->cores);
-	while ((flag = getopt_long(argc, argv, ":c:T:w:M:q:o:t:m:Ck:S:hv", flags, NULL)) != -1) {
+	while ((flag = getopt_long(argc, argv, ":r:c:T:w:M:q:o:t:m:Ck:S:hv", flags, NULL)) != -1) {
 		if (flag == '?' && optopt > 0 && optopt < OPT_DISK)
-			return core_fail(-EINVAL, "-%c: unknown option; see --help", optopt);
+			return core_fail(-EINVAL, "-%c: %s; see --help", optopt,
+					 strchr("DEFHJLNPUXZfjlsz", optopt) ? ONLY_SPDKS
+									    : "unknown option");
 		if (flag == '?' || flag == ':')
 			return core_fail(-EINVAL, "%s: %s; see --help", argv[optind - 1],
 					 flag == ':' ? "it needs a value" : "unknown option");

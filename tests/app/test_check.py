@@ -36,7 +36,7 @@ def files(directory):
         ("-m [1000]", 1, "1000"),
         ("-S nowhere", 1, "nowhere: No such file"),
         ("-r nowhere/rpc", 1, "nowhere/rpc"),
-        ("--metrics 9100", 1, "not an address and a port"),
+        ("--metrics 127.0.0.1", 2, "is not a port"),
         ("--state-file nowhere/state", 1, "nowhere/state"),
         ("--state-file plain", 1, "is refused"),
         ("-c nothing.json", 1, "nothing.json: cannot open"),

@@ -98,7 +98,7 @@ def test_a_resize_that_cannot_be_done_changes_nothing(server, workdir):
     for name, size, cause in [
         ("ram", "8M", "cannot be resized"),
         ("file", "2M", "read-only"),
-        ("file", "+100", "multiple of 512"),
+        ("file", "+100B", "multiple of 512"),
         ("file", "-1M", "not a size"),
         (ODD, "+4k", "multiple of 1048576"),
     ]:

@@ -196,6 +196,7 @@ def test_verification_finds_changed_data(fio):
         (GLOBALS, "filename=4k io_submit_mode=offload", "remove io_submit_mode"),
         (GLOBALS, "filename=4k iomem=mmap", "remove iomem"),
         (GLOBALS, "filename=4k zonemode=zbd", "a bdev has no zones"),
+        (GLOBALS, "filename=4k zone_append=1", "SPDK has zoned disks"),
         (GLOBALS, "filename=4k rw=read:512", "the skip of rw=512 splits"),
         (GLOBALS, "filename=4k bsrange=4k-1024g iodepth=1024", "cannot allocate"),
     ],

@@ -277,10 +277,10 @@ def test_waiting_guest_fails_the_doctor_until_the_operator_accepts_a_copy(serve,
     os.rename(shutil.copy(path, path.with_name("copy.img")), path)
     server = serve(STATE)
     disk.reconnect()
-    request = waiting_read(server, disk, "ferrule_disk_accept")
+    request = waiting_read(server, disk, "ferrulectl accept")
     doctor = Ctl(server.rpc_path).attempt("doctor")
-    assert (doctor.returncode, "ferrule_disk_accept" in doctor.stdout) == (1, True)
-    server.rpc("ferrule_disk_accept", name="vm")
+    assert (doctor.returncode, "ferrulectl accept" in doctor.stdout) == (1, True)
+    Ctl(server.rpc_path)("accept", "vm")
     assert disk.finish(request) == OLD
 
 

@@ -168,8 +168,8 @@ def test_crowd_of_clients_takes_few_descriptors_and_is_outlived(server, port):
 
 
 def test_bad_or_taken_address_is_refused(server, port, workdir):
-    for address in ("9100", "127.0.0.1", "localhost:9100", "127.0.0.1:70000"):
-        assert "such as 127.0.0.1:9100" in refusal(workdir, "--metrics", address)
+    for address in ("0", "127.0.0.1", "host:9100", "127.0.0.1:70000", "70000"):
+        assert "such as 9100" in refusal(workdir, "--metrics", address, status=2)
     assert "in use" in refusal(workdir, "--metrics", f"127.0.0.1:{port}")
 
 

@@ -15,10 +15,12 @@ UNIT_TEST(test_core_masks_are_read_as_spdk_writes_them)
 {
 	static const char *const good[][2] = {
 		{ "10", "10" },	   { "0X0F", "f" },   { "[0,2-3]", "d" },
+		{ "2-3", "c" },	   { "0,2-3", "d" },  { "2,3", "23" },
 		{ "[ 4 ]", "10" }, { "1,00", "100" }, { "[64]", "10000000000000000" },
 	};
-	static const char *const bad[] = { "",	 "0",	  "0x",	  "g",	    "-1",  "[]",
-					   "[1", "[3-1]", "[1,]", "[1024]", "[1]x" };
+	static const char *const bad[] = { "",	   "0",	 "0x",	  "g",	  "-1",
+					   "[]",   "[1", "[3-1]", "[1,]", "[1024]",
+					   "[1]x", "2-", "3-1",	  "2-3]", "2-3," };
 	char text[CORE_CPUSET_TEXT_MAX];
 	cpu_set_t set;
 

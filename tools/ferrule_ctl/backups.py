@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from ferrule_ctl import chain, copier, disks, freeze, text
 from ferrule_ctl.command import BYTE_RATE, Commands, Run, complain
-from ferrule_ctl.rpc import Failure, Json, Refused
+from ferrule_ctl.rpc import Failure, Json, Misuse, Refused
 
 SERIES = "[A-Za-z0-9_-]{1,24}"
 SNAPSHOT = re.compile(rf"backup\.({SERIES})\.\d{{8}}T\d{{6}}Z\.[0-9a-f]{{4}}")
@@ -232,7 +232,7 @@ def restore(run: Run) -> None:
     """No guest can see the storage until all of it is there: only then is the disk added."""
     name, _, source = disks.resolve(run.spec).partition("=")
     if not name or not source or source.startswith(","):
-        raise Failure(f'"{run.spec}" is not NAME=SOURCE; write one such as vm0=pool://fast/vm0')
+        raise Misuse(f'"{run.spec}" is not NAME=SOURCE; write one such as vm0=pool://fast/vm0')
     if any(disk["name"] == name for disk in disks.fetch(run.client)):
         raise Failure(f"disk {name} exists; restore under another name, or remove it first")
     label = chain.check(path := os.path.realpath(run.file))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from ferrule_ctl import (
     backups,
+    bdevs,
     disks,
     doctor,
     evacuate,
@@ -28,7 +29,7 @@ from ferrule_ctl import (
     top,
 )
 from ferrule_ctl.command import SECONDS, Commands, Run, complain, number
-from ferrule_ctl.rpc import Failure, Json
+from ferrule_ctl.rpc import Failure, Json, Misuse
 
 
 def list_disks(run: Run) -> None:
@@ -38,6 +39,8 @@ def list_disks(run: Run) -> None:
 
 
 def add(run: Run) -> None:
+    if "=" not in run.spec:
+        raise Misuse(f'"{run.spec}" has no name; write NAME=SOURCE, such as vm0=disk.img')
     run.show_disks([run.client.call("ferrule_disk_add", disk=disks.resolve(run.spec))["name"]])
 
 
@@ -50,6 +53,11 @@ def remove(run: Run) -> None:
 def replace(run: Run) -> None:
     source = disks.resolve_source(run.source)
     run.client.call("ferrule_disk_replace", name=run.disk, source=source, force=run.force)
+    run.show_disks([run.disk])
+
+
+def accept(run: Run) -> None:
+    run.client.call("ferrule_disk_accept", name=run.disk)
     run.show_disks([run.disk])
 
 
@@ -113,12 +121,19 @@ def raw_params(run: Run) -> Json:
             with contextlib.suppress(ValueError, RecursionError):
                 params[key] = value if key in strings else json.loads(value)
         else:
-            raise Failure(f'"{word}" is not a parameter; write KEY=VALUE, or a JSON object')
+            raise Misuse(f'"{word}" is not a parameter; write KEY=VALUE, or a JSON object')
     return params
 
 
 def raw_call(run: Run) -> None:
-    print(json.dumps(run.client.call(run.method, **raw_params(run)), indent=2))
+    def render(methods: list[Json]) -> str:
+        return text.table(["METHOD", "DOES"], ([one["name"], one["help"]] for one in methods))
+
+    if run.method is None:
+        run.show(run.client.call("rpc_describe_methods"), render)
+    else:
+        params = raw_params(run)
+        print(json.dumps(run.client.call(run.method, **params), indent=2))
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -157,6 +172,9 @@ def make_parser() -> argparse.ArgumentParser:
     option("disk", metavar="DISK", help="its name")
     option("size", nargs="?", metavar="SIZE", help="20G, or +1G; default: the file's or device's")
 
+    option = command("accept", accept, "give a guest that waits the image now at its disk's path")
+    option("disk", metavar="DISK", help="its name; be sure that the image is right for the guest")
+
     pools.declare(command)
     move.declare(command)
     evacuate.declare(command)
@@ -170,6 +188,8 @@ def make_parser() -> argparse.ArgumentParser:
     top.declare(command)
     doctor.declare(command)
 
+    bdevs.declare(command)
+
     option = command("qemu", qemu_arguments, "print QEMU's arguments for disks")
     guest_options()
     option("--qemu-version", type=qemu.parse_version, metavar="X.Y", help="default: the installed")
@@ -181,7 +201,7 @@ def make_parser() -> argparse.ArgumentParser:
     option("--cpus", type=number(int, 1, 4096), default=2, metavar="N", help="the domain's (2)")
 
     option = command("rpc", raw_call, "call any method, and print its result as JSON")
-    option("method", metavar="METHOD", help="rpc_describe_methods lists them")
+    option("method", nargs="?", metavar="METHOD", help="with none, they are listed")
     option("params", nargs="*", metavar="KEY=VALUE", help="or a JSON object, or - to read one")
     return parser
 
@@ -238,7 +258,7 @@ def main() -> int:
         signal.raise_signal(signal.SIGPIPE)
     except (Failure, OSError) as error:
         complain(str(error))
-        return 1
+        return 2 if isinstance(error, Misuse) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0

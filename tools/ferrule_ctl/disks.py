@@ -13,6 +13,13 @@ FIELD = re.compile(r"(?:[^,]|,,)+")  # two commas in a row stand for one
 DISK_OPTION = re.compile(r"ro|serial|copy|512e|poll|no-socket|socket-.*|luks-.*")
 NEW_VOLUME_OPTIONS = ("size", "reserve", "block-size")
 NOT_A_PATH = re.compile(r"ram:|null:|[a-z+]+://", re.IGNORECASE)
+# A PCI address, or a target as nvme-cli or SPDK prints it. The server takes these apart.
+PASTED = re.compile(
+    r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$|(?![^/ \n]*/)("
+    r"\s*((sudo )?nvme connect |-[-a-z]+[ =].* -|nvme-subsys[0-9]+ - |Discovery Log |"
+    r'(nqn|transport)=)|(.*[\s"])?(trtype|adrfam|traddr|trsvcid|subnqn)"?[:=])',
+    re.IGNORECASE | re.DOTALL,
+)
 CEPH_OPTION = re.compile(r"( *(?:conf|keyring)=)(.+)", re.IGNORECASE | re.DOTALL)
 IMAGE = re.compile(r"(qcow2:)(.*)", re.IGNORECASE | re.DOTALL)
 BASE_OPTION = re.compile(r"( *base=)(?!bdev:)(.+)", re.IGNORECASE | re.DOTALL)
@@ -24,6 +31,10 @@ KEY_OPTION = re.compile(
 
 def option_name(option: str) -> str:
     return option.partition("=")[0].strip().lower().replace("_", "-")
+
+
+def is_pasted(address: str) -> bool:
+    return bool(PASTED.match(address)) and not os.path.exists(address)
 
 
 def resolve_source(source: str) -> str:
@@ -40,7 +51,7 @@ def resolve_source(source: str) -> str:
 
     def resolve_field(field: re.Match[str]) -> str:
         if field.start() == 0:
-            return resolve_address(field[0])
+            return field[0] if is_pasted(field[0]) else resolve_address(field[0])
         if base := BASE_OPTION.fullmatch(field[0]):
             return base[1] + resolve_address(base[2])
         key = KEY_OPTION.fullmatch(field[0]) or CEPH_OPTION.fullmatch(field[0])

@@ -99,7 +99,8 @@ class Evacuee:
             raise Failure(f"disk {self.name} is read-only; copy it to the peer, and add it there")
         if "crypto" in layers or ("luks" in layers) != self.is_encrypted:
             raise Failure(f"disk {self.name}: give luks-key= if it has one here, and only then")
-        if not (disks.NOT_A_PATH.match(self.address) or self.address.startswith("/")):
+        is_path = not (disks.NOT_A_PATH.match(self.address) or disks.PASTED.match(self.address))
+        if is_path and not self.address.startswith("/"):
             raise Failure(f"disk {self.name}: give the peer's path in full, from /")
         if self.is_encrypted and not self.address.startswith("/"):
             raise Failure(f"disk {self.name}: evacuate it to an image or a device; then move it")

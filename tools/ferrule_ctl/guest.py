@@ -6,7 +6,7 @@ import string
 import xml.etree.ElementTree as ET
 
 from ferrule_ctl import qemu
-from ferrule_ctl.rpc import Failure, Json
+from ferrule_ctl.rpc import Failure, Json, Misuse
 
 RECONNECT_SECONDS = 1
 
@@ -47,7 +47,7 @@ def _next_target(target: str) -> str:
 def disk_elements(disks: list[Json], target: str, queues: int | None) -> list[ET.Element]:
     """libvirt refuses <readonly> and <serial> for such a disk: the server sets both."""
     if not re.fullmatch("vd[a-z]+", target):
-        raise Failure(f'"{target}" is not the name of a virtio disk; give one such as vdb')
+        raise Misuse(f'"{target}" is not the name of a virtio disk; give one such as vdb')
     elements = []
     for disk in disks:
         element = ET.Element("disk", type="vhostuser", device="disk", snapshot="no")

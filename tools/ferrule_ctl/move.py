@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ferrule_ctl import disks, progress, text
 from ferrule_ctl.command import BYTE_RATE, SECONDS, Commands, Run, complain
-from ferrule_ctl.rpc import Failure, Json, NoServer
+from ferrule_ctl.rpc import Failure, Json, Misuse, NoServer
 
 OUTCOMES = ("done", "failed", "cancelled")
 
@@ -78,7 +78,7 @@ def list_moves(run: Run) -> None:
 
 def move_disk(run: Run) -> None:
     if sum(map(bool, [run.destination, run.bdev, run.watch, run.cancel])) > 1:
-        raise Failure("give only one of a destination, --bdev, --watch and --cancel")
+        raise Misuse("give only one of a destination, --bdev, --watch and --cancel")
     move: Json | None
     if run.cancel:
         run.client.call("ferrule_move_cancel", name=run.disk)
@@ -94,7 +94,7 @@ def move_disk(run: Run) -> None:
             run.client.call("ferrule_move_set_bandwidth", name=run.disk, bandwidth=run.bandwidth)
         move, run.detach = find(run, run.disk), not run.watch
     else:
-        raise Failure(f"disk {run.disk}: give a destination, --watch, --cancel or --bandwidth")
+        raise Misuse(f"disk {run.disk}: give a destination, --watch, --cancel or --bandwidth")
     if not move:
         raise Failure(f"disk {run.disk} is not being moved; `ferrulectl list` shows where it is")
     if run.detach:

@@ -2,7 +2,7 @@
 
 from ferrule_ctl import disks, progress, text
 from ferrule_ctl.command import Commands, Run, complain
-from ferrule_ctl.rpc import Failure, Json
+from ferrule_ctl.rpc import Failure, Json, Misuse
 
 SCHEME = "pool://"
 
@@ -32,7 +32,7 @@ def place(spec: str) -> Json:
     """The parameters for NAME=SOURCE, or for NAME=bdev:BDEV."""
     name, _, source = spec.partition("=")
     if not source:
-        raise Failure(f'"{spec}" has no source; write NAME=SOURCE, such as fast=/dev/nvme0n1')
+        raise Misuse(f'"{spec}" has no source; write NAME=SOURCE, such as fast=/dev/nvme0n1')
     if source.startswith("bdev:"):
         return {"name": name, "bdev": source.removeprefix("bdev:")}
     return {"name": name, "source": disks.resolve_source(source)}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pwd
 import socket
 from typing import Any
 
@@ -14,6 +15,10 @@ Json = dict[str, Any]
 
 class Failure(Exception):
     """Its message names the object, the cause and the remedy."""
+
+
+class Misuse(Failure):
+    """The command line is wrong, whatever the server has."""
 
 
 class NoServer(Failure):
@@ -32,6 +37,17 @@ def candidates(given: str | None) -> list[str]:
     if path := given or os.environ.get("FERRULE_RPC_SOCKET"):
         return [path]
     return list(USUAL_SOCKETS)
+
+
+def _owner(path: str) -> str:
+    """Of the socket, or else of the folder that hides it."""
+    while not os.path.exists(path):
+        path = os.path.dirname(os.path.abspath(path))
+    uid = os.stat(path).st_uid
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
 
 
 class Client:
@@ -54,7 +70,10 @@ class Client:
                 self._socket, self._replies = connection, connection.makefile("rb")
                 return
         if denied:
-            raise Failure(f"{denied}: only the server's user and root may connect; use sudo")
+            raise Failure(
+                f"{denied}: Permission denied; only root and the server's user, {_owner(denied)}, "
+                "may connect; use sudo"
+            )
         raise NoServer(
             f"no server answers at {' or '.join(paths)} ({cause}); start one, as with "
             "`systemctl start ferrule`, or name its RPC socket with -r"

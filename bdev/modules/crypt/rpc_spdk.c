@@ -45,8 +45,8 @@ static struct named_key *find_key(const char *name)
 /* The name is not repeated: it may be a key, given in the wrong place. */
 static int no_such_key(void)
 {
-	return core_fail(-ENOKEY,
-			 "there is no key of that name; give it with accel_crypto_key_create");
+	return core_fail(-ENOKEY, "there is no key of that name; give it with `ferrulectl rpc "
+				  "accel_crypto_key_create`");
 }
 
 static void forget_key(struct named_key *key)
@@ -235,7 +235,7 @@ static int copy_key(const char *name, struct xts_key *copy)
 	if (!key)
 		return core_fail(-ENOKEY,
 				 "it waits for its key %s, which is never saved; give that again "
-				 "with accel_crypto_key_create",
+				 "with `ferrulectl rpc accel_crypto_key_create`",
 				 name);
 	*copy = key->key;
 	return 0;
@@ -304,8 +304,8 @@ static int take_inline_key(json_object *params)
 	if (control_get_string(params, "crypto_pmd"))
 		return core_fail(-EINVAL,
 				 "crypto_pmd leaves open which tweak the data has; give the key "
-				 "with accel_crypto_key_create, and if DPDK's drivers wrote the "
-				 "data, with tweak_mode " CRYPTODEV_TWEAK);
+				 "with `ferrulectl rpc accel_crypto_key_create`, and if DPDK's "
+				 "drivers wrote the data, with tweak_mode " CRYPTODEV_TWEAK);
 	name_inline_key(params, name);
 	control_set_string(params, "key_name", name);
 	return create_named_key(params, name, true);

@@ -145,7 +145,7 @@ static int change_latency(struct control_call *call)
 
 	if (!delay || delay->kind != call->method->kind)
 		return core_fail(-ENODEV,
-				 "there is no delay bdev named %s; bdev_get_bdevs lists them",
+				 "there is no delay bdev named %s; `ferrulectl bdevs` shows them",
 				 name);
 	control_set_int(change, latency_keys[index],
 			control_get_int(call->params, "latency_us", 0));

@@ -118,7 +118,7 @@ static int plan_source(struct control_call *call, const struct control_source *s
 	uint64_t size;
 	int rc = control_parse_size(source->address, &size);
 
-	if (rc < 0)
+	if (rc < 0 || (size % block_size && (rc = control_check_unit(source->address)) < 0))
 		return rc;
 	if (size == 0 || size % block_size)
 		return core_fail(-EINVAL,

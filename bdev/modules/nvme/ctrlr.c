@@ -170,8 +170,7 @@ struct bdev_nvme_ctrlr *bdev_nvme_find(const char *name)
 	TAILQ_FOREACH(controller, &bdev_nvme_controllers, link)
 		if (strcmp(controller->name, name) == 0)
 			return controller;
-	core_error_set("nvme controller %s does not exist; bdev_nvme_get_controllers lists those "
-		       "that do",
+	core_error_set("nvme controller %s does not exist; `ferrulectl paths` shows those that do",
 		       name);
 	return NULL;
 }

@@ -4,6 +4,7 @@ bdev_rpc_sources += files(
   'rpc_discovery.c',
   'rpc_multipath.c',
   'rpc_options.c',
+  'rpc_pasted.c',
   'rpc_report.c',
   'rpc_source.c',
   'rpc_stop.c',

@@ -396,6 +396,7 @@ static const struct control_method methods[] = {
 const struct control_module bdev_nvme_module = {
 	.methods = CONTROL_TABLES(methods, nvme_rpc_option_methods, nvme_rpc_report_methods, nvme_multipath_methods),
 	.schemes = nvme_rpc_schemes,
+	.respell = nvme_rpc_respell_source,
 	.metrics = nvme_rpc_metrics,
 	.put_metrics = nvme_rpc_put_metrics,
 	.start = start,

@@ -38,6 +38,9 @@ int nvme_rpc_read_trid(json_object *params, struct nvme_transport_id *trid);
 /* Reads whichever of bdev_nvme_attach_controller's parameters are there. It does not normalize. */
 int nvme_rpc_read_options(json_object *params, bool from_startup, struct nvme_options *options);
 
+/* rpc_pasted.c: see `respell` of struct control_module. */
+int nvme_rpc_respell_source(const char *text, char **source);
+
 /* rpc_source.c */
 
 /* Reads an NVMe URI and its options, for whoever uses the driver itself. *nsid is 0 if not given.

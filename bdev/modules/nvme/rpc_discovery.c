@@ -465,9 +465,9 @@ static struct service *find_service(const char *name)
 	TAILQ_FOREACH(service, &services, link)
 		if (strcmp(service->name, name) == 0)
 			return service;
-	core_error_set(
-		"discovery %s does not exist; bdev_nvme_get_discovery_info lists those that do",
-		name);
+	core_error_set("discovery %s does not exist; `ferrulectl rpc bdev_nvme_get_discovery_info` "
+		       "shows those that do",
+		       name);
 	return NULL;
 }
 

@@ -176,8 +176,8 @@ static int stop_discovery(struct control_call *call)
 
 	return service ? control_object_remove(call, service)
 		       : core_fail(-ENOENT,
-				   "discovery %s does not exist; bdev_nvme_get_discovery_info "
-				   "lists those that do",
+				   "discovery %s does not exist; `ferrulectl rpc "
+				   "bdev_nvme_get_discovery_info` shows those that do",
 				   name);
 }
 

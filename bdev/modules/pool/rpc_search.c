@@ -111,12 +111,11 @@ static int check_alone(json_object *found, json_object *pool)
 
 	CONTROL_FOREACH_ITEM(other, found)
 		if (other != pool && strcmp(control_get_string(other, "name"), name) == 0)
-			return core_fail(
-				-ENOTUNIQ,
-				"bdevs %s and %s both have a pool named %s; open the right "
-				"one with ferrule_pool_open",
-				control_get_string(pool, "bdev"), control_get_string(other, "bdev"),
-				name);
+			return core_fail(-ENOTUNIQ,
+					 "bdevs %s and %s both have a pool named %s; open the "
+					 "right one with `ferrulectl pool open`",
+					 control_get_string(pool, "bdev"),
+					 control_get_string(other, "bdev"), name);
 	return 0;
 }
 

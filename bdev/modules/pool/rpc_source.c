@@ -65,7 +65,7 @@ static int read_size(const struct control_source *source)
 	uint64_t size = 0;
 	int rc = text ? control_parse_size(text, &size) : 0;
 
-	if (rc < 0 || !text)
+	if (rc < 0 || !text || (size % BDEV_SECTOR_SIZE && (rc = control_check_unit(text)) < 0))
 		return rc;
 	control_set_int(source->params, "size", (int64_t)size);
 	return size ? 0 : core_fail(-EINVAL, "size=%s is empty; write one such as 20G", text);

@@ -140,9 +140,8 @@ static int check_trust(const char *name)
 
 	return pool && !control_get_bool(pool->spec.params, "untrusted")
 		       ? 0
-		       : core_fail(-EPERM,
-				   "it has a base outside its pool, which was found and not "
-				   "named; open the pool with ferrule_pool_open");
+		       : core_fail(-EPERM, "it has a base outside its pool, which was found and "
+					   "not named; open the pool with `ferrulectl pool open`");
 }
 
 static int attach(const struct control_step *step, struct pool *pool, const char *volume,

@@ -41,8 +41,8 @@ static int find(struct control_call *call, const char *name, struct control_obje
 	*found = control_object_find(call, NOUN, name);
 	return *found ? 0
 		      : core_fail(-ENOENT,
-				  "there is no Ceph cluster named %s; add it with "
-				  "bdev_rbd_register_cluster",
+				  "there is no Ceph cluster named %s; add it with `ferrulectl rpc "
+				  "bdev_rbd_register_cluster`",
 				  name);
 }
 

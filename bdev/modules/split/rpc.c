@@ -97,8 +97,8 @@ static int delete_split(struct control_call *call)
 
 	return split ? control_object_remove(call, split)
 		     : core_fail(-ENODEV,
-				 "bdev %s is not split; bdev_get_bdevs lists the parts of those "
-				 "that are",
+				 "bdev %s is not split; `ferrulectl bdevs` shows the parts of "
+				 "those that are",
 				 base);
 }
 
