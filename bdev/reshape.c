@@ -18,8 +18,6 @@
 #define BOUNCE_UNIT (16 * CORE_KIB)
 #define BOUNCE_SIZE (64 * BOUNCE_UNIT)
 #define BOUNCE_MAX (8 * BOUNCE_UNIT)
-/* What one turn may issue: copying more at a time would hold up the reactor's other disks. */
-#define TURN_BYTES CORE_MIB
 /* The parts that one discard or zeroing may have in flight, however long it is. */
 #define RANGE_PARTS 8
 
@@ -59,6 +57,9 @@ struct bdev_reshaper {
 	struct part *free_parts;
 	unsigned fresh_parts; /* those from here on were never used, and so are not resident */
 	uint64_t used_units;
+	struct core_budget
+		budget; /* copying more at a time would hold up the reactor's other disks */
+	struct bdev_channel *channel;
 	struct core_dma_region *parts;
 	struct core_dma_region *bounce;
 };
@@ -392,10 +393,10 @@ static struct part *peek_free_part(struct bdev_reshaper *reshaper)
 void bdev_reshape_pump(struct bdev_channel *channel)
 {
 	struct bdev_reshaper *reshaper = channel->reshaper;
-	uint64_t issued = 0;
 	struct bdev_io *io;
 
-	while (CORE_UNLIKELY(io = reshaper->waiting.head) && issued < TURN_BYTES) {
+	while (CORE_UNLIKELY(io = reshaper->waiting.head) &&
+	       core_budget_allows(&reshaper->budget)) {
 		struct progress *progress = progress_of(io);
 
 		if (progress->status == 0) {
@@ -404,7 +405,8 @@ void bdev_reshape_pump(struct bdev_channel *channel)
 			if (!part || !carve(channel, part, io))
 				return; /* the next part to end brings us back */
 			reshaper->free_parts = part->next_free;
-			issued += part->io.op <= BDEV_OP_WRITE ? part->io.length : 0;
+			reshaper->budget.spent +=
+				part->io.op <= BDEV_OP_WRITE ? part->io.length : 0;
 			bdev_io_issue(channel, &part->io);
 		}
 		/* A discard or zeroing can be of any length, so after each part it goes to the
@@ -418,6 +420,15 @@ void bdev_reshape_pump(struct bdev_channel *channel)
 	}
 }
 
+static void renew_budget(struct core_task *task)
+{
+	struct bdev_reshaper *reshaper =
+		CORE_CONTAINER_OF(task, struct bdev_reshaper, budget.renewal);
+
+	reshaper->budget.spent = 0;
+	core_task_defer(&reshaper->channel->settle);
+}
+
 int bdev_reshaper_create(struct bdev_channel *channel)
 {
 	struct bdev_reshaper *reshaper = channel->reshaper = core_alloc_lines(sizeof *reshaper);
@@ -426,6 +437,8 @@ int bdev_reshaper_create(struct bdev_channel *channel)
 
 	if (!reshaper)
 		return core_fail(-ENOMEM, "bdev %s: out of memory for a channel", bdev->name);
+	reshaper->channel = channel;
+	reshaper->budget.renewal.run = renew_budget;
 	if ((rc = core_dma_alloc(PART_COUNT * sizeof(struct part), -1, &reshaper->parts)) < 0 ||
 	    (rc = core_dma_alloc(BOUNCE_SIZE, bdev->info.numa_node, &reshaper->bounce)) < 0)
 		return rc;

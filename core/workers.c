@@ -72,7 +72,11 @@ static void *work(void *arg)
 {
 	struct core_workers *workers = arg;
 	struct core_job *job;
+	cpu_set_t cores;
 
+	/* On a reactor's core, a job that takes CPU time would hold up every disk there. */
+	core_spare_cores(&cores);
+	sched_setaffinity(0, sizeof cores, &cores);
 	while ((job = take_job(workers))) {
 		job->run(job);
 		pthread_mutex_lock(&workers->lock);

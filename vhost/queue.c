@@ -220,6 +220,7 @@ __attribute__((noinline)) static void serve(struct vhost_queue *queue, struct vh
 	}
 	bdev_submit_batch(queue->storage.channel, ios, io_count);
 	set_in_flight(queue, queue->in_flight + count);
+	queue->ring.batch_bytes = core_turn_bytes();
 }
 
 static bool poll_queue(struct core_poller *poller)

@@ -7,8 +7,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "virtio's fields are used as they stand");
 
-/* A batch ends early after so many bytes, or buffers, so that other disks get their turn. */
-#define BATCH_BYTES CORE_MIB
+/* What each buffer of a long chain counts for in `batch_bytes`. */
 #define SEGMENT_COST 1024
 
 /* A guest reuses one queue's buffers on another, in an order that ThreadSanitizer cannot see. */
@@ -67,7 +66,7 @@ static unsigned read_chains(struct vhost_ring *ring, const uint16_t *heads, size
 {
 	struct vhost_chain_reader *reader = &ring->reader;
 	const char *tables[VHOST_RING_BATCH];
-	int64_t budget = BATCH_BYTES;
+	int64_t budget = ring->batch_bytes;
 	size_t i;
 
 	for (i = 0; i < count; i++) {
@@ -235,6 +234,7 @@ int vhost_ring_init(struct vhost_ring *ring, unsigned size, size_t chain_stride)
 {
 	*ring = (struct vhost_ring){
 		.size = size,
+		.batch_bytes = CORE_MIB,
 		.chains = core_alloc_lines(size * chain_stride),
 		.chain_stride = chain_stride,
 		.taken = core_alloc_lines(size),

@@ -33,8 +33,9 @@ struct vhost_ring {
 	uint16_t used_shown;
 	uint16_t replay_next;
 	uint16_t replay_count;
-	bool was_empty;	    /* at the last look */
-	const char *broken; /* why the ring takes no more requests, or NULL */
+	bool was_empty;	      /* at the last look */
+	uint32_t batch_bytes; /* a batch ends after so many, so that other disks get their turn */
+	const char *broken;   /* why the ring takes no more requests, or NULL */
 
 	char *chains; /* one for each head, `chain_stride` apart */
 	size_t chain_stride;

@@ -27,7 +27,8 @@ static const char usage[] =
 	"\n"
 	"Load:\n"
 	"  -w, --pattern NAME      read or randread (the default); or one that OVERWRITES the\n"
-	"                          targets: write, randwrite, rw, randrw, verify\n"
+	"                          targets: write, randwrite, rw, randrw, verify, or\n"
+	"                          discard (half discards and half writes, on sockets)\n"
 	"  -M, --read-percent N    reads in rw, randrw and verify (50)\n"
 	"  -q, --depth N           requests in flight on each queue (32)\n"
 	"  -o, --io-size SIZE      bytes in a request (4k)\n"
@@ -107,6 +108,7 @@ static const struct perf_pattern patterns[] = {
 	{ .name = "randrw", .read_percent = -1, .random = true },
 	{ .name = "rw", .read_percent = -1 },
 	{ .name = "verify", .read_percent = -1, .random = true, .verify = true },
+	{ .name = "discard", .read_percent = 50, .random = true, .discards = true },
 };
 
 static const char *const only_spdks[] = { "unmap", "flush", "write_zeroes", "reset", NULL };
@@ -175,10 +177,11 @@ static const struct perf_pattern *parse_pattern(struct parser *parser)
 	for (size_t i = 0; i < CORE_ARRAY_SIZE(patterns); i++)
 		if (strcasecmp(optarg, patterns[i].name) == 0)
 			return &patterns[i];
-	parser->rc = core_fail(
-		-EINVAL,
-		"--pattern %s: %sgive read, randread, write, randwrite, rw, randrw or verify",
-		optarg, control_choice_index(only_spdks, optarg) < 0 ? "" : ONLY_SPDKS "; ");
+	parser->rc = core_fail(-EINVAL,
+			       "--pattern %s: %sgive read, randread, write, randwrite, rw, randrw, "
+			       "verify or discard",
+			       optarg,
+			       control_choice_index(only_spdks, optarg) < 0 ? "" : ONLY_SPDKS "; ");
 	return patterns;
 }
 
@@ -291,6 +294,10 @@ static int settle(const struct parser *parser)
 		return core_fail(-EINVAL, "--ios measures every request; leave out --warmup");
 	if (options->vhost.interrupts && !options->sockets.count)
 		return core_fail(-EINVAL, "--interrupts applies to sockets alone; leave it out");
+	if (pattern->discards &&
+	    (options->disks.count || options->namespaces.count || options->config))
+		return core_fail(-EINVAL, "discard applies to sockets alone; give only those");
+	options->shape.discards = pattern->discards;
 	if (pattern->read_percent >= 0)
 		options->read_percent = pattern->read_percent;
 	else if (parser->read_percent >= 0)

@@ -12,6 +12,7 @@ struct perf_pattern {
 	int read_percent; /* -1: as -M says */
 	bool random;
 	bool verify;
+	bool discards; /* in place of reads */
 };
 
 struct perf_list {

@@ -124,7 +124,8 @@ static json_object *result_json(const struct perf_run *run, const struct perf_re
 	add_real(object, "seconds", (double)result->elapsed_ns / CORE_SEC);
 	add_real(object, "iops", result->iops);
 	add_real(object, "mib_per_second", mib_per_second(run, result));
-	add_count(object, "reads", result->ios - result->writes);
+	add_count(object, run->options->shape.discards ? "discards" : "reads",
+		  result->ios - result->writes);
 	add_count(object, "writes", result->writes);
 	add_count(object, "verified_reads", result->verified);
 	add_count(latency, "min", result->min_latency_ns);

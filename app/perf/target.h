@@ -34,6 +34,7 @@ struct perf_shape {
 	unsigned queues;
 	unsigned depth;
 	uint32_t io_size;
+	bool discards; /* in place of reads; only a socket can */
 };
 
 struct perf_target;

@@ -34,6 +34,7 @@ struct command {
 	_Alignas(CORE_CACHE_LINE) struct vring_desc table[3];
 	_Alignas(CORE_CACHE_LINE) struct virtio_blk_outhdr header;
 	uint8_t status;
+	struct virtio_blk_discard_write_zeroes range;
 };
 
 struct vhost_target {
@@ -56,6 +57,7 @@ struct vhost_queue {
 	uint16_t avail_next, used_next;
 	uint16_t used_seen; /* the server's index as last read */
 	bool event_idx;
+	bool discards;
 	bool interrupted; /* an interrupt came, and the ring has not been seen empty since */
 	int kick_fd, call_fd;
 	struct vhost_target *owner;
@@ -87,6 +89,27 @@ static inline void describe(struct vring_desc *desc, uint64_t address, uint64_t 
 	const uint64_t words[] = { address, length | flags << 32 | next << 48 };
 
 	memcpy(desc, words, sizeof(words));
+}
+
+/* Turns the reads among these, which the server has yet to be shown, into discards. */
+static void make_discards(struct perf_queue *queue, const uint16_t *slots, unsigned count)
+{
+	struct vhost_queue *vq = queue->state;
+
+	for (unsigned i = 0; i < count; i++) {
+		struct command *command = &vq->commands[slots[i]];
+		uint64_t address = vq->commands_address + slots[i] * sizeof(*command);
+
+		if (queue->requests[slots[i]].write)
+			continue;
+		command->range = (struct virtio_blk_discard_write_zeroes){
+			.sector = command->header.sector,
+			.num_sectors = vq->io_size / SECTOR,
+		};
+		command->header = (struct virtio_blk_outhdr){ .type = VIRTIO_BLK_T_DISCARD };
+		describe(&command->table[1], address + offsetof(struct command, range),
+			 sizeof(command->range), VRING_DESC_F_NEXT, 2);
+	}
 }
 
 static void queue_submit(struct perf_queue *queue, const uint16_t *slots, unsigned count)
@@ -122,6 +145,8 @@ static void queue_submit(struct perf_queue *queue, const uint16_t *slots, unsign
 		ring.avail->ring[(from + i) & (ring.num - 1)] = slot;
 		vq->in_flight[slot] = true;
 	}
+	if (CORE_UNLIKELY(vq->discards))
+		make_discards(queue, slots, count);
 	vq->avail_next = from + count;
 	queue_kick(vq, from, vq->avail_next);
 }
@@ -241,6 +266,7 @@ static int queue_open(struct perf_target *target, unsigned index, struct perf_qu
 		.commands_address = start + self->commands_at,
 		.buffers_address = start + self->buffers_at,
 		.io_size = target->shape.io_size,
+		.discards = target->shape.discards,
 		.event_idx = self->features & BIT(VIRTIO_RING_F_EVENT_IDX),
 		.kick_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
 		.call_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
@@ -325,6 +351,7 @@ static int negotiate(struct vhost_target *self)
 		F_PROTOCOL_FEATURES | BIT(VIRTIO_F_VERSION_1) | BIT(VIRTIO_RING_F_INDIRECT_DESC);
 	const uint64_t wanted = needed | BIT(VIRTIO_BLK_F_FLUSH) | BIT(VIRTIO_BLK_F_BLK_SIZE) |
 				BIT(VIRTIO_BLK_F_RO) | BIT(VIRTIO_BLK_F_MQ) |
+				(self->target.shape.discards ? BIT(VIRTIO_BLK_F_DISCARD) : 0) |
 				(self->interrupts ? BIT(VIRTIO_RING_F_EVENT_IDX) : 0);
 	struct perf_link *link = &self->link;
 	uint64_t protocol = 0;

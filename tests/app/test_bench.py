@@ -62,18 +62,21 @@ def test_one_round_gives_every_figure(workdir):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
 def test_the_contests_and_a_curve_are_measured_and_plotted(workdir):
     names = ["bdev-null", "scaling", "idle-disks"]
-    result = bench(*names, "null-qd1", "null-curve", "--rounds", 1, "--json", workdir / "out.json")
+    result = bench(*names, "null-qd1", "file-loads", "--rounds", 1, "--json", workdir / "out.json")
     assert result.returncode == 0, result.stderr
     figures = json.loads((workdir / "out.json").read_text())
     assert list(figures["contests"]) == names
     assert list(figures["contests"]["scaling"]["ratios"]) == ["one reactor", "two processes"]
-    for points in figures["curves"]["null-curve"].values():
-        assert (points[0]["offered"], points[-1]["offered"]) == (100, 0)
+    curves = figures["curves"]["file-loads"]
+    assert list(curves)[:3] == ["ferrule", "ferrule-poll-always", "ferrule-poll-never"]
+    for points in curves.values():
+        assert points[0]["offered"] == 3000
         assert all(0 < it["p50_us"] <= it["p99_us"] for it in points)
 
     subprocess.run([ROOT / "tools" / "bench-plots", workdir / "out.json", workdir], check=True)
     plots = {path.stem: path.read_text() for path in workdir.glob("*.svg")}
-    assert plots.keys() == {"headline", "null-curve-latency", "null-curve-cpu"}
+    assert plots.keys() == {"headline", "file-loads-latency", "file-loads-cpu"}
+    assert "Ferrule, never" in plots["file-loads-cpu"]
     assert all("qemu-storage-daemon" in text for text in plots.values())
 
 
@@ -84,3 +87,13 @@ def test_a_peer_that_does_not_start_is_named_and_costs_no_other_figures(workdir)
     assert result.returncode == 1
     assert re.search(r"null-qd1: \S*false did not start", result.stderr)
     assert list(json.loads((workdir / "out.json").read_text())["contests"]) == ["bdev-null"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+def test_every_flood_runs_beside_the_quiet_disk(workdir):
+    result = bench("neighbours", "--rounds", 1, "--json", workdir / "out.json")
+    assert result.returncode == 0, result.stderr
+    alone, *floods = json.loads((workdir / "out.json").read_text())["neighbours"].values()
+    assert alone["flood_mib_per_second"] == 0
+    assert min(it["flood_mib_per_second"] for it in floods) > 0

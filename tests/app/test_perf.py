@@ -224,3 +224,12 @@ def test_it_verifies_two_disks_of_ferrule(serve, mode):
     for target in measure(server.socket("a"), server.socket("b"), *mode, *load)["targets"]:
         assert target["reads"] + target["writes"] == 4000
         assert target["verified_reads"] >= target["writes"] > 0
+
+
+def test_discards_reach_the_disk_between_writes(serve):
+    server = serve("--disk=a=ram:8M")
+    total = measure(server.socket("a"), "-w", "discard", "-o", "1M", "-q", 4, "--ios", 40)["total"]
+    [counted] = server.rpc("bdev_get_iostat")["bdevs"]
+    assert counted["bytes_unmapped"] == total["discards"] * MIB > 0
+    assert counted["bytes_written"] == total["writes"] * MIB > 0
+    assert "sockets alone" in failure("--disk", "null:1M", "-w", "discard", status=2)

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from harness import cli
-from harness.blk import Disk
+from harness.blk import Disk, Op, Status
 from harness.ctl import Ctl
 from harness.memory import KIB, MIB
 from harness.model import compare_with_model
@@ -185,3 +185,22 @@ def test_a_config_that_spdk_saved_loads(serve, workdir):
     assert "accel_crypto_key_create" in cli.refusal(workdir, "-c", "config.json")
     write_config(("accel_crypto_key_create", {"name": "key", "tweak_mode": "SIMPLE_LBA", **KEY}))
     assert names(serve("-c", "config.json")) == ["base", "top"]
+
+
+@pytest.mark.parametrize("backend", ["malloc", "aio"])
+def test_long_requests_that_share_a_reactor_are_ciphered_whole(rig, backend):
+    """They are cut into turns, with reads and writes waiting for theirs together."""
+    size, rng = 2048 * KIB, random.Random(1)
+    with Stack(rig, backend, size=4 * size) as stack:
+        rig.export("null").attach(2 * len(CPUS))
+        disk, data = stack.top, [rng.randbytes(size) for _ in range(4)]
+        for _ in range(2):  # into new memory, and then in place
+            disk.write(0, data[0])
+            disk.write(size, data[1])
+        requests = [disk.submit(Op.READ, i * size, size, publish=False) for i in (0, 1)]
+        requests += [disk.submit(Op.WRITE, i * size, data[i], publish=False) for i in (2, 3)]
+        disk.publish()
+        disk.drain()
+        assert [it.status for it in requests] == [Status.OK] * 4
+        found = [it.data for it in requests[:2]] + [disk.read(i * size, size) for i in (2, 3)]
+        assert [a == b for a, b in zip(found, data, strict=True)] == [True] * 4

@@ -213,6 +213,50 @@ UNIT_TEST(test_a_task_runs_once_and_an_endless_one_starves_nothing)
 	CU_ASSERT(task_runs[0] == 1 && task_runs[1] == 0);
 }
 
+static struct source bystander;
+static struct worker {
+	struct core_budget budget;
+	unsigned pieces, polls_seen;
+	atomic_bool finished;
+} long_work[2];
+
+static void do_pieces(struct core_task *renewal)
+{
+	struct worker *work = CORE_CONTAINER_OF(renewal, struct worker, budget.renewal);
+	unsigned first = work->pieces;
+
+	/* The first renewal may come at the end of the turn in which the work began. */
+	disorders += first > 4 && bystander.polls == work->polls_seen;
+	work->polls_seen = bystander.polls;
+	work->budget.spent = 0;
+	for (; work->pieces < 100 && core_budget_allows(&work->budget); work->pieces++)
+		work->budget.spent += core_turn_bytes() / 4;
+	disorders += work->pieces - first != 4;
+	work->finished = work->pieces == 100;
+}
+
+static void begin_long_work(void *unused)
+{
+	static struct core_task cancelled; /* it has nothing to run */
+
+	for (size_t i = 0; i < CORE_ARRAY_SIZE(long_work); i++) {
+		long_work[i].budget.renewal.run = do_pieces;
+		do_pieces(&long_work[i].budget.renewal);
+		core_task_yield(&cancelled);
+	}
+	core_task_cancel(&cancelled);
+}
+
+UNIT_TEST(test_pollers_have_a_turn_between_the_slices_of_long_work)
+{
+	bystander.endless = true;
+	source_add(&bystander);
+	core_reactor_call(core_reactor_at(0), begin_long_work, NULL);
+	UNIT_AWAIT(long_work[0].finished && long_work[1].finished);
+	CU_ASSERT_EQUAL(disorders, 0);
+	source_remove(&bystander);
+}
+
 static struct core_job jobs[100];
 static atomic_uint jobs_done;
 static sem_t gate;

@@ -249,7 +249,7 @@ static bool reactors_are_idle(void)
 
 static void guest_connect(void)
 {
-	struct perf_shape shape = { QUEUES, DEPTH, IO_SIZE };
+	struct perf_shape shape = { .queues = QUEUES, .depth = DEPTH, .io_size = IO_SIZE };
 
 	memset(&guest, 0, sizeof guest);
 	CU_ASSERT_EQUAL_FATAL(

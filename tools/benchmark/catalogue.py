@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmark import curve, limits, luks, move, nbd, pools, rbd, report, scaling, takeover, targets
+from benchmark import neighbours
 from benchmark.fabrics import TCP_WORKLOADS, TcpBench
 from benchmark.measure import Bench
 from benchmark.workloads import (
@@ -24,6 +25,7 @@ OTHERS = (
     SCALING,
     IDLE_DISKS,
     *CURVES,
+    neighbours.NEIGHBOURS,
     FOOTPRINT,
     RATE_LIMITS,
     *pools.WORKLOADS,
@@ -100,6 +102,8 @@ def sections(bench: Bench, names: list[str], peers: Peers) -> Iterator[Section]:
     curves = {it.name: it for it in CURVES}
     parts = _row_each(chosen(curves), lambda name: curve.measure(bench, curves[name]))
     yield Section("curves", parts, _table_each(report.curve_table))
+    parts = whole(neighbours.NEIGHBOURS.name, neighbours.measure)
+    yield Section("neighbours", parts, report.harm_table)
     parts = _row_each(servers, lambda name: bench.footprint(servers[name]))
     yield Section("footprint", parts if FOOTPRINT.name in names else {}, report.footprint_table)
 

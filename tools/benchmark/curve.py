@@ -6,10 +6,11 @@ from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 from benchmark.measure import WARMUP_SECONDS, Bench
-from benchmark.servers import Instance, Server, SleepingSpdk, Spdk
-from benchmark.workloads import Workload
+from benchmark.servers import Instance, PollingFerrule, Server, SleepingSpdk, Spdk
+from benchmark.workloads import FILE_LOADS, Workload
 
-RATES = (100, 1000, 3000, 10_000, 30_000, 100_000, 300_000, 1_000_000)
+RATES = (100, 1000, 3000, 10_000, 30_000, 100_000, 300_000, 1_000_000, 0)
+MIDDLING_RATES = (3000, 10_000, 30_000)
 REQUESTS_MIN = 50
 ROUNDS_MAX = 7
 
@@ -50,13 +51,18 @@ def _median(points: list[Point]) -> Point:
 
 
 def measure(bench: Bench, workload: Workload) -> Curves:
-    servers: list[Server] = list(bench.servers)
+    ours, *peers = bench.servers
+    servers: list[Server] = [
+        ours,
+        *(PollingFerrule(ours.program, it) for it in ("always", "never")),
+        *peers,
+    ]
     servers += [SleepingSpdk(it.program) for it in bench.servers if isinstance(it, Spdk)]
     bench = replace(bench, rounds=min(bench.rounds, ROUNDS_MAX))
     with contextlib.ExitStack() as stack:
         instances = {it.name: stack.enter_context(bench.serving(it, workload)) for it in servers}
         curves: Curves = {name: [] for name in instances}
-        for rate in (*RATES, 0):
+        for rate in MIDDLING_RATES if workload is FILE_LOADS else RATES:
             if rate and all(it and it[-1].saturated for it in curves.values()):
                 continue
             turns = {name: partial(_round, bench, it, rate) for name, it in instances.items()}

@@ -13,6 +13,7 @@ from experiments import charts
 
 HEADLINE = ("null-qd1", "null-qd32", "null-qd128", "null-interrupts", "file-aio")
 NAMES = {"ferrule": "Ferrule", "spdk": "SPDK", "spdk-interrupt-mode": "SPDK, interrupt mode"}
+NAMES |= {f"ferrule-poll-{mode}": f"Ferrule, {mode}" for mode in ("always", "never")}
 CURVE_SIZE = (4.4, 3.3)
 
 
@@ -51,7 +52,7 @@ def draw(results: dict[str, Any]) -> Iterator[tuple[str, Figure]]:
     if shown := [results["workloads"][it] for it in HEADLINE if it in results["workloads"]]:
         yield "headline", _headline(shown)
     for name, curves in results["curves"].items():
-        disk = f"A {name.removesuffix('-curve')} disk"
+        disk = f"A {name.partition('-')[0]} disk"
         yield f"{name}-latency", _curve(curves, disk, latency=True)
         yield f"{name}-cpu", _curve(curves, disk, latency=False)
 

@@ -9,6 +9,7 @@ from benchmark.curve import Curves
 from benchmark.fabrics import Initiators
 from benchmark.limits import Accuracy
 from benchmark.measure import Comparison, Footprint
+from benchmark.neighbours import Harm
 from benchmark.stats import Figure, Spread
 from benchmark.targets import Targets
 
@@ -136,6 +137,15 @@ def curve_table(title: str, curves: Curves) -> str:
             figures = [f"{it.p50_us:.1f}", p99, f"{it.cpu_percent:.1f}%"]
             offered = rate(it.offered) if it.offered else "no limit"
             rows.append([offered, name, rate(it.iops), *figures])
+    return _table(rows)
+
+
+def harm_table(harms: dict[str, Harm]) -> str:
+    rows = [["A flood of 4 MiB requests", "Its MiB/s", "The quiet disk's median, µs"]]
+    rows[0].append("99%, µs (quartiles)")
+    for title, it in harms.items():
+        p99 = f"{it.p99_us.median:.0f} ({it.p99_us.low:.0f} to {it.p99_us.high:.0f})"
+        rows.append([title, f"{it.flood_mib_per_second:.0f}", f"{it.p50_us:.0f}", p99])
     return _table(rows)
 
 

@@ -156,6 +156,15 @@ class Ferrule(ConfiguredServer):
         return float(reply["reactors"][0]["busy"] / reply["tick_rate"])
 
 
+class PollingFerrule(Ferrule):
+    def __init__(self, program: Path, mode: str) -> None:
+        super().__init__(program)
+        self.name, self.mode = f"ferrule-poll-{mode}", mode
+
+    def command(self, instance: Instance) -> list[object]:
+        return [*super().command(instance), "--poll", self.mode]
+
+
 class Spdk(ConfiguredServer):
     name = "spdk"
 

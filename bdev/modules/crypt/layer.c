@@ -41,7 +41,11 @@ struct job {
 struct lane {
 	struct bdev_io *idle; /* jobs, linked through `next` */
 	struct bdev_io_queue waiting;
-	struct bdev_io_queue stopping; /* likewise, of users that are stopping */
+	struct bdev_io_queue stopping;	/* likewise, of users that are stopping */
+	struct bdev_io_queue encrypted; /* jobs that have been read, and wait for the budget */
+	struct core_budget budget;	/* of the cipher */
+	bool pays_at_start;		/* its last job was a write, or a read in place */
+	struct channel *channel;
 	char *buffer;
 	uint64_t zones[ZONE_COUNT]; /* the units that are in use */
 	struct job jobs[JOB_COUNT];
@@ -213,10 +217,13 @@ static void start_jobs(struct channel *channel, struct lane *lane, struct bdev_i
 {
 	struct job *job;
 
-	while (queue->head &&
+	while (queue->head && (!lane->pays_at_start || core_budget_allows(&lane->budget)) &&
 	       (job = take_job(channel, lane, queue->head, queue == &lane->stopping))) {
-		int rc = bdev_io_queue_pop(queue)->op == BDEV_OP_WRITE ? convert(channel, job) : 0;
+		bool is_write = bdev_io_queue_pop(queue)->op == BDEV_OP_WRITE;
+		int rc = is_write ? convert(channel, job) : 0;
 
+		lane->pays_at_start = is_write || !job->units;
+		lane->budget.spent += lane->pays_at_start ? job->io.length : 0;
 		if (CORE_LIKELY(rc == 0))
 			stack_forward(&channel->stack, &job->io);
 		else
@@ -224,10 +231,30 @@ static void start_jobs(struct channel *channel, struct lane *lane, struct bdev_i
 	}
 }
 
+/* A device may end megabytes of reads at once. */
+static void decrypt_jobs(struct channel *channel, struct lane *lane)
+{
+	while (lane->encrypted.head && core_budget_allows(&lane->budget)) {
+		struct job *job = (struct job *)bdev_io_queue_pop(&lane->encrypted);
+
+		lane->budget.spent += job->io.length;
+		end_job(lane, job, convert(channel, job));
+	}
+}
+
 static void pump(struct channel *channel, struct lane *lane)
 {
+	decrypt_jobs(channel, lane);
 	start_jobs(channel, lane, &lane->stopping);
 	start_jobs(channel, lane, &lane->waiting);
+}
+
+static void renew_budget(struct core_task *task)
+{
+	struct lane *lane = CORE_CONTAINER_OF(task, struct lane, budget.renewal);
+
+	lane->budget.spent = 0;
+	pump(lane->channel, lane);
 }
 
 static void enqueue(struct lane *lane, struct bdev_io *io)
@@ -270,9 +297,12 @@ static void forwarded(struct stack_channel *stack, struct bdev_io *io, int statu
 	struct lane *lane = &channel->lanes[io->op];
 	struct job *job = (struct job *)io;
 
-	if (status == 0 && io->op == BDEV_OP_READ)
-		status = convert(channel, job);
-	end_job(lane, job, status);
+	if (status != 0 || io->op == BDEV_OP_WRITE)
+		end_job(lane, job, status);
+	else if (job->units)
+		bdev_io_queue_push(&lane->encrypted, io);
+	else /* a RAM disk's own bytes, which are lent only until this returns */
+		end_job(lane, job, convert(channel, job));
 	pump(channel, lane);
 }
 
@@ -296,6 +326,8 @@ static void init_lane(struct channel *channel, enum bdev_op op)
 {
 	struct lane *lane = &channel->lanes[op];
 
+	lane->channel = channel;
+	lane->budget.renewal.run = renew_budget;
 	lane->buffer = (char *)channel->memory->addr + op * LANE_SIZE;
 	for (struct job *job = lane->jobs; job < lane->jobs + JOB_COUNT; job++) {
 		job->io = (struct bdev_io){

@@ -122,7 +122,8 @@ int file_create(const struct file_engine *engine, const struct bdev_file_options
 		.module = &engine->module,
 		.device = file,
 		.info = { .name = options->name, .numa_node = -1, .read_only = options->read_only },
-		.limits = { .max_transfer = CORE_GIB, .max_segments = IOV_MAX },
+		/* The reactor pins a request's pages, and serves no other disk meanwhile. */
+		.limits = { .max_transfer = CORE_MIB, .max_segments = IOV_MAX },
 	};
 	struct statx status;
 	int rc;

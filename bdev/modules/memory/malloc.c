@@ -1,6 +1,7 @@
 /* The RAM disk. Its memory is taken as it is written, and given back when it is discarded. */
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -10,10 +11,13 @@
 /* Copies run on the reactor, so a long one is done in pieces, between other disks' requests. */
 #define MAX_COPY (128 * CORE_KIB)
 #define SHORT_COPY (8 * CORE_KIB)
+/* The first write to a huge page waits while the kernel finds and zeroes it: a worker does that. */
+#define CHUNK (2 * CORE_MIB)
 
 struct ram_disk {
 	struct core_dma_region *memory;
-	struct core_workers *workers; /* for zeroing, which can take long */
+	atomic_bool *is_backed; /* for each chunk that it touches, and one more; only a hint */
+	struct core_workers *workers; /* for zeroing and first writes, which can take long */
 };
 
 struct ram_channel {
@@ -21,9 +25,9 @@ struct ram_channel {
 	struct bdev_io_queue batch; /* reads and writes, until the commit */
 };
 
-struct __attribute__((may_alias)) zeroing {
+struct __attribute__((may_alias)) slow_job {
 	struct core_job job;
-	char *start;
+	const struct ram_disk *disk;
 };
 
 static struct bdev_io *io_of(struct core_job *job)
@@ -31,53 +35,29 @@ static struct bdev_io *io_of(struct core_job *job)
 	return CORE_CONTAINER_OF(job, struct bdev_io, scratch);
 }
 
-static void zero(struct core_job *job)
-{
-	const struct bdev_io *io = io_of(job);
-	char *start = ((struct zeroing *)job)->start;
-	uint64_t page = core_page_size(), head = CORE_MIN(-io->offset % page, io->length);
-	uint64_t pages = (io->length - head) & ~(page - 1);
-
-	if ((io->op == BDEV_OP_WRITE_ZEROES && !(io->flags & BDEV_IO_UNMAP)) ||
-	    madvise(start + head, pages, MADV_DONTNEED) < 0)
-		pages = 0;
-	memset(start, 0, head);
-	memset(start + head + pages, 0, io->length - head - pages);
-}
-
-static void zeroed(struct core_job *job)
-{
-	bdev_io_complete(io_of(job), 0);
-}
-
 static char *bytes_of(const struct ram_disk *disk, const struct bdev_io *io)
 {
 	return (char *)disk->memory->addr + io->offset;
 }
 
-static void *malloc_locate(void *opened, uint64_t offset)
+static atomic_bool *chunk_at(const struct ram_disk *disk, uint64_t offset)
 {
-	return (char *)((struct ram_channel *)opened)->disk->memory->addr + offset;
+	return &disk->is_backed[((uintptr_t)disk->memory->addr % CHUNK + offset) / CHUNK];
 }
 
-static void malloc_submit(void *opened, struct bdev_io *io)
+/* For a range of at most MAX_COPY. */
+static bool is_backed(const struct ram_disk *disk, uint64_t offset, uint64_t length)
 {
-	struct ram_channel *channel = opened;
+	return atomic_load_explicit(chunk_at(disk, offset), memory_order_relaxed) &&
+	       atomic_load_explicit(chunk_at(disk, offset + length - 1), memory_order_relaxed);
+}
 
-	if (io->op == BDEV_OP_READ || io->op == BDEV_OP_WRITE) {
-		if (CORE_UNLIKELY(io->iov->iov_base == bytes_of(channel->disk, io)))
-			bdev_io_complete(io, 0);
-		else
-			bdev_io_queue_push(&channel->batch, io);
-	} else if (io->op == BDEV_OP_FLUSH) {
-		bdev_io_complete(io, 0);
-	} else {
-		struct zeroing *zeroing = (struct zeroing *)io->scratch;
+static void set_backed(const struct ram_disk *disk, const struct bdev_io *io, bool backed)
+{
+	atomic_bool *last = chunk_at(disk, io->offset + io->length - 1);
 
-		*zeroing = (struct zeroing){ { .run = zero, .done = zeroed },
-					     bytes_of(channel->disk, io) };
-		core_workers_submit(channel->disk->workers, &zeroing->job);
-	}
+	for (atomic_bool *chunk = chunk_at(disk, io->offset); chunk <= last; chunk++)
+		atomic_store_explicit(chunk, backed, memory_order_relaxed);
 }
 
 /*
@@ -117,6 +97,77 @@ static void transfer(const struct ram_disk *disk, const struct bdev_io *io,
 	}
 }
 
+/* ---- On the worker ---- */
+
+static void zero(struct core_job *job)
+{
+	const struct ram_disk *disk = ((struct slow_job *)job)->disk;
+	const struct bdev_io *io = io_of(job);
+	char *start = bytes_of(disk, io);
+	uint64_t page = core_page_size(), head = CORE_MIN(-io->offset % page, io->length);
+	uint64_t pages = (io->length - head) & ~(page - 1);
+
+	if (io->op == BDEV_OP_WRITE_ZEROES && !(io->flags & BDEV_IO_UNMAP))
+		pages = 0;
+	if (pages)
+		set_backed(disk, io, false);
+	if (madvise(start + head, pages, MADV_DONTNEED) < 0)
+		pages = 0;
+	memset(start, 0, head);
+	memset(start + head + pages, 0, io->length - head - pages);
+}
+
+static void write_first(struct core_job *job)
+{
+	const struct ram_disk *disk = ((struct slow_job *)job)->disk;
+
+	transfer(disk, io_of(job), NULL);
+	set_backed(disk, io_of(job), true);
+}
+
+/* ---- On the reactor ---- */
+
+static void job_done(struct core_job *job)
+{
+	bdev_io_complete(io_of(job), 0);
+}
+
+static void give_to_worker(const struct ram_disk *disk, struct bdev_io *io,
+			   void (*run)(struct core_job *job))
+{
+	struct slow_job *slow = (struct slow_job *)io->scratch;
+
+	*slow = (struct slow_job){ { .run = run, .done = job_done }, disk };
+	core_workers_submit(disk->workers, &slow->job);
+}
+
+static void *malloc_locate(void *opened, uint64_t offset)
+{
+	const struct ram_disk *disk = ((struct ram_channel *)opened)->disk;
+
+	return is_backed(disk, offset, MAX_COPY) ? (char *)disk->memory->addr + offset : NULL;
+}
+
+static void malloc_submit(void *opened, struct bdev_io *io)
+{
+	struct ram_channel *channel = opened;
+	const struct ram_disk *disk = channel->disk;
+
+	if (io->op == BDEV_OP_READ || io->op == BDEV_OP_WRITE) {
+		if (CORE_UNLIKELY(io->iov->iov_base == bytes_of(disk, io)))
+			bdev_io_complete(io, 0);
+		else if (io->op == BDEV_OP_READ ||
+			 CORE_LIKELY(is_backed(disk, io->offset, io->length)))
+			bdev_io_queue_push(&channel->batch, io);
+		else
+			give_to_worker(disk, io, write_first);
+	} else if (io->op == BDEV_OP_FLUSH) {
+		bdev_io_complete(io, 0);
+	} else {
+		give_to_worker(disk, io, zero);
+	}
+}
+
 static void malloc_commit(void *opened)
 {
 	struct ram_channel *channel = opened;
@@ -128,6 +179,8 @@ static void malloc_commit(void *opened)
 	}
 	core_now_refresh(); /* so that the requests' latency includes the copies */
 }
+
+/* ---- On control threads ---- */
 
 /* A page that is neither present nor swapped out was never written, or was discarded. */
 static bool is_hole(uint64_t page_map_entry)
@@ -185,6 +238,7 @@ static void malloc_destroy(void *device)
 
 	core_workers_destroy(disk->workers);
 	core_dma_put(disk->memory);
+	free(disk->is_backed);
 	free(disk);
 }
 
@@ -265,6 +319,9 @@ int bdev_malloc_create(const struct bdev_memory_options *options)
 		disk->memory = core_dma_get(options->memory);
 	else
 		rc = core_dma_alloc(definition.info.size, options->numa_node, &disk->memory);
+	if (rc == 0 &&
+	    !(disk->is_backed = calloc(definition.info.size / CHUNK + 3, sizeof *disk->is_backed)))
+		rc = core_fail(-ENOMEM, "out of memory");
 	if (rc < 0 || (rc = core_workers_create(options->name, 1, &disk->workers)) < 0)
 		core_error_set("bdev %s: %s", options->name, core_error());
 	rc = rc ?: bdev_register(&definition);
