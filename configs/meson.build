@@ -20,3 +20,8 @@ install_data(
   rename: 'ferrulectl',
   install_dir: get_option('datadir') / 'bash-completion/completions',
 )
+install_data(
+  'monitoring/alerts.yml',
+  'monitoring/dashboard.json',
+  install_dir: get_option('datadir') / 'ferrule/monitoring',
+)

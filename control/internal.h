@@ -157,6 +157,7 @@ int control_state_commit(struct control_call *call);
 void control_state_touch(void);
 /* NULL if there is none. */
 const char *control_state_path(void);
+bool control_state_save_fails(void);
 /* Returns once the file is not being written. One thread pauses, and resumes whatever came of it.
  */
 int control_state_pause(uint64_t deadline_ns);

@@ -201,7 +201,7 @@ static int clear_log_flag(struct control_call *call)
 
 /* ---- Metrics ---- */
 
-enum { INFO, REACTOR_TICKS, REACTOR_QUEUES, UNRESTORED };
+enum { INFO, REACTOR_TICKS, REACTOR_QUEUES, UNRESTORED, SAVE_FAILING };
 
 static void put_metrics(struct control_page *page)
 {
@@ -210,6 +210,7 @@ static void put_metrics(struct control_page *page)
 
 	pthread_mutex_unlock(&control_lock);
 	control_page_put(page, UNRESTORED, control_count(unrestored));
+	control_page_put(page, SAVE_FAILING, control_state_save_fails());
 	control_page_label(page, 0, "version", FERRULE_VERSION);
 	control_page_put(page, INFO, 1);
 	for (unsigned i = 0; i < core_reactor_count(); i++) {
@@ -320,6 +321,7 @@ const struct control_module control_runtime_module = {
 		[REACTOR_TICKS] = { "ferrule_reactor_ticks_total", "counter", "Nanoseconds spent busy, polling in vain or asleep." },
 		[REACTOR_QUEUES] = { "ferrule_reactor_queues", "gauge", "Guests' queues that the reactor serves." },
 		[UNRESTORED] = { "ferrule_state_unrestored_calls", "gauge", "Saved calls that are not in effect." },
+		[SAVE_FAILING] = { "ferrule_state_save_failing", "gauge", "1 while the state file cannot be written." },
 		{ 0 },
 	},
 	.put_metrics = put_metrics,

@@ -50,6 +50,11 @@ const char *control_state_path(void)
 	return state.path;
 }
 
+bool control_state_save_fails(void)
+{
+	return state.error != 0;
+}
+
 /* ---- Writing ---- */
 
 /* Returns false only if there is no such room. */

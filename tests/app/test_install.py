@@ -32,6 +32,8 @@ def test_the_installed_programs_pages_and_unit_are_sound(serve, workdir):
     [unit] = root.rglob("ferrule.service")
     prefix = unit.parents[3]
     check_serves(prefix / "bin", serve, workdir)
+    monitoring = {file.name for file in prefix.glob("share/ferrule/monitoring/*")}
+    assert monitoring == {"alerts.yml", "dashboard.json"}
 
     pages = {page.stem: page.read_text() for page in prefix.glob("share/man/*/*")}
     assert set(pages) == {program.name for program in prefix.glob("bin/*")}

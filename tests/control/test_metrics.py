@@ -5,17 +5,15 @@ import contextlib
 import errno
 import json
 import re
-import shutil
 import socket
 import struct
-import subprocess
-from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
 
 from harness.blk import Disk, Op
 from harness.cli import refusal
+from harness.metrics import fetch, promtool, reserved_port
 from harness.server import TIMEOUT, wait_for
 from harness.views import failure
 
@@ -25,23 +23,13 @@ ODD_NAME = b'a "b" \\ \n} caf\xc3\xa9 \xff'
 
 @pytest.fixture
 def port():
-    """Bound and not listening, so that the server alone can take it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
+    with reserved_port() as port:
+        yield port
 
 
 @pytest.fixture
 def server(serve, port):
     return serve(f"--metrics=127.0.0.1:{port}", "--disk=a=null:8T")
-
-
-def fetch(port, path="/metrics", method="GET"):
-    with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)) as connection:
-        connection.request(method, path)
-        reply = connection.getresponse()
-        return reply.status, reply.read().decode()
 
 
 def scrape(port):
@@ -135,10 +123,8 @@ def test_labels_are_escaped_and_paths_show_their_state(odd_server, port):
     wait_for(lambda: states() == ["reconnect_is_delayed"])
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is in the package prometheus")
 def test_promtool_accepts_the_page(odd_server, port):
-    page = fetch(port)[1].encode()
-    subprocess.run(["promtool", "check", "metrics"], input=page, check=True, timeout=TIMEOUT)
+    promtool("check", "metrics", text=fetch(port)[1])
 
 
 def test_slow_clients_delay_neither_others_nor_shutdown(server, port):
