@@ -150,6 +150,53 @@ void bdev_handle_channel_close(struct bdev_handle_channel *channel)
 	bdev_channel_close(last);
 }
 
+int bdev_handle_channel_begin_move(struct bdev_handle_channel *channel,
+				   struct core_reactor *reactor, uint64_t timeout_ns)
+{
+	struct bdev_handle *handle = channel->handle;
+
+	if (core_lock_within(&handle->lock, timeout_ns) < 0)
+		return core_fail(-EBUSY, "its storage is being changed; try again");
+
+	int rc = bdev_channel_open(handle->current.bdev, reactor, &channel->spare);
+
+	if (rc < 0)
+		pthread_mutex_unlock(&handle->lock);
+	return rc;
+}
+
+/* Between reactors the witness hears nothing, so it must assume that blocks are written back. */
+void bdev_handle_channel_leave(struct bdev_handle_channel *channel)
+{
+	struct bdev_witness *witness = &channel->witness;
+
+	if (!witness->among)
+		return;
+	if (witness->among->danger == BDEV_DANGER_NONE)
+		witness->tell(witness, BDEV_DANGER_THIS_SERVER);
+	LIST_REMOVE(witness, link);
+	witness->among = NULL;
+}
+
+void bdev_handle_channel_arrive(struct bdev_handle_channel *channel)
+{
+	struct bdev_channel *last = channel->channel;
+
+	if (channel->reactor != core_reactor_self()) {
+		channel->reactor = core_reactor_self();
+		channel->channel = channel->spare;
+		channel->spare = last;
+	}
+	move_witness(channel);
+}
+
+void bdev_handle_channel_end_move(struct bdev_handle_channel *channel)
+{
+	bdev_channel_close(channel->spare);
+	channel->spare = NULL;
+	pthread_mutex_unlock(&channel->handle->lock);
+}
+
 /* Unmaps the regions before `end` from the spare bdev. */
 static void unmap_spare(struct bdev_handle *handle, const struct region *end)
 {

@@ -60,6 +60,16 @@ int bdev_handle_channel_open(struct bdev_handle *handle, struct core_reactor *re
 /* Its requests have all completed. Accepts a zeroed one. */
 void bdev_handle_channel_close(struct bdev_handle_channel *channel);
 
+/* ---- Moving a channel to another reactor: these calls, in this order ---- */
+
+/* Opens the way from `reactor` while requests flow. Until the end the handle does not change. */
+int bdev_handle_channel_begin_move(struct bdev_handle_channel *channel,
+				   struct core_reactor *reactor, uint64_t timeout_ns);
+/* Optional: on its reactor once it is idle, and then on the other, or on the same to stay. */
+void bdev_handle_channel_leave(struct bdev_handle_channel *channel);
+void bdev_handle_channel_arrive(struct bdev_handle_channel *channel);
+void bdev_handle_channel_end_move(struct bdev_handle_channel *channel);
+
 /* ---- Changing what is under a holder. One thread makes the calls, in this order. ---- */
 
 /*

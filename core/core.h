@@ -242,6 +242,7 @@ struct core_reactor *core_reactor_at(unsigned index);
 /* The calling reactor, or NULL on a control thread. */
 struct core_reactor *core_reactor_self(void);
 unsigned core_reactor_index(const struct core_reactor *reactor);
+int core_reactor_cpu(const struct core_reactor *reactor);
 
 /* The one asynchronous signal that a reactor's thread does not block. */
 #define CORE_INTERRUPT SIGURG

@@ -155,6 +155,11 @@ unsigned core_reactor_index(const struct core_reactor *reactor)
 	return reactor->index;
 }
 
+int core_reactor_cpu(const struct core_reactor *reactor)
+{
+	return reactor->cpu;
+}
+
 static unsigned load_of(const struct core_reactor *reactor)
 {
 	bool slept = core_clock() > reactor->load_taken_ns + 2 * CORE_LOAD_PERIOD_NS;

@@ -7,7 +7,7 @@ unit = declare_dependency(
 # Each suite is one program, made of FOLDER/NAME.c for each of its names.
 suites = {
   'core': [[core], 'core', ['core_basics', 'core_library', 'core_patience', 'core_reactor', 'core_stand_in']],
-  'vhost': [[vhost], 'vhost', ['vhost_coalesce', 'vhost_ring', 'vhost_transport']],
+  'vhost': [[vhost], 'vhost', ['vhost_balance', 'vhost_coalesce', 'vhost_ring', 'vhost_transport']],
   'bdev': [[bdev], 'bdev', ['bdev_layer', 'bdev_rate', 'bdev_support']],
   'sectors': [[bdev], 'bdev', ['bdev_sectors', 'bdev_support']],
   'backends': [[bdev], 'bdev', ['bdev_stack', 'bdev_support', 'host_pages']],

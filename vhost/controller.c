@@ -8,6 +8,7 @@
 #include <time.h>
 
 #include "vhost/adopted.h"
+#include "vhost/balancer.h"
 #include "vhost/notify.h"
 
 /* How long a deletion waits for a front end that has hung up to drain. */
@@ -87,7 +88,7 @@ int vhost_start(void)
 	int rc;
 
 	if ((rc = vhost_transport_start(&vhost_connection_ops)) < 0 ||
-	    (rc = vhost_notify_start()) < 0)
+	    (rc = vhost_notify_start()) < 0 || (rc = vhost_balancer_start()) < 0)
 		return rc;
 	bdev_listener_add(&listener);
 	started = true;
@@ -100,12 +101,8 @@ static int choose_cores(const struct vhost_controller_options *options, cpu_set_
 	cpu_set_t all;
 
 	CPU_ZERO(&all);
-	for (unsigned i = 0; i < core_reactor_count(); i++) {
-		struct core_reactor_info reactor;
-
-		core_reactor_get_info(core_reactor_at(i), &reactor);
-		CPU_SET(reactor.cpu, &all);
-	}
+	for (unsigned i = 0; i < core_reactor_count(); i++)
+		CPU_SET(core_reactor_cpu(core_reactor_at(i)), &all);
 	CPU_AND(cores, &all, options->cpumask ?: &all);
 	if (options->cpumask && (!CPU_COUNT(cores) || !CPU_EQUAL(cores, options->cpumask)))
 		return core_fail(
@@ -451,6 +448,7 @@ void vhost_stop(void)
 	if (!started)
 		return;
 	started = false;
+	vhost_balancer_stop();
 	bdev_listener_remove(&listener);
 	/* For good: what a front end sends from now on is for the next server to read. */
 	if (vhost_store_is_on()) {
@@ -491,6 +489,7 @@ int vhost_controller_list(struct vhost_controller_info **created)
 		}
 		list[count].coalescing = controller->coalescing;
 		list[count].poll_mode = controller->poll_mode;
+		list[count].queue_moves = controller->queue_moves;
 		list[count].bdev_present = bdev && !info.deleted;
 		list[count].connected = vhost_sessions_get_info(controller, &list[count].session);
 		count++;

@@ -26,6 +26,7 @@ struct vhost_controller {
 	 */
 	TAILQ_HEAD(vhost_session_list, vhost_session) sessions;
 	unsigned session_count; /* ever */
+	uint64_t queue_moves;	/* likewise */
 	TAILQ_ENTRY(vhost_controller) link;
 };
 

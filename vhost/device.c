@@ -20,6 +20,7 @@ void vhost_device_init(struct vhost_device *device, const struct vhost_controlle
 		.socket = socket,
 		.copy = disk->copy,
 		.back_channel = -1,
+		.numa_node = -1,
 	};
 }
 
@@ -59,6 +60,8 @@ int vhost_device_get_ring(struct vhost_device *device, unsigned index, struct vh
 		return core_fail(-ENOMEM, "out of memory");
 	(*ring)->kick_fd = (*ring)->call_fd = (*ring)->error_fd = -1;
 	device->rings[index] = *ring;
+	if (index >= device->ring_end)
+		device->ring_end = index + 1;
 	return 0;
 }
 
@@ -350,6 +353,7 @@ int vhost_device_refresh(struct vhost_device *device)
 	if (!(device->bdev = bdev_handle_get_bdev(device->handle)))
 		return 0;
 	bdev_get_info(device->bdev, &info);
+	device->numa_node = info.numa_node;
 	if (last && info.size != device->announced_size)
 		announce_config_change(device);
 	device->announced_size = info.size;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "vhost/admission.h"
+#include "vhost/placement.h"
 #include "vhost/protocol.h"
 #include "vhost/queue.h"
 #include "vhost/vhost.h"
@@ -26,6 +27,7 @@ struct vhost_vring {
 	int kick_fd;
 	int call_fd;
 	int error_fd;
+	struct vhost_placement placement; /* under vhost_lock */
 };
 
 struct vhost_device {
@@ -54,10 +56,12 @@ struct vhost_device {
 	unsigned inflight_queues;
 	unsigned inflight_entries;
 	atomic_bool memory_lost;
+	atomic_int numa_node; /* of its bdev, or -1 */
 	struct vhost_admission admission;
 
 	/* Made on first use. Other threads may read `status` until the device is released. */
 	_Atomic(struct vhost_vring *) rings[VHOST_MAX_QUEUES];
+	atomic_uint ring_end; /* none has been made from this index on */
 };
 
 void vhost_device_init(struct vhost_device *device, const struct vhost_controller_info *disk,

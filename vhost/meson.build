@@ -1,6 +1,8 @@
 vhost_sources = files(
   'admission.c',
   'adopted.c',
+  'balance.c',
+  'balancer.c',
   'blk.c',
   'chain.c',
   'controller.c',
@@ -12,6 +14,7 @@ vhost_sources = files(
   'memory.c',
   'messages.c',
   'notify.c',
+  'placement.c',
   'queue.c',
   'reader.c',
   'record.c',
@@ -30,7 +33,7 @@ vhost = declare_dependency(
 vhost_control = declare_dependency(
   link_with: static_library(
     'vhost-control',
-    files('rpc.c', 'rpc_disk.c', 'rpc_poll.c', 'rpc_takeover.c'),
+    files('rpc.c', 'rpc_disk.c', 'rpc_poll.c', 'rpc_queues.c', 'rpc_takeover.c'),
     dependencies: [vhost, bdev_control],
   ),
   dependencies: [vhost, bdev_control],

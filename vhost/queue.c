@@ -12,6 +12,7 @@ enum {
 	PAUSED = 1 << 0,   /* by its session */
 	QUIESCED = 1 << 1, /* by its handle */
 	OWING = 1 << 2,	   /* for requests that an earlier stop took past the rate limits */
+	MOVING = 1 << 3,   /* to another reactor */
 };
 
 struct vhost_queue {
@@ -59,6 +60,13 @@ static void set_in_flight(struct vhost_queue *queue, unsigned count)
 	queue->in_flight = count;
 	atomic_store_explicit(&queue->options.status->in_flight, count, memory_order_relaxed);
 	core_patience_renew_as(&queue->patience, count, queue->poller.mode);
+}
+
+/* There is one writer, so it needs no locked instruction. */
+static void count_completions(struct vhost_queue_status *status, unsigned count)
+{
+	count += atomic_load_explicit(&status->completed, memory_order_relaxed);
+	atomic_store_explicit(&status->completed, count, memory_order_relaxed);
 }
 
 static void signal_front_end(struct vhost_queue *queue, int *fd)
@@ -151,6 +159,7 @@ static void publish(struct core_task *task)
 	unsigned completions = queue->ring.batch_end - queue->ring.batch;
 
 	set_in_flight(queue, queue->in_flight - completions);
+	count_completions(queue->options.status, completions);
 	if (CORE_UNLIKELY(memory_is_lost(queue))) {
 		queue->ring.broken = "shared memory was truncated";
 		queue->ring.batch_end = queue->ring.batch; /* their data may have been zeroes */
@@ -353,6 +362,158 @@ void vhost_queue_pause(struct vhost_queue *queue)
 	}
 }
 
+/* ---- Moving to another reactor ---- */
+
+/* A move holds new requests back for this long at most, and does not begin behind an older one. */
+#define MOVE_PATIENCE_NS (200 * CORE_MSEC)
+/* It looks this often whether the queue has drained, so that no completion has to look for it. */
+#define MOVE_POLL_NS (20 * CORE_USEC)
+
+/* One reactor hands the queue straight to the other, so that the guest waits for no third thread.
+ */
+struct move {
+	struct vhost_queue *queue;
+	struct core_reactor *to;
+	struct core_timer timer;
+	uint64_t deadline_ns;
+	const char *refusal; /* why the queue has not left its reactor */
+	sem_t ended;
+};
+
+static bool has_slow_request(struct vhost_queue *queue)
+{
+	for (unsigned head = 0; head < queue->ring.size; head++) {
+		const struct bdev_io *io = &request_of(vhost_ring_chain(&queue->ring, head))->io;
+
+		if (queue->ring.taken[head] && io->start_ns + MOVE_PATIENCE_NS < core_now())
+			return true;
+	}
+	return false;
+}
+
+static void go_on(struct vhost_queue *queue)
+{
+	queue->halted &= ~MOVING;
+	core_poller_wake(&queue->poller);
+}
+
+/* Returns false, with nothing changed, if this reactor cannot wait for its kicks. */
+static bool settle_here(struct vhost_queue *queue)
+{
+	if (core_poller_add(core_reactor_self(), &queue->poller) < 0)
+		return false;
+	queue->reactor = core_reactor_self();
+	bdev_handle_channel_arrive(&queue->storage);
+	if (queue->halted & OWING)
+		repay(&queue->repayment);
+	go_on(queue);
+	disarm(&queue->poller);
+	return true;
+}
+
+static void arrive(void *arg)
+{
+	struct move *move = arg;
+
+	settle_here(move->queue);
+	sem_post(&move->ended);
+}
+
+static void come_back(void *arg)
+{
+	struct vhost_queue *queue = arg;
+
+	if (settle_here(queue))
+		return;
+	bdev_handle_channel_arrive(&queue->storage);
+	queue->halted &= ~MOVING;
+	queue->ring.broken = "its kick descriptor cannot be waited for";
+	report_break(queue);
+}
+
+static void refuse(struct move *move, const char *why)
+{
+	move->refusal = why;
+	sem_post(&move->ended);
+}
+
+static const char requests_are_slow[] =
+	"its storage or a rate limit is holding requests; try again when they complete";
+
+/* Unlike a pause it hurries nothing: limits hold, and a write that waits for room waits on. */
+static void leave_when_drained(struct core_timer *timer)
+{
+	struct move *move = CORE_CONTAINER_OF(timer, struct move, timer);
+	struct vhost_queue *queue = move->queue;
+
+	if (queue->in_flight == 0 && !queue->publish.queued) {
+		stop_polling(queue);
+		bdev_handle_channel_leave(&queue->storage);
+		if (core_reactor_send(move->to, arrive, move) < 0)
+			sem_post(&move->ended);
+	} else if (core_now() < move->deadline_ns) {
+		core_timer_start(timer, core_now() + MOVE_POLL_NS);
+	} else {
+		go_on(queue);
+		refuse(move, requests_are_slow);
+	}
+}
+
+static void begin_move(void *arg)
+{
+	struct move *move = arg;
+	struct vhost_queue *queue = move->queue;
+
+	if (!queue->poller.reactor || queue->ring.broken) {
+		refuse(move, "it has stopped; reset the device in the guest");
+	} else if (has_slow_request(queue)) {
+		refuse(move, requests_are_slow);
+	} else {
+		queue->halted |= MOVING;
+		move->deadline_ns = core_now() + MOVE_PATIENCE_NS;
+		leave_when_drained(&move->timer);
+	}
+}
+
+static int move_to(struct vhost_queue *queue, struct core_reactor *to)
+{
+	struct move move = { .queue = queue, .to = to, .timer.expire = leave_when_drained };
+	int rc = bdev_handle_channel_begin_move(&queue->storage, to, MOVE_PATIENCE_NS);
+
+	if (rc < 0)
+		return rc;
+	sem_init(&move.ended, 0, 0);
+	core_reactor_call(queue->reactor, begin_move, &move);
+	while (sem_wait(&move.ended) < 0) {
+	}
+	sem_destroy(&move.ended);
+	if (!move.refusal && queue->reactor != to)
+		core_reactor_call(queue->reactor, come_back, queue);
+	bdev_handle_channel_end_move(&queue->storage);
+	if (queue->reactor != to)
+		return core_fail(-EBUSY, "%s",
+				 move.refusal ?: "that reactor can take no more now; try again");
+	return 0;
+}
+
+int vhost_queue_move(struct vhost_queue *queue, int cpu)
+{
+	struct core_reactor *from = queue->reactor;
+	cpu_set_t only;
+
+	CPU_ZERO(&only);
+	CPU_SET(cpu, &only);
+
+	struct core_reactor *to = core_reactor_claim(&only, -1);
+	int rc = to == from ? 0 : move_to(queue, to);
+
+	core_reactor_unclaim(rc < 0 ? to : from);
+	queue->options.status->reactor = core_reactor_index(queue->reactor);
+	return rc;
+}
+
+/* ---- Takeovers, starts and stops ---- */
+
 /* No block that this server wrote back is still on its way, so the next need not wait for one. */
 void vhost_queue_freeze(struct vhost_queue *queue)
 {
@@ -449,6 +610,7 @@ int vhost_queue_start(struct vhost_queue *queue, const struct vhost_queue_option
 			 options->index, queue->ring.replay_count);
 	core_log(CORE_LOG_INFO, "disk %s: queue %u runs on reactor %u", options->disk,
 		 options->index, core_reactor_index(queue->reactor));
+	options->status->reactor = core_reactor_index(queue->reactor);
 	options->status->running = true;
 	vhost_queue_update(queue, setup);
 	return 0;

@@ -20,6 +20,8 @@ struct vhost_queue_setup {
 struct vhost_queue_status {
 	_Alignas(CORE_CACHE_LINE) atomic_uint in_flight;
 	atomic_bool running;
+	atomic_uint completed; /* it wraps */
+	atomic_uint reactor;   /* the index, while it runs */
 };
 
 struct vhost_queue_options {
@@ -51,6 +53,11 @@ int vhost_queue_start(struct vhost_queue *queue, const struct vhost_queue_option
 void vhost_queue_pause(struct vhost_queue *queue);
 /* Returns once the reactor has switched, and ends a pause. Pause first to take memory away. */
 void vhost_queue_update(struct vhost_queue *queue, const struct vhost_queue_setup *setup);
+/*
+ * Has the reactor on `cpu` serve it, once the requests taken so far have completed. If they are
+ * slow it fails with -EBUSY. After a failure the queue goes on where it was.
+ */
+int vhost_queue_move(struct vhost_queue *queue, int cpu);
 /* These two act only on the queue's reactor. The first stops an idle queue until an update. */
 void vhost_queue_freeze(struct vhost_queue *queue);
 /* Before any bdev serves again: restores what the inflight area said of late blocks. */

@@ -244,6 +244,7 @@ static void describe_session(json_object *item, const struct vhost_controller_in
 	control_set_bool(item, "started", info->session.running > 0);
 	control_set_int(item, "max_queues", info->session.queues);
 	control_set_int(item, "inflight_task_cnt", info->session.in_flight);
+	vhost_queues_describe(control_set_array(item, "queues"), info->name);
 }
 
 static void describe_controller(json_object *item, const struct vhost_controller_info *info)
@@ -312,6 +313,7 @@ static void put_metrics(struct control_page *page)
 				   "bdev", list[i].bdev_name[0] ? list[i].bdev_name : awaited);
 		control_page_put(page, 0, list[i].connected);
 		control_page_put(page, 1, list[i].connected && list[i].session.wait_cause);
+		control_page_put(page, 2, list[i].queue_moves);
 	}
 }
 
@@ -375,11 +377,12 @@ static const struct control_method methods[] = {
 };
 
 const struct control_module vhost_control_module = {
-	.methods = CONTROL_TABLES(methods, vhost_disk_methods, vhost_poll_methods),
+	.methods = CONTROL_TABLES(methods, vhost_disk_methods, vhost_poll_methods, vhost_queue_methods),
 	.subsystem = "vhost_blk",
 	.metrics = (const struct control_metric[]){
 		{ "ferrule_controller_connected", "gauge", "1 while a guest is connected." },
 		{ "ferrule_controller_guest_waits", "gauge", "1 while a guest is kept from an image that has changed." },
+		{ "ferrule_controller_queue_moves_total", "counter", "Moves of its queues to another reactor." },
 		{ 0 },
 	},
 	.put_metrics = put_metrics,

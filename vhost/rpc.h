@@ -10,6 +10,10 @@ extern const struct control_takeover vhost_takeover;
 extern const struct control_module vhost_control_module;
 extern const struct control_method vhost_disk_methods[];
 extern const struct control_method vhost_poll_methods[];
+extern const struct control_method vhost_queue_methods[];
+
+/* Appends the controller's running queues to an array. */
+void vhost_queues_describe(json_object *queues, const char *name);
 
 /* Sets the directory of vhost sockets (NULL: the working directory). The string is kept. */
 int vhost_socket_dir_set(const char *directory);

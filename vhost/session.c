@@ -78,7 +78,7 @@ static bool has_work(const struct vhost_session *session)
 	    session->controller->switching)
 		return false;
 	if (session->bdev_changed || !first)
-		return session->bdev_changed;
+		return session->bdev_changed || session->has_moves;
 	/* A resumed session's rings have requests to complete before they may be stopped. */
 	return session->device.bdev ||
 	       !(session->is_resumed || vhost_message_needs_bdev(&first->message));
@@ -100,8 +100,9 @@ static void await_change(struct vhost_session *session)
 		session->bdev_changed = true;
 }
 
-/* Waits for a message, or for news of the bdev (*letter is NULL). Returns false at the end. */
-static bool await_work(struct vhost_session *session, struct vhost_letter **letter)
+enum work { WORK_ENDS, WORK_BDEV, WORK_LETTER, WORK_MOVE };
+
+static enum work await_work(struct vhost_session *session, struct vhost_letter **letter)
 {
 	CORE_LOCK_SCOPE(&vhost_lock);
 
@@ -111,15 +112,17 @@ static bool await_work(struct vhost_session *session, struct vhost_letter **lett
 		await_change(session);
 	session->is_waiting = false;
 	if (session->ending)
-		return false;
-	*letter = session->bdev_changed ? NULL : STAILQ_FIRST(&session->inbox);
-	session->bdev_changed = false;
-	if (*letter) {
-		STAILQ_REMOVE_HEAD(&session->inbox, link);
-		session->queued_messages--;
-		session->queued_fds -= (*letter)->message.fd_count;
+		return WORK_ENDS;
+	if (session->bdev_changed) {
+		session->bdev_changed = false;
+		return WORK_BDEV;
 	}
-	return true;
+	if (!(*letter = STAILQ_FIRST(&session->inbox)))
+		return WORK_MOVE;
+	STAILQ_REMOVE_HEAD(&session->inbox, link);
+	session->queued_messages--;
+	session->queued_fds -= (*letter)->message.fd_count;
+	return WORK_LETTER;
 }
 
 static void report_guest(struct vhost_session *session, bool connected)
@@ -146,10 +149,18 @@ static bool outlives_server(const struct vhost_session *session)
 
 static int serve(struct vhost_session *session)
 {
-	struct vhost_letter *letter;
 	int rc = 0;
 
-	while (rc == 0 && await_work(session, &letter)) {
+	while (rc == 0) {
+		struct vhost_letter *letter = NULL;
+		enum work work = await_work(session, &letter);
+
+		if (work == WORK_ENDS)
+			break;
+		if (work == WORK_MOVE) {
+			vhost_placement_carry_out(session);
+			continue;
+		}
 		rc = letter ? vhost_message_handle(&session->device, &letter->message)
 			    : vhost_store_restore(session) ?: vhost_device_refresh(&session->device);
 		if (rc == 0)

@@ -27,6 +27,7 @@ struct vhost_session {
 	unsigned queued_messages;
 	unsigned queued_fds;
 	bool bdev_changed;
+	bool has_moves;	 /* a ring's placement may ask for one */
 	bool is_waiting; /* its thread does nothing until it has had the lock again */
 	bool ending;
 	bool has_left;	       /* it only waits to be disconnected */

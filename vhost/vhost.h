@@ -89,6 +89,22 @@ int vhost_controller_set_coalescing(const char *name, struct vhost_coalescing co
 /* Returns once its running queues follow the mode. */
 int vhost_controller_set_poll_mode(const char *name, enum core_poll_mode mode);
 
+/* Whether busy queues move by themselves to reactors that have room. At first they do. */
+void vhost_set_balancing(bool enabled);
+/* Moves a running queue to the reactor on `cpu`. After -EBUSY it goes on where it was. */
+int vhost_controller_move_queue(const char *name, unsigned index, unsigned cpu);
+
+struct vhost_queue_info {
+	unsigned index;
+	int cpu;
+	unsigned in_flight;
+	unsigned moves; /* in this session */
+};
+
+/* Describes the queues that run, and returns how many. */
+unsigned vhost_controller_list_queues(const char *name,
+				      struct vhost_queue_info list[VHOST_MAX_QUEUES]);
+
 struct vhost_session_info {
 	int vid;		/* the connection's number in librte_vhost */
 	unsigned id;		/* counts this controller's sessions */
@@ -110,6 +126,7 @@ struct vhost_controller_info {
 	bool emulate_512;
 	struct vhost_coalescing coalescing;
 	enum core_poll_mode poll_mode;
+	uint64_t queue_moves;
 	bool bdev_present; /* false while it is awaited, and after it is deleted */
 	bool connected;
 	struct vhost_session_info session; /* if connected */

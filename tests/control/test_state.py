@@ -313,7 +313,7 @@ def test_start_that_fails_writes_no_state(workdir):
 
 def test_every_method_that_changes_the_configuration_is_saved(serve):
     passing = "_get|get_|describe|^log_|^framework_|_rescan|_reset_|_inject_|_kill_|_sync|_hotplug"
-    passing += "|^ferrule_(move_cancel|image_create)"
+    passing += "|^ferrule_(move_cancel|image_create)|_move_queue"
     passing += "|_accept|^accel_crypto_key_"
     passing += "|^ferrule_(snapshot_|luks_format)|^bdev_rbd_resize"  # kept by the storage itself
     passing += "|^bdev_lvol_|_examine|^ferrule_(pool|volume)_(grow|check|destroy|reserve|rebase)"
