@@ -1,13 +1,17 @@
 """`meson install` gives programs that work away from the checkout."""
 
+import os
 import re
+import shlex
 import subprocess
+import tomllib
 
 import pytest
 
+from ferrule_ctl import cli
 from harness.blk import Disk
 from harness.ctl import Ctl
-from harness.server import BUILD, ROOT
+from harness.server import BUILD, FERRULE, ROOT
 
 
 def run(*command, **options):
@@ -26,6 +30,23 @@ def check_serves(programs, serve, workdir):
     assert image.read_bytes() == bytes(512) + b"x" * 512 + bytes(3072)
 
 
+def check_reports(programs, workdir):
+    """For a second, since on a loaded machine a shorter round may complete nothing."""
+    flags = ["--only=scaling", "--seconds=1", "--warmup=0", "--rounds=1", "--json-only"]
+    core = f"--cpus={max(os.sched_getaffinity(0))}"
+    done = run(programs / "ferrule-report", "null:1M", *flags, core, "-o", "r.html", cwd=workdir)
+    assert "Ferrule reached" in done.stderr
+    assert f"{programs}/ferrule-perf" in (workdir / "r.json").read_text()
+
+
+def test_the_examples_of_ferrulectl_and_ferrule_perf_are_understood():
+    manual = tomllib.loads((ROOT / "tools/manual.toml").read_text())
+    for example in manual["ferrulectl"]["examples"]:
+        assert cli.make_parser().parse_args(shlex.split(example)[1:]).action
+    for example in manual["ferrule-perf"]["examples"]:
+        run(BUILD / "app/ferrule-perf", *shlex.split(example)[1:], "--version")
+
+
 def test_the_installed_programs_pages_and_unit_are_sound(serve, workdir):
     root = workdir / "root"
     run("meson", "install", "-C", BUILD, "--no-rebuild", "--destdir", root)
@@ -40,6 +61,11 @@ def test_the_installed_programs_pages_and_unit_are_sound(serve, workdir):
     assert r"\-\-state\-file" in pages["ferrule"]
     assert r"\-\-read\-bandwidth" in pages["ferrulectl"]
     assert r"\-\-persist" in pages["ferrule-nvme"]
+    version = run(FERRULE, "--version").stdout.split(" v")[1]
+    for name, page in pages.items():
+        assert {"FILES", "EXIT STATUS", "EXAMPLES"} <= set(re.findall(r'\.SH "(.*)"', page))
+        assert run(prefix / "bin" / name, "--version").stdout.endswith(version)
+    check_reports(prefix / "bin", workdir)
 
     unit.write_text(re.sub(r"^Exec\w+=", rf"\g<0>{root}", unit.read_text(), flags=re.MULTILINE))
     assert "ferrule" not in run("systemd-analyze", "verify", "--man=no", unit).stderr

@@ -2,19 +2,27 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
+import math
+import operator
 import os
 import random
 import signal
 import subprocess
+from dataclasses import asdict
 from html.parser import HTMLParser
 
 import pytest
 
 from benchmark.process import BenchError
+from experiments import charts
 from experiments.busy import check_free
-from experiments.jobs import TOO_SHORT
-from experiments.storage import Disk, parse_disk
+from experiments.catalogue import EXPERIMENTS
+from experiments.jobs import READ, TOO_SHORT, Job, Route
+from experiments.settings import Settings
+from experiments.storage import Disk, Storage, parse_disk
+from experiments.verdict import verdict
 from harness.server import BUILD, ROOT
 from lab.accelerator import why_emulated
 
@@ -141,6 +149,7 @@ def test_the_page_stands_alone_and_names_stay_text(workdir, image):
     assert source(image) in page.text
     assert "ferrule-perf -w randwrite" in page.text
     assert page.text.count("it was not chosen") == 7
+    assert page.text.index("Ferrule reached") < page.text.index("Before you quote")
 
 
 def test_a_failure_and_an_interrupt_lose_no_other_result(workdir, image):
@@ -192,10 +201,86 @@ def test_a_path_that_has_come_to_name_other_storage_is_refused(workdir):
         (["null:1G", "--only", "dpeths"], 2, "is none of scaling"),
         (["missing.img"], 1, "no such file or block device"),
         (["null:1X", "--json-only"], 1, "is not a size"),
+        (["null:1G", "--only", "fabrics", "--json-only"], 1, "measured:\n  fabrics: it does not"),
     ],
 )
 def test_a_mistake_gets_its_cause(workdir, args, status, words):
     assert words in report(workdir, *args, status=status)
+
+
+def test_a_report_that_skips_everything_fails_with_each_reason(workdir):
+    programs = workdir / "build/app"  # with no engine for fio
+    programs.mkdir(parents=True)
+    for name in ("ferrule", "ferrule-perf"):
+        (programs / name).symlink_to(BUILD / "app" / name)
+    said = report(workdir, "null:1G", "--only=latency", build=programs.parent, status=1)
+    for text in (said, Page(workdir / "r.html").text):
+        reasons = text.partition("othing was measured")[2]
+        assert "meson configure build -Dfio_source" in reasons
+        assert "exists only inside Ferrule" in reasons
+
+
+def test_the_verdict_counts_only_real_differences():
+    def run(route, depth, iops, emulated=False):
+        job = asdict(Job(route, "libaio", READ, depth))
+        rounds = [{"iops": value, "latency_ns": {"mean": 1e9 / value}} for value in iops]
+        state = {"status": "done", "passes": 0, "storage": 0, "emulated": emulated}
+        return state | {"job": job, "rounds": rounds}
+
+    rows = {
+        1: ([2000], [1000]),
+        2: ([1040], [1000]),
+        4: ([800, 1200, 1600], [900, 1000, 1100]),  # the quartiles overlap
+        8: ([5000], [10000]),
+    }
+    runs, points = [], []
+    for depth, (ours, theirs) in rows.items():
+        for name, route, iops in ("A", Route.FERRULE, ours), ("B", Route.KERNEL, theirs):
+            points.append({"series": name, "x": depth, "run": len(runs)})
+            runs.append(run(route, depth, iops))
+    for name, route, iops in ("A", Route.FERRULE_GUEST, [9e6]), ("B", Route.QEMU_GUEST, [1]):
+        points.append({"series": name, "x": 16, "run": len(runs)})
+        runs.append(run(route, 16, iops, emulated=True))
+    panels = [{"storage": 0, "points": points}] * 2  # panels share runs
+    results = {"runs": runs, "experiments": [{"panels": panels}], "storage": [{"title": "File"}]}
+    assert verdict(results)["File"] == [
+        "Ferrule reached 5k IOPS (4 KiB random read, depth 8).",
+        "One 4 KiB read at a time took 500 µs on average.",
+        "A against B, in 4 loads: faster in 1, level in 2, slower in 1. At best 2.00 times the "
+        "IOPS (4 KiB random read, depth 1); at worst 0.50 times the IOPS (4 KiB random read, "
+        "depth 8).",
+        "The emulated guests are left out of this.",
+        "Measurements: 10 done.",
+    ]
+
+
+# Full vision; then protanopia, deuteranopia and tritanopia, after Machado, Oliveira and Fernandes.
+SIGHTS = [
+    [(1, 0, 0), (0, 1, 0), (0, 0, 1)],
+    [(0.152, 1.053, -0.205), (0.115, 0.786, 0.099), (-0.004, -0.048, 1.052)],
+    [(0.367, 0.861, -0.228), (0.280, 0.673, 0.047), (-0.012, 0.043, 0.969)],
+    [(1.256, -0.077, -0.179), (-0.078, 0.931, 0.148), (0.005, 0.691, 0.304)],
+]
+TO_XYZ = [(0.434, 0.376, 0.190), (0.213, 0.715, 0.072), (0.018, 0.109, 0.873)]
+
+
+def seen(colour, sight):
+    """In CIELAB, where a distance of 2 can just be noticed."""
+    light = [(byte / 255) ** 2.2 for byte in bytes.fromhex(colour[1:])]
+    for matrix in (sight, TO_XYZ):
+        light = [max(0, sum(map(operator.mul, row, light))) for row in matrix]
+    x, y, z = (v ** (1 / 3) if v > 0.008856 else 7.787 * v + 16 / 116 for v in light)
+    return 116 * y - 16, 500 * (x - y), 200 * (y - z)
+
+
+def test_the_series_of_each_chart_differ_in_colour_also_to_the_colour_blind(workdir):
+    settings = Settings(BUILD, workdir, (0,), (1,), 1, 0, 1, False, False)
+    storage = Storage([Disk("d", "tcp", "host/nqn", {})])
+    panels = [panel for it in EXPERIMENTS.values() for panel in it.panels(storage, settings)]
+    pairs = {pair for panel in panels for pair in itertools.combinations(panel.series, 2)}
+    assert len(pairs) > 10
+    for pair, sight in itertools.product(pairs, SIGHTS):
+        assert math.dist(*(seen(charts.colour(name), sight) for name in pair)) > 30, pair
 
 
 def test_any_source_survives_being_read_and_written_again():

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from experiments.storage import parse_disk
 from ferrule_ctl import cli, disks, rpc, text
 from ferrule_ctl.rpc import Failure
 from harness.cli import refusal, run
@@ -115,6 +116,14 @@ def test_a_pasted_target_is_served_with_the_options_after_it(serve, target):
     assert "`ferrulectl paths`" in ctl.refusal("reconnect", "other")
 
 
+def test_a_report_hands_a_pasted_target_on_as_it_is():
+    for form in TARGETS:
+        source = form.format(port=4420, nqn=NQN) + ",ro"
+        disk = parse_disk(source, "d")
+        assert (disk.kind, disk.given_nqn, disk.has("ro")) == ("tcp", NQN, True)
+        assert disk.source() == source
+
+
 def test_ferrule_perf_takes_spdks_target_and_units(target):
     source = TARGETS[0].format(port=target, nqn=NQN) + f" hostnqn:{HOST}"
     words = ["-r", source, "--ios", "0.1k", "--rate", "10k", "-k", "2m", "--json"]
@@ -211,6 +220,22 @@ def test_permission_denied_names_the_servers_user(serve, workdir):
             rpc.Client([str(server.rpc_path)], TIMEOUT)
     finally:
         os.seteuid(0)
+
+
+def test_no_message_offers_a_bare_method_as_its_remedy(rig):
+    methods = "|".join(rig.server.rpc("rpc_get_methods"))
+    literal = r'"(?:[^"\\\n]|\\.)*"'
+    call = re.compile(
+        rf"core_(?:fail|log|error_set)\((?:{literal}|[^;\"])*|return (?:{literal}\s*)+"
+    )
+    folders = ("app", "bdev", "control", "nbd", "nvm*", "vhost")
+    found = []
+    for path in (path for folder in folders for path in ROOT.glob(f"{folder}/**/*.c")):
+        for statement in call.findall(path.read_text()):
+            for message in re.findall(literal, re.sub(r'"\s+"', "", statement)):
+                remedy = message.partition("; ")[2]
+                found += re.findall(rf".*(?<!ferrulectl rpc )\b(?:{methods})\b.*", remedy)
+    assert found == []
 
 
 def test_each_command_that_a_message_or_the_manual_names_exists():

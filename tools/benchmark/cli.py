@@ -11,9 +11,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmark import catalogue, report
+from benchmark import catalogue
 from benchmark.catalogue import CHOICES
 from benchmark.fabrics import TCP_WORKLOADS
+from benchmark.machine import describe, hardware
 from benchmark.measure import Bench
 from benchmark.process import BenchError
 from benchmark.servers import Ferrule, QemuStorageDaemon, Server, Spdk
@@ -121,12 +122,12 @@ def _run(args: argparse.Namespace) -> None:
     remedy = "give the path of the program in SPDK's build directory"
     paths = args.bdevperf, args.nvmf_tgt, args.spdk_perf
     peers = catalogue.Peers(*(_program(path, remedy) if path else None for path in paths))
-    machine = report.hardware()
+    machine = hardware()
     versions = {server.name: _version(server) for server in servers}
     method = {
         key: getattr(args, key) for key in ("server_cpu", "client_cpu", "rounds", "round_seconds")
     }
-    print(report.describe(machine), *versions.values(), sep="\n")
+    print(describe(machine), *versions.values(), sep="\n")
     print(
         f"Servers on CPU {args.server_cpu}, the client on CPU {args.client_cpu}; "
         f"{args.rounds} round(s) of {args.round_seconds} s each",

@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmark.curve import Point
-from experiments import charts
+from experiments import charts, words
 
 HEADLINE = ("null-qd1", "null-qd32", "null-qd128", "null-interrupts", "file-aio")
 NAMES = {"ferrule": "Ferrule", "spdk": "SPDK", "spdk-interrupt-mode": "SPDK, interrupt mode"}
@@ -43,7 +43,7 @@ def _curve(curves: dict[str, list[Any]], disk: str, latency: bool) -> Figure:
         title=f"{disk}: {'latency' if latency else 'CPU'}",
         x_log=10,
         y_log=10 if latency else None,
-        y_format=charts.duration if latency else charts.count,
+        y_format=words.duration if latency else words.count,
         size=CURVE_SIZE,
     )
 

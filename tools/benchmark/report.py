@@ -1,9 +1,4 @@
-"""The machine's description, and the results as Markdown tables."""
-
-import os
-import platform
-import re
-from pathlib import Path
+"""The results as Markdown tables."""
 
 from benchmark.curve import Curves
 from benchmark.fabrics import Initiators
@@ -14,27 +9,6 @@ from benchmark.stats import Figure, Spread
 from benchmark.targets import Targets
 
 REQUESTS_FOR_P99 = 500
-
-
-def hardware() -> dict[str, object]:
-    cpuinfo = Path("/proc/cpuinfo").read_text()
-    model = re.search(r"^model name\s*: (.*)", cpuinfo, re.M)
-    return {
-        "cpu": model[1] if model else platform.machine(),
-        "cpus": os.cpu_count(),
-        "virtual_machine": " hypervisor" in cpuinfo,
-        "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, 1),
-        "kernel": platform.release(),
-        "load_average": round(os.getloadavg()[0], 2),
-    }
-
-
-def describe(machine: dict[str, object]) -> str:
-    kind = "virtual machine" if machine["virtual_machine"] else "bare metal"
-    return (
-        f"{machine['cpu']}, {machine['cpus']} CPUs, {machine['memory_gib']} GiB, {kind}, "
-        f"Linux {machine['kernel']}, load average {machine['load_average']}"
-    )
 
 
 def _table(rows: list[list[str]]) -> str:

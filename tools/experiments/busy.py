@@ -59,7 +59,7 @@ def _uses(disk: Disk) -> Iterator[str]:
     elif disk.kind == "pcie":
         yield from drives.find(disk).uses(tool.find_users())
     # The kernel may reach the same subsystem by another port or connection.
-    nqn = disk.address.partition("/")[2] if disk.kind in FABRICS else disk.facts.nqn
+    nqn = disk.given_nqn if disk.kind in FABRICS else disk.facts.nqn
     for namespace in kernel.namespaces(kernel.controllers(nqn)):
         yield from _device_uses(Path("/dev", namespace.name))
 

@@ -14,20 +14,17 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from experiments.words import count
+
 Format = Callable[[float], str]
 SIZE = (5.2, 3.5)  # inches
-INK, GRID, OTHER = "#24292f", "#e4e7eb", "#8c959f"
-# Okabe and Ito's palette, which the colour-blind can tell apart. A series has the colour of the
-# first of these that its name contains.
-COLOURS = {
-    "ferrule-perf": "#56b4e9",
-    "raw driver": "#e69f00",
-    "ferrule": "#0072b2",
-    "spdk": "#d55e00",
-    "qemu": "#cc79a7",
-    "uring": "#009e73",
-    "aio": "#e69f00",
-}
+INK, GRID, GREY = "#24292f", "#e4e7eb", "#8c959f"
+# Few colours, which differ in lightness too, so that the colour-blind can tell them apart. Each
+# has a marker of its own. Products that share one never meet in a chart.
+BLUE, BLACK, ORANGE, RED = "#0072b2", "#000000", "#e69f00", "#a50f15"
+MARKERS = {BLUE: "o", BLACK: "D", ORANGE: "s", RED: "^"}
+# A series has the colour of the first of these that its name contains, or else is orange.
+COLOURS = {"ferrule-perf": BLACK, "ferrule": BLUE, "spdk": RED, "qemu": ORANGE, "uring": RED}
 # Series of one product differ in these.
 DASHES, HATCHES = ("-", "--", ":", "-."), ("", "////", "....", "xxxx")
 
@@ -41,7 +38,7 @@ matplotlib.rcParams.update(
         "axes.spines.top": False,
         "axes.spines.right": False,
         "axes.axisbelow": True,
-        "axes.edgecolor": OTHER,
+        "axes.edgecolor": GREY,
         "axes.labelcolor": INK,
         "text.color": INK,
         "grid.color": GRID,
@@ -50,25 +47,8 @@ matplotlib.rcParams.update(
 )
 
 
-def count(value: float) -> str:
-    """Three digits and a prefix: 512, 12.5k, 1.2M."""
-    value = float(f"{value:.3g}")
-    for prefix, unit in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if value >= unit:
-            return f"{value / unit:g}{prefix}"
-    return f"{value:g}"
-
-
-def duration(nanoseconds: float) -> str:
-    value = float(f"{nanoseconds:.3g}")
-    for name, unit in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)):
-        if value >= unit:
-            return f"{value / unit:g} {name}"
-    return f"{value:g} ns" if value else "0"
-
-
 def colour(series: str) -> str:
-    return next((code for product, code in COLOURS.items() if product in series.lower()), OTHER)
+    return next((code for product, code in COLOURS.items() if product in series.lower()), ORANGE)
 
 
 def _variants(names: Sequence[str]) -> list[int]:
@@ -87,7 +67,10 @@ def _frame(title: str, size: tuple[float, float]) -> tuple[Figure, Axes]:
 def _legend(figure: Figure, names: Sequence[str]) -> None:
     room = int(figure.get_figwidth() * 14) // (max(map(len, names)) + 7)
     columns = math.ceil(len(names) / math.ceil(len(names) / max(room, 1)))
-    figure.legend(loc="outside lower center", ncols=columns, frameon=False)
+    figure.legend(loc="lower center", ncols=columns, frameon=False)
+    # Room for it. Debian 12's matplotlib is too old to place a legend "outside".
+    share = (0.14 + 0.19 * math.ceil(len(names) / columns)) / figure.get_figheight()
+    figure.set_layout_engine("constrained", rect=(0, share, 1, 1 - share))
 
 
 def _ticks(axis: Axis, base: int | None, text: Format) -> None:
@@ -125,7 +108,7 @@ def line_chart(
             axes.step(xs, ys, where="pre", linewidth=1.4, **look)  # type: ignore[arg-type]
             axes.fill_between(xs, ys, step="pre", color=colour(name), alpha=0.12, linewidth=0)
         else:
-            axes.plot(xs, ys, marker="o", markersize=4, linewidth=1.8, **look)  # type: ignore[arg-type]
+            axes.plot(xs, ys, marker=MARKERS[colour(name)], markersize=4.5, linewidth=1.8, **look)  # type: ignore[arg-type]
     if x_log:
         axes.set_xscale("log", base=x_log)
     if y_log:

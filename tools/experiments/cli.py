@@ -4,12 +4,10 @@ import argparse
 import importlib.util
 import json
 import os
+import re
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from benchmark.process import BenchError
 from experiments.busy import check_free
@@ -21,34 +19,29 @@ from experiments.plan import Plan
 from experiments.programs import interrupt_once, uninterrupted
 from experiments.progress import say
 from experiments.runner import Runner, examine
-from experiments.settings import ROOT, Settings
+from experiments.settings import BUILD, COMMAND, Settings
 from experiments.storage import PATHS, Storage, parse
+from experiments.verdict import verdict, why_nothing_ran
+from ferrule_ctl import VERSION
+from ferrule_ctl.command import number
+from ferrule_ctl.text import parse_seconds
 
 MOST_DEFAULT_CORES = 12
 INTERRUPTED = 130
 
 
-def _number(kind: type[int] | type[float], low: float, high: float) -> Callable[[str], Any]:
-    def convert(text: str) -> float:
-        try:
-            if low <= kind(text) <= high:
-                return kind(text)
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from {low:g} to {high:g}")
-
-    return convert
-
-
 def _depths(text: str) -> tuple[int, ...]:
-    return tuple(sorted(set(map(_number(int, 1, 4096), text.split(",")))))
+    return tuple(sorted(set(map(number(int, 1, 4096), text.split(",")))))
 
 
 def _cpus(text: str) -> tuple[int, ...]:
     cpus: list[int] = []
-    for part in text.strip("[]").split(","):
-        ends = list(map(_number(int, 0, 8191), part.split("-", 1)))
-        cpus += range(ends[0], ends[-1] + 1)
+    if re.fullmatch("0x[0-9a-f]+", text.lower()):
+        cpus += (cpu for cpu, bit in enumerate(f"{int(text, 16):b}"[::-1]) if bit == "1")
+    else:
+        for part in text.strip("[]").split(","):
+            ends = list(map(number(int, 0, 8191), part.split("-", 1)))
+            cpus += range(ends[0], ends[-1] + 1)
     if not cpus or not set(cpus) <= os.sched_getaffinity(0):
         raise argparse.ArgumentTypeError(f"choose from {sorted(os.sched_getaffinity(0))}")
     return tuple(dict.fromkeys(cpus))
@@ -72,9 +65,8 @@ def _names(text: str) -> list[str]:
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="tools/report",
-        description="Runs the standard storage experiments and writes an HTML report. "
-        "See docs/reports.md.",
+        prog=COMMAND,
+        description="Runs the standard storage experiments and writes an HTML report.",
         allow_abbrev=False,  # so that nothing short of the whole flag allows writes
     )
     add = parser.add_argument
@@ -84,14 +76,17 @@ def _arguments() -> argparse.Namespace:
     add("--precondition", action="store_true", help="first overwrite all of it, three times")
     add("--only", type=_names, default=list(EXPERIMENTS), help=",".join(EXPERIMENTS))
     add("-o", "--output", type=Path, metavar="FILE", help="the HTML; the JSON goes beside it")
-    add("--seconds", type=_number(float, 0.01, 86400), default=5, help="of a round (5)")
-    add("--warmup", type=_number(float, 0, 86400), help="seconds before it (a fifth of that)")
-    add("--rounds", type=_number(int, 1, 1000), default=3, help="of each measurement (3)")
+    add("--seconds", type=number(parse_seconds, 0.01, 86400), default=5, help="of a round (5)")
+    add(
+        "--warmup", type=number(parse_seconds, 0, 86400), help="seconds before it (a fifth of that)"
+    )
+    add("--rounds", type=number(int, 1, 1000), default=3, help="of each measurement (3)")
     add("--depths", type=_depths, default=tuple(2**n for n in range(10)), help="(1,2,4,...,512)")
     add("--cpus", type=_cpus, default=_default_cpus(), help="such as 2-9; one core means the first")
-    add("--build", type=Path, default=ROOT / "build", metavar="DIR", help="the build to measure")
+    add("--build", type=Path, default=BUILD, metavar="DIR", help="the build to measure")
     add("--json-only", action="store_true", help="write no HTML")
     add("--from-json", type=Path, metavar="FILE", help="measure nothing, and make its HTML again")
+    add("--version", action="version", version=f"ferrule-report {VERSION}")
     options = parser.parse_intermixed_args()
     if bool(options.storage) == bool(options.from_json):
         parser.error("give either storage, such as null:1G, or --from-json")
@@ -116,12 +111,12 @@ def _render(source: Path, output: Path) -> None:
     try:
         results = json.loads(source.read_bytes())
         if results["format"] != FORMAT:
-            raise BenchError(f"{source}: another version wrote it; use that version's tools/report")
+            raise BenchError(f"{source}: another version wrote it; use that version")
         text = page(results)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise BenchError(
             f"{source}: these are not a report's results ({error!r}); give the JSON file that "
-            "tools/report wrote"
+            f"{COMMAND} wrote"
         ) from error
     _write(output, text)
     print(f"wrote {output}")
@@ -178,13 +173,17 @@ def _run_plan(
         about["cautions"].append(str(error))
         status = 1
     save()
-    counts = Counter(run.status for run in plan.runs)
-    say("measurements: " + (", ".join(f"{n} {status}" for status, n in counts.items()) or "none"))
+    results = plan.results()
     print(f"wrote {raw}", flush=True)
     if not options.json_only:
         say("drawing the plots")
         _render(raw, html)
-    return status or int(counts["failed"] > 0 or any(storage.problem for storage in storages))
+    if reasons := why_nothing_ran(results):
+        raise BenchError("\n  ".join(["nothing was measured:", *reasons]))
+    for heading, lines in verdict(results).items():
+        say("\n  ".join([f"{heading}:", *lines]))
+    failed = any(run.status == "failed" for run in plan.runs)
+    return status or int(failed or any(storage.problem for storage in storages))
 
 
 def main() -> int:
@@ -192,7 +191,10 @@ def main() -> int:
     interrupt_once()
     try:
         if not options.json_only and not importlib.util.find_spec("matplotlib"):
-            raise BenchError("matplotlib is not installed; run tools/setup")
+            raise BenchError(
+                "the plots need matplotlib; run `sudo apt install python3-matplotlib`, "
+                "or give --json-only"
+            )
         if options.from_json:
             _render(options.from_json, options.output or options.from_json.with_suffix(".html"))
             return 0

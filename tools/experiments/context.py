@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from benchmark.machine import describe, hardware
 from benchmark.process import BenchError
-from benchmark.report import describe, hardware
 from experiments.drives import tool
 from experiments.programs import run, spell
-from experiments.settings import ROOT, Settings
+from experiments.settings import CHECKOUT, COMMAND, Settings
 from experiments.storage import Storage
 from experiments.support import qemu
 from lab.accelerator import why_no_kvm
@@ -29,6 +29,15 @@ def _build_options(settings: Settings) -> dict[str, object]:
     options = json.loads(tool.read(settings.build / "meson-info/intro-buildoptions.json") or "[]")
     wanted = ("optimization", "b_lto", "b_ndebug", "b_sanitize")
     return {option["name"]: option["value"] for option in options if option["name"] in wanted}
+
+
+def _origin(settings: Settings) -> dict[str, str]:
+    if not CHECKOUT:
+        return {"Package": _first_line("dpkg-query", "-Wf", "${Version}", "ferrule")}
+    return {
+        "Commit": _first_line("git", "-C", CHECKOUT, "rev-parse", "--short", "HEAD"),
+        "Build": ", ".join(f"{k}={v}" for k, v in _build_options(settings).items()),
+    }
 
 
 def _cautions(storages: list[Storage], settings: Settings, machine: dict[str, Any]) -> list[str]:
@@ -72,7 +81,7 @@ def context(storages: list[Storage], settings: Settings) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "started": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
-        "command": spell(["tools/report", *sys.argv[1:]]),
+        "command": spell([COMMAND, *sys.argv[1:]]),
         "settings": {name: getattr(settings, name) for name in chosen},
         "hardware": machine,
         "machine": {
@@ -82,8 +91,7 @@ def context(storages: list[Storage], settings: Settings) -> dict[str, Any]:
         },
         "versions": {
             "Ferrule": _first_line(settings.server, "--version"),
-            "Commit": _first_line("git", "-C", ROOT, "rev-parse", "--short", "HEAD"),
-            "Build": ", ".join(f"{k}={v}" for k, v in _build_options(settings).items()),
+            **_origin(settings),
             "fio": _first_line("fio", "--version"),
             "QEMU": _first_line(qemu(), "--version"),
             "nvme-cli": _first_line("nvme", "version"),

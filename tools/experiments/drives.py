@@ -12,11 +12,11 @@ from typing import Any
 
 from benchmark.process import BenchError
 from experiments.programs import PATIENCE, Unsupported, run, spell, uninterrupted
-from experiments.settings import ROOT
+from experiments.settings import TOOLS
 from experiments.storage import Disk
 
 KERNEL, VFIO = "nvme", "vfio-pci"
-TOOL = ROOT / "tools/ferrule-nvme"
+TOOL = (TOOLS / "ferrule-nvme").resolve()
 SETTLING_SECONDS = 10  # for the helpers that udev runs on a disk that has appeared or been written
 
 

@@ -9,8 +9,9 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmark.stats import Spread, spread
-from experiments.charts import Format, bar_chart, count, duration, line_chart
+from experiments.charts import Format, bar_chart, line_chart
 from experiments.jobs import PERCENTILES, Sample
+from experiments.words import count, duration
 
 Json = dict[str, Any]
 Measured = dict[str, dict[Any, Json]]  # the runs that have a result, by series and x

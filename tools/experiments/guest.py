@@ -44,7 +44,9 @@ def _booted(devices: list[str], before: list[str], settings: Settings) -> Iterat
     try:
         Kernel()
     except (OSError, RuntimeError) as error:
-        raise Unsupported(f"there is no kernel for a guest ({error}); run tools/setup") from error
+        raise Unsupported(
+            f"there is no kernel for a guest ({error}); run `sudo apt update`"
+        ) from error
     vcpus = _vcpus(settings)
     with Guest(*devices, modules=["virtio_blk"], programs=["fio"], cpus=vcpus) as guest:
         guest.until("[ -b /dev/vda ]")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from experiments.charts import svg
 from experiments.figures import LATENCIES, METRICS, Json, Measured, Metric, plot
+from experiments.verdict import verdict
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 STATUSES = ("done", "skipped", "failed", "unfinished")
@@ -149,6 +150,13 @@ def _experiment(experiment: Json, results: Json) -> Markup:
     return tag("section", *parts, id=experiment["name"])
 
 
+def _verdict(results: Json) -> Markup:
+    parts = [tag("h2", "Verdict")]
+    for heading, lines in verdict(results).items():
+        parts += [tag("h3", heading), tag("ul", *(tag("li", line) for line in lines))]
+    return tag("section", *parts, id="verdict")
+
+
 def _overview(results: Json) -> Markup:
     rows = []
     for experiment in results["experiments"]:
@@ -219,6 +227,7 @@ def page(results: Json) -> str:
         "body",
         tag("h1", "Ferrule storage report"),
         tag("p", results["started"], Markup("<br>"), results["machine"]["Host"], class_="about"),
+        _verdict(results),
         *warning * bool(cautions),
         _overview(results),
         tag("p", tag("a", "The set-up: hardware, storage, versions and method", href="#setup")),

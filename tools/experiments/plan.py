@@ -10,6 +10,7 @@ from experiments.settings import Settings
 from experiments.storage import MEMORY, PATHS, TITLES, Storage
 from experiments.support import obstacle
 
+NOT_CHOSEN = "it was not chosen; name it in --only"
 FILL_BYTES_PER_SECOND = {STREAM_WRITE: 1.5e9, WRITE: 0.5e9}  # a guess, for the time left
 
 
@@ -76,7 +77,7 @@ class Plan:
         experiment = EXPERIMENTS[name]
         panels, skipped = [], []
         if not chosen:
-            skipped.append("it was not chosen; name it in --only")
+            skipped.append(NOT_CHOSEN)
         elif unfit := [TITLES[s.kind] for s in self.storages if s.kind not in experiment.kinds]:
             skipped.append(f"it does not apply to: {', '.join(unfit)}; give {experiment.needs}")
         for index, storage in enumerate(self.storages):

@@ -5,7 +5,11 @@ from pathlib import Path
 
 from experiments.storage import Disk
 
-ROOT = Path(__file__).resolve().parents[2]
+TOOLS = Path(__file__).resolve().parents[1]
+# Once installed, that folder has links to the programs, laid out as in a build.
+CHECKOUT = None if (TOOLS / "app").is_dir() else TOOLS.parent
+BUILD = CHECKOUT / "build" if CHECKOUT else TOOLS
+COMMAND = "tools/report" if CHECKOUT else "ferrule-report"
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,11 @@ class Settings:
 
     @property
     def server(self) -> Path:
-        return self.build / "app/ferrule"
+        return (self.build / "app/ferrule").resolve()
 
     @property
     def perf(self) -> Path:
-        return self.build / "app/ferrule-perf"
+        return (self.build / "app/ferrule-perf").resolve()
 
     @property
     def engine(self) -> Path:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmark.process import BenchError
+from ferrule_ctl import disks
 
 PREFIXES = {
     "ram:": "ram",
@@ -54,6 +55,15 @@ class Disk:
     options: dict[str, str]
     facts: Facts = field(default_factory=Facts)
     identity: str = ""  # of what a path led to at the start
+    is_pasted: bool = False  # the address is a target as another tool prints it
+
+    @property
+    def given_nqn(self) -> str:
+        """Of a remote subsystem."""
+        if not self.is_pasted:
+            return self.address.partition("/")[2]
+        found = re.search(r'(?:\b(?:sub)?nqn|(?<!\S)-n)[\s":=]+([^\s",]+)', self.source(), re.I)
+        return found[1] if found else ""
 
     def has(self, switch: str) -> bool:
         return self.options.get(switch, "off").lower() not in ("off", "false", "no")
@@ -64,7 +74,8 @@ class Disk:
             options["ro"] = ""
         prefix = next((prefix for prefix, kind in PREFIXES.items() if kind == self.kind), "")
         fields = [f"{key}={value}" if value else key for key, value in options.items()]
-        return ",".join(text.replace(",", ",,") for text in [prefix + self.address, *fields])
+        address = self.address if self.is_pasted else (prefix + self.address).replace(",", ",,")
+        return ",".join([address, *(text.replace(",", ",,") for text in fields)])
 
     def flag(self, writable: bool, engine: str | None = None) -> list[str]:
         return ["--disk", f"{self.name}={self.source(writable, engine)}"]
@@ -102,12 +113,19 @@ def identify(path: Path) -> str:
 def parse_disk(text: str, name: str) -> Disk:
     fields = [one.replace(",,", ",") for one in re.findall(r"(?:[^,]|,,)+", text)]
     address, *rest = fields or [""]
+    is_pasted = disks.is_pasted(address) and not PCI_ADDRESS.fullmatch(address)
+    while is_pasted and not all(re.fullmatch(r" *[\w-]+(=.*)?", one) for one in rest):
+        address += "," + rest.pop(0)
     options = {}
     for option in rest:
         key, _, value = option.partition("=")
         options[key.strip().lower().replace("_", "-").removeprefix("allow-")] = value
-    if any(value.upper().startswith(("DHHC-", "NVMETLSKEY-")) for value in options.values()):
+    if re.search(r"[= ](DHHC|NVMeTLSkey)-", text, re.IGNORECASE):
         raise BenchError("a key would end up in the report; give the file that holds it")
+    if is_pasted:
+        if not (transport := re.search(r"(?<![\w.-])(tcp|rdma)(?![\w.:-])", text.lower())):
+            raise BenchError(f"{address}: it is not on TCP or RDMA; give a drive's PCI address")
+        return Disk(name, transport[0], address, options, is_pasted=True)
     if PCI_ADDRESS.fullmatch(address) and not Path(address).exists():
         address = f"pcie://{address}"
     for prefix, kind in PREFIXES.items():
@@ -131,4 +149,4 @@ def parse(texts: Sequence[str]) -> list[Storage]:
     for number, text in enumerate(texts):
         disk = parse_disk(text, f"disk{number}")
         kinds.setdefault(disk.kind, []).append(disk)
-    return [Storage(disks) for disks in kinds.values()]
+    return [Storage(alike) for alike in kinds.values()]

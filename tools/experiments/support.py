@@ -30,7 +30,7 @@ def _kernel_obstacle(job: Job, storage: Storage, settings: Settings) -> str | No
     if disk.kind in NVME and os.geteuid() != 0:
         return "only root can give a namespace to the kernel's driver; run this with sudo"
     if disk.kind in FABRICS and not shutil.which("nvme"):
-        return "nvme-cli is not installed; run tools/setup"
+        return "nvme-cli is not installed; run `sudo apt install nvme-cli`"
     if disk.options.keys() & {"dhchap-key", "psk"}:
         return (
             "nvme connect would show the key to every user; give a subsystem that asks for "
@@ -49,11 +49,16 @@ def obstacle(job: Job, storage: Storage, settings: Settings) -> str | None:
     if job.load.writes and not all(map(settings.may_write, storage.disks[: job.disks])):
         return "it writes, and the storage was given with the option ro; drop that"
     if job.uses_fio and not shutil.which("fio"):
-        return "fio is not installed; run tools/setup"
+        return "fio is not installed; run `sudo apt install fio`"
     if job.tool == "ferrule" and not settings.engine.exists():
-        return f"{settings.engine} is not built; docs/fio.md says how to build it"
+        return (
+            "ferrule-fio.so is not built; in Ferrule's source, run `tools/fio-source && "
+            "meson configure build -Dfio_source=.cache/fio && ninja -C build`, and give --build"
+        )
     if job.route.in_guest and not shutil.which(qemu()):
-        return f"{qemu()} is not installed; run tools/setup"
+        return f"{qemu()} is not installed; run `sudo apt install qemu-system-x86`"
+    if job.route.in_guest and not all(map(shutil.which, ("busybox", "zstd", "depmod"))):
+        return "a guest is made with more tools; run `sudo apt install busybox-static zstd kmod`"
     return None
 
 

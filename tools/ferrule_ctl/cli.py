@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 
 from ferrule_ctl import (
+    VERSION,
     backups,
     bdevs,
     disks,
@@ -146,6 +147,7 @@ def make_parser() -> argparse.ArgumentParser:
     option("--json", action="store_true", help="print JSON")
 
     parser = argparse.ArgumentParser("ferrulectl", description=__doc__, parents=[common])
+    parser.add_argument("--version", action="version", version=f"ferrulectl {VERSION}")
     command = Commands(parser, common)
 
     def guest_options() -> None:

@@ -5,10 +5,12 @@ import functools
 import json
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from ferrule_ctl import disks, rpc, text
 from ferrule_ctl.rpc import Client, Failure, Json
+
+Number = TypeVar("Number", int, float)
 
 
 class Run(argparse.Namespace):
@@ -55,8 +57,8 @@ class Commands:
         return Commands(self.parser(name, about), self.common)
 
 
-def number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
-    def parse(word: str) -> float:
+def number(kind: Callable[[str], Number], low: float, high: float) -> Callable[[str], Number]:
+    def parse(word: str) -> Number:
         try:
             if low <= (value := kind(word)) <= high:
                 return value
