@@ -13,9 +13,10 @@ from benchmark.workloads import WORKLOADS
 from harness.server import BUILD, ROOT
 
 
-def bench(*args):
+def bench(*args, env=None):
     command = [ROOT / "tools" / "bench", "--build", BUILD, *args]
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    words = list(map(str, command))
+    return subprocess.run(words, capture_output=True, text=True, check=False, env=env)
 
 
 def test_a_disturbed_round_moves_neither_median_nor_quartiles():
@@ -97,3 +98,21 @@ def test_every_flood_runs_beside_the_quiet_disk(workdir):
     alone, *floods = json.loads((workdir / "out.json").read_text())["neighbours"].values()
     assert alone["flood_mib_per_second"] == 0
     assert min(it["flood_mib_per_second"] for it in floods) > 0
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+def test_files_are_measured_for_a_core_and_a_mount_that_is_refused_is_explained(workdir):
+    mount = workdir / "mount"
+    mount.write_text("#!/bin/sh\necho 'must be superuser to use mount' >&2; exit 32\n")
+    mount.chmod(0o755)
+    flags = "--rounds", 1, "--directory", "/dev/shm", "--json", workdir / "out.json"
+    path = f"{workdir}:{os.environ['PATH']}:/sbin"
+    result = bench("ram-128k-read", "btrfs-write", *flags, env=os.environ | {"PATH": path})
+    assert result.returncode == 1
+    assert re.search(
+        r"btrfs-write: .*superuser.*\n.*needs root.*--directory on btrfs", result.stderr
+    )
+    (row,) = json.loads((workdir / "out.json").read_text())["files"].values()
+    ours, theirs = (it["median"] for it in row["iops_per_core"]["medians"].values())
+    ratio = row["iops_per_core"]["ratios"]["qemu-storage-daemon"]["median"]
+    assert ratio == pytest.approx(ours / theirs)

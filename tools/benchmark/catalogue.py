@@ -6,8 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmark import curve, limits, luks, move, nbd, pools, rbd, report, scaling, takeover, targets
-from benchmark import neighbours
+from benchmark import (
+    curve,
+    files,
+    limits,
+    luks,
+    move,
+    nbd,
+    neighbours,
+    pools,
+    rbd,
+    report,
+    scaling,
+    takeover,
+    targets,
+)
 from benchmark.fabrics import TCP_WORKLOADS, TcpBench
 from benchmark.measure import Bench
 from benchmark.workloads import (
@@ -36,6 +49,7 @@ OTHERS = (
 )
 CHOICES = {**WORKLOADS, **{it.name: it for it in OTHERS}, **TCP_WORKLOADS, **rbd.RBD_WORKLOADS}
 CHOICES |= targets.TARGET_WORKLOADS
+CHOICES |= files.LOADS
 
 Rows = dict[str, Any]
 Parts = dict[str, Callable[[], Rows]]
@@ -98,6 +112,7 @@ def sections(bench: Bench, names: list[str], peers: Peers) -> Iterator[Section]:
     parts |= whole(luks.LUKS.name, luks.measure)
     yield Section("contests", parts, _table_each(report.figure_table))
     yield Section("snapshot_pause_ms", whole(pools.PAUSE.name, pools.pause), report.pause_table)
+    yield Section("files", files.parts(bench, names), _listed(report.file_table))
 
     curves = {it.name: it for it in CURVES}
     parts = _row_each(chosen(curves), lambda name: curve.measure(bench, curves[name]))

@@ -2,6 +2,7 @@
 
 from benchmark.curve import Curves
 from benchmark.fabrics import Initiators
+from benchmark.files import Result
 from benchmark.limits import Accuracy
 from benchmark.measure import Comparison, Footprint
 from benchmark.neighbours import Harm
@@ -69,6 +70,19 @@ def target_table(results: Targets) -> str:
             rows.append([title, unit, *medians, _ratio(figure.ratios.get(names[-1]))])
     if idle:
         rows.append(["idle", "% of a core", *(f"{it:.2f}" for it in idle.values()), ""])
+    return _table(rows)
+
+
+def file_table(results: list[Result]) -> str:
+    """Each ratio is the first server's figure over that of the row."""
+    rows = [["Files and RAM", "Server", "IOPS", "ratio (quartiles)", "µs of CPU a request"]]
+    rows[0] += ["MiB/s a core", "ratio (quartiles)"]
+    for it in results:
+        for name, per_core in it.iops_per_core.medians.items():
+            speed = [_iops(it.iops.medians[name]), _ratio(it.iops.ratios.get(name))]
+            mib = per_core.median * it.request_bytes / 2**20
+            cost = [f"{1e6 / per_core.median:.2f}", f"{mib:.0f}"]
+            rows.append([it.title, name, *speed, *cost, _ratio(it.iops_per_core.ratios.get(name))])
     return _table(rows)
 
 
