@@ -215,6 +215,31 @@ def test_stopping_and_deleting_wait_for_the_stuck_call(mounts, rig):
         assert (root / "a").read_bytes()[offset : offset + BLOCK] == data
 
 
+def test_a_batch_of_first_writes_that_is_stuck_holds_only_its_own_disk(mounts, rig):
+    """After a long run of writes into holes, the next go to a worker without being tried."""
+    root = mounts.local("ext4")
+    image = root / "sparse"
+    image.touch()
+    os.truncate(image, SIZE)
+    exported = export(rig, "aio", image)
+    disk = exported.attach()
+    for number in range(100, 164):
+        disk.write(number * BLOCK, old_block(number))
+    with ThreadPoolExecutor() as pool:
+        with frozen(root):
+            writes = start_writes(exported, disk)
+            read = disk.submit(Op.READ, 100 * BLOCK, BLOCK)
+            assert disk.finish(read) == old_block(100)
+            stop = pool.submit(disk.stop)
+            rig.check_neighbour()
+            assert not stop.done()
+            assert not stuck_threads(rig)
+        stop.result()
+    for request, offset, data in writes:
+        assert disk.finish(request) == b""
+        assert image.read_bytes()[offset : offset + BLOCK] == data
+
+
 def test_sigterm_completes_no_write_that_is_stuck(mounts, rig):
     root = mounts.local("ext4")
     exported = export(rig, "aio", root / "a")

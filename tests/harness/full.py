@@ -36,8 +36,8 @@ class Volume:
 
 
 @contextlib.contextmanager
-def small_file_system(kind):
-    """Its sectors are 4096 bytes, so a guest's smaller write needs read-modify-write."""
+def small_file_system(kind, sector=4096):
+    """With sectors of 4096 bytes, a guest's smaller write needs read-modify-write."""
 
     def run(*command):
         env = {"PATH": os.environ["PATH"] + ":/sbin"}
@@ -49,7 +49,7 @@ def small_file_system(kind):
         drive.touch()
         os.truncate(drive, 320 * MIB)  # mkfs.xfs takes no less than 300
         try:
-            loop = run("losetup", "--find", "--show", "--sector-size=4096", drive).strip()
+            loop = run("losetup", "--find", "--show", f"--sector-size={sector}", drive).strip()
         except subprocess.CalledProcessError:
             pytest.skip("needs a loop device")
         undo.callback(run, "losetup", "--detach", loop)

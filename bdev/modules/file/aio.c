@@ -9,6 +9,8 @@
 #define DEPTH 128
 /* The kernel makes room for twice the events that it charges to fs.aio-max-nr. */
 #define CHARGED_EVENTS (DEPTH / 2)
+/* Added to a request's address, in the events of aio_start_writes(). */
+#define BATCHED 1
 
 /* A context is the address of this ring (fs/aio.c), which libaio itself also reads. */
 struct aio_ring {
@@ -79,16 +81,41 @@ static void aio_close(struct file_channel *common)
 	SLIST_INSERT_HEAD(&idle_contexts, ((struct aio_channel *)common)->context, link);
 }
 
-static void aio_queue(struct file_channel *common, struct bdev_io *io)
+/* A single buffer spares the kernel the copy of a vector. */
+static void prepare(struct iocb *iocb, const struct file_channel *common, const struct bdev_io *io)
 {
-	struct aio_channel *channel = (struct aio_channel *)common;
-	struct iocb *iocb = &channel->iocbs[common->queued];
+	bool read = io->op == BDEV_OP_READ;
+	long long offset = (long long)io->offset;
 
-	(io->op == BDEV_OP_READ ? io_prep_preadv2 : io_prep_pwritev2)(
-		iocb, common->file->fd, io->iov, io->iov_count, (long long)io->offset, RWF_NOWAIT);
+	if (io->iov_count == 1)
+		(read ? io_prep_pread : io_prep_pwrite)(iocb, common->file->fd, io->iov->iov_base,
+							io->length, offset);
+	else
+		(read ? io_prep_preadv : io_prep_pwritev)(iocb, common->file->fd, io->iov,
+							  io->iov_count, offset);
 	/* Always, since a request cannot ask for it later, when the reactor goes to sleep. */
 	io_set_eventfd(iocb, common->poller.fd);
+}
+
+static void aio_queue(struct file_channel *common, struct bdev_io *io)
+{
+	struct iocb *iocb = &((struct aio_channel *)common)->iocbs[common->queued];
+
+	prepare(iocb, common, io);
+	iocb->aio_rw_flags = RWF_NOWAIT;
 	iocb->data = io;
+}
+
+static int aio_start_writes(struct file_channel *common, struct bdev_io *const *writes,
+			    unsigned count)
+{
+	struct iocb iocbs[FILE_BATCH_MAX], *pointers[FILE_BATCH_MAX];
+
+	for (unsigned i = 0; i < count; i++) {
+		prepare(pointers[i] = &iocbs[i], common, writes[i]);
+		iocbs[i].data = (char *)writes[i] + BATCHED;
+	}
+	return io_submit(((struct aio_channel *)common)->id, count, pointers);
 }
 
 static int aio_submit(struct file_channel *common)
@@ -123,7 +150,11 @@ static bool aio_reap(struct file_channel *common)
 			head = 0;
 		/* Release: the kernel may reuse the slot only after we have copied it. */
 		__atomic_store_n(&ring->head, head, __ATOMIC_RELEASE);
-		file_channel_finish(common, event.data, (long)event.res);
+		if (CORE_UNLIKELY((uintptr_t)event.data & BATCHED))
+			file_batch_finish(common, (void *)((char *)event.data - BATCHED),
+					  (long)event.res);
+		else
+			file_channel_finish(common, event.data, (long)event.res);
 	} while (head != tail);
 	return true;
 }
@@ -139,6 +170,7 @@ const struct file_engine file_aio_engine = {
 	.submit = aio_submit,
 	.submitted = aio_submitted,
 	.reap = aio_reap,
+	.start_writes = aio_start_writes,
 };
 
 int bdev_aio_create(const struct bdev_file_options *options)

@@ -72,6 +72,25 @@ struct file_volume {
 	LIST_ENTRY(file_volume) link;
 };
 
+#define FILE_BATCH_MAX 32
+
+/* Writes that a worker starts together, because they may block. They count as in the engine. */
+struct file_batch {
+	unsigned refusals; /* of writes with RWF_NOWAIT, in a row */
+	unsigned untried;  /* writes that have come here at once, since the last that was tried */
+	struct bdev_io_queue waiting;
+	struct core_task send;
+	uint64_t rest_until_ns; /* no batch is sent before then; 0 if the last sample was good */
+	unsigned sample_writes;
+	unsigned count; /* of `writes`; while it is not 0, a worker has the fields below */
+
+	struct core_job job;
+	unsigned started;
+	unsigned sample_sleeps;
+	bool was_cut;
+	struct bdev_io *writes[FILE_BATCH_MAX];
+};
+
 /* The start of an engine's channel. Owned by its reactor. */
 struct file_channel {
 	struct core_poller poller; /* its `fd` is an eventfd for the engine to signal */
@@ -91,9 +110,10 @@ struct file_channel {
 	struct core_tie tie;
 	struct file_wait wait;
 	struct core_job job;
+	struct file_batch batch;
 };
 
-/* An engine does only reads and writes, and only with RWF_NOWAIT. */
+/* An engine does only reads and writes, and for a reactor only with RWF_NOWAIT. */
 struct file_engine {
 	struct bdev_module module;
 	size_t channel_size;
@@ -112,6 +132,13 @@ struct file_engine {
 	/* Updates `queued`. */
 	void (*submitted)(struct file_channel *channel, int result);
 	bool (*reap)(struct file_channel *channel);
+
+	/*
+	 * Optional. On a worker, beside any of the above, and it may block. Returns how many writes
+	 * it has started, or an error. `reap` ends those with file_batch_finish().
+	 */
+	int (*start_writes)(struct file_channel *channel, struct bdev_io *const *writes,
+			    unsigned count);
 };
 
 #define FILE_MODULE(module_name, product_name)       \
@@ -163,6 +190,10 @@ void file_watch_check(struct file_device *file);
 /* On a worker: performs a request, unless it reaches what was cut off. */
 int file_watch_perform(struct file_device *file, const struct bdev_io *io,
 		       int (*perform)(struct file_device *file, const struct bdev_io *io));
+/* Likewise, before and after starting several writes: whether nothing has been cut off. */
+bool file_watch_is_whole(struct file_device *file, struct bdev_io *const *started, unsigned count);
+/* Whether a write stops short of the end, and so cannot hide a cut by growing the file again. */
+bool file_watch_is_inside(const struct file_device *file, const struct bdev_io *write);
 /* Looks afresh, and returns how much of what is served has never been cut off. */
 uint64_t file_watch_intact_size(struct file_device *file);
 /* Before and after a resize. The first refuses a size that takes in what was cut off. */
@@ -189,5 +220,16 @@ int file_channel_open(void *device, struct core_reactor *reactor, void **opened)
 void file_channel_close(void *device, void *opened);
 void file_channel_submit(void *opened, struct bdev_io *io);
 void file_channel_commit(void *opened);
-/* `result` is a count of bytes or a negative errno; -EAGAIN sends the request to a worker. */
+/* `result` is a count of bytes or a negative errno. A write that would block joins a batch. */
 void file_channel_finish(struct file_channel *channel, struct bdev_io *io, long result);
+/* Likewise, but whatever is not done gets a worker of its own. */
+void file_channel_end(struct file_channel *channel, struct bdev_io *io, long result);
+/* Follows such calls, unless `reap` or `submitted` made them. */
+void file_channel_advance(struct file_channel *channel);
+
+void file_batch_init(struct file_batch *batch);
+/* Takes a write that would block, or returns false. */
+bool file_batch_add(struct file_channel *channel, struct bdev_io *io);
+/* Likewise for any request, if the kernel is all but sure to refuse it. */
+bool file_batch_add_untried(struct file_channel *channel, struct bdev_io *io);
+void file_batch_finish(struct file_channel *channel, struct bdev_io *io, long result);

@@ -158,15 +158,19 @@ void file_channel_commit(void *opened)
 static void fill_engine(struct file_channel *channel)
 {
 	const struct file_engine *engine = channel->file->engine;
-	unsigned end = CORE_MIN(CORE_MAX(2 * channel->in_engine, 1), engine->depth);
+	unsigned most = CORE_MIN(CORE_MAX(channel->in_engine, 1), engine->batch);
 
 	if (!channel->in_engine && channel->waiting.head)
 		atomic_store_explicit(&channel->wait.since_ns, core_now(), memory_order_relaxed);
-	while (channel->waiting.head && channel->in_engine < end &&
-	       channel->queued < engine->batch) {
-		engine->queue(channel, bdev_io_queue_pop(&channel->waiting));
-		channel->queued++;
+	while (channel->waiting.head && channel->in_engine < engine->depth &&
+	       channel->queued < most) {
+		struct bdev_io *io = bdev_io_queue_pop(&channel->waiting);
+
 		channel->in_engine++;
+		if (CORE_UNLIKELY(channel->batch.refusals) && file_batch_add_untried(channel, io))
+			continue;
+		engine->queue(channel, io);
+		channel->queued++;
 	}
 }
 
@@ -176,6 +180,12 @@ static void note_progress(struct file_channel *channel)
 			      memory_order_relaxed);
 	if (!channel->in_engine)
 		core_tie_clear(&channel->tie);
+}
+
+void file_channel_advance(struct file_channel *channel)
+{
+	note_progress(channel);
+	file_channel_commit(channel);
 }
 
 static void end_call(struct file_channel *channel)
@@ -276,6 +286,16 @@ static void send_waiting(struct core_task *task)
 
 void file_channel_finish(struct file_channel *channel, struct bdev_io *io, long result)
 {
+	if (io->op == BDEV_OP_WRITE) {
+		channel->batch.refusals = result == -EAGAIN ? channel->batch.refusals + 1 : 0;
+		if (CORE_UNLIKELY(result == -EAGAIN) && file_batch_add(channel, io))
+			return;
+	}
+	file_channel_end(channel, io, result);
+}
+
+void file_channel_end(struct file_channel *channel, struct bdev_io *io, long result)
+{
 	channel->in_engine--;
 	if (CORE_LIKELY(result == (long)io->length)) {
 		bdev_io_complete(io, 0);
@@ -310,6 +330,7 @@ static void leave_reactor(void *arg)
 	struct file_channel *channel = arg;
 
 	core_task_cancel(&channel->send);
+	core_task_cancel(&channel->batch.send);
 	core_poller_remove(&channel->poller);
 }
 
@@ -331,6 +352,7 @@ int file_channel_open(void *device, struct core_reactor *reactor, void **opened)
 	channel->send.run = send_waiting;
 	channel->call = (struct core_risky_call){ call_run, call_stuck, call_returned };
 	channel->job = (struct core_job){ .run = submitter_run, .done = submitter_done };
+	file_batch_init(&channel->batch);
 	if ((rc = file_volume_get(file, &channel->volume)) < 0)
 		return rc;
 	if ((rc = file->engine->open(channel)) == 0 &&

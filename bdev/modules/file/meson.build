@@ -1,5 +1,6 @@
 bdev_sources += files(
   'aio.c',
+  'batch.c',
   'direct.c',
   'extent.c',
   'file.c',

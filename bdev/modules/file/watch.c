@@ -138,6 +138,21 @@ int file_watch_perform(struct file_device *file, const struct bdev_io *io,
 	return is_cut_off(file, io) ? -EIO : status;
 }
 
+bool file_watch_is_whole(struct file_device *file, struct bdev_io *const *started, unsigned count)
+{
+	if (seems_short(file)) {
+		look_at_size(file, NULL);
+		for (unsigned i = 0; i < count; i++)
+			look_at_size(file, started[i]);
+	}
+	return load(&file->watch.known.cut) == BDEV_FILE_UNCUT;
+}
+
+bool file_watch_is_inside(const struct file_device *file, const struct bdev_io *write)
+{
+	return write->offset + write->length < load(&file->watch.known.size);
+}
+
 uint64_t file_watch_intact_size(struct file_device *file)
 {
 	look_at_size(file, NULL);
