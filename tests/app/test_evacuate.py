@@ -43,21 +43,28 @@ def hosts(serve, workdir):
         yield Hosts(here, there)
 
 
-@pytest.mark.slow
-def test_peer_is_called_over_ssh(hosts, workdir):
+def test_peer_is_called_over_one_login(hosts, workdir):
     """This ssh does as the real one: it hands its words to a shell."""
-    (programs := workdir / "bin").mkdir()
-    for name, script in {
-        "ssh": f'shift 2; FERRULE_RPC_SOCKET={hosts.there.rpc_path} exec sh -c "$*"',
-        "ferrulectl": f'exec {shlex.join(map(str, hosts.ctl.command))} "$@"',
-    }.items():
+
+    def install(name, script):
         (programs / name).write_text(f"#!/bin/sh\n{script}\n")
         (programs / name).chmod(0o755)
+
+    (programs := workdir / "bin").mkdir()
+    ssh = f'shift 3; FERRULE_RPC_SOCKET={hosts.there.rpc_path} exec sh -c "$*"'
+    install("ssh", f"echo login >>{workdir}/logins; {ssh}")
+    install("ferrulectl", f'exec {shlex.join(map(str, hosts.ctl.command))} "$@"')
     ctl = hosts.ctl
     ctl.env["PATH"] = f"{programs}:{os.environ['PATH']}"
     hosts.here.rpc("ferrule_disk_add", disk="vm=a.img")
     hosts.peer = "--peer", "root@peer"
     assert "root@peer: /a b;$c/d: cannot create" in ctl.refusal(*hosts.evacuate("/a b;$c/d"))
+    assert (workdir / "logins").read_text() == "login\n"
+    install("ssh", f"echo Welcome; {ssh}")
+    assert "its shell prints more" in ctl.refusal(*hosts.evacuate(hosts.new))
+    install("ssh", "echo 'No route to host' >&2; exit 255")
+    assert "root@peer: No route to host" in ctl.refusal(*hosts.evacuate(hosts.new))
+    assert "--peer" in ctl.refusal("relay", input="[]\n")
 
 
 def test_guest_follows_its_disk(hosts, workdir):

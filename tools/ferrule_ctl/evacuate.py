@@ -259,3 +259,5 @@ def declare(command: Commands) -> None:
     )
     option("disks", nargs="+", metavar="DISK", help="its name on both, or NAME=THE PEER'S")
     option("--peer", required=True, metavar="HOST", help=about_peer)
+
+    command("relay", peer.relay, "answer another host's --peer, which runs this through ssh")

@@ -1,37 +1,71 @@
 """Another server, and whether its disks are ours."""
 
+import contextlib
 import json
 import secrets
 import subprocess
+import sys
 from typing import Any
 
 from ferrule_ctl import disks
+from ferrule_ctl.command import Run
 from ferrule_ctl.rpc import Client, Failure, Json, Refused
 
 SAMPLES = 64
-SSH_FAILED = 255
 SHOWN = {"size": "size", "block_size": "block size", "serial": "serial", "read_only": "mode"}
 
 
 class OverSsh(Client):
-    """Calls through the host's own ferrulectl. Only a method's name meets its shell."""
+    """Calls through the host's `ferrulectl relay`. One login serves all calls, while it lasts."""
 
     def __init__(self, host: str, timeout: float) -> None:
         self.path, self._timeout = host, timeout
+        self._ssh = self._log_in()
+
+    def _log_in(self) -> subprocess.Popen[bytes]:
+        remote = ["ferrulectl", "--timeout", f"{self._timeout:g}", "relay"]
+        # It is idle during a copy, which may take hours.
+        command = ["ssh", "-oServerAliveInterval=30", "--", self.path, *remote]
+        pipe = subprocess.PIPE
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
 
     def call(self, method: str, /, **params: object) -> Any:
-        remote = ["ferrulectl", "--timeout", f"{self._timeout:g}", "rpc", method, "-"]
-        command = ["ssh", "--", self.path, *remote]
-        result = subprocess.run(
-            command, input=json.dumps(params), capture_output=True, text=True, check=False
-        )
-        cause = result.stderr.strip().rpartition("\n")[2].removeprefix("ferrulectl: ")
-        if result.returncode:
-            raise (Failure if result.returncode == SSH_FAILED else Refused)(f"{self.path}: {cause}")
-        try:
-            return json.loads(result.stdout)
-        except ValueError as error:
-            raise Failure(f"{self.path}: its shell prints more than the reply; quiet it") from error
+        if self._ssh.poll() is not None:
+            self._ssh = self._log_in()
+        assert self._ssh.stdin and self._ssh.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._ssh.stdin.write(f"{json.dumps({'method': method, 'params': params})}\n".encode())
+            self._ssh.stdin.flush()
+        if not (line := self._ssh.stdout.readline()):
+            last = self._ssh.communicate()[1].decode(errors="replace").strip().rpartition("\n")[2]
+            raise Failure(f"{self.path}: {last.removeprefix('ferrulectl: ') or 'ssh has ended'}")
+        match _parse(line):
+            case {"result": result}:
+                return result
+            case {"refusal": cause}:
+                raise Refused(f"{self.path}: {cause}")
+        raise Failure(f"{self.path}: its shell prints more than the reply; quiet it")
+
+
+def _parse(line: bytes) -> object:
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None
+
+
+def relay(run: Run) -> None:
+    """Each call has a connection of its own, since the server may restart between them."""
+    for line in sys.stdin.buffer:
+        match _parse(line):
+            case {"method": str(method), "params": dict(params)}:
+                try:
+                    reply = {"result": run.connect().call(method, **params)}
+                except Refused as error:
+                    reply = {"refusal": str(error)}
+                print(json.dumps(reply), flush=True)
+            case _:
+                raise Failure("relay is for another host's --peer; call a method with `rpc`")
 
 
 def connect(peer: str, timeout: float) -> Client:
