@@ -19,7 +19,6 @@ from lab.kernel import host
 from lab.libvirt import Domain, Libvirt
 
 BLOCK = 4096
-AGENT = """<channel type='unix'><target type='virtio' name='org.qemu.guest_agent.0'/></channel>"""
 
 
 def add_volume(server, size):
@@ -95,8 +94,6 @@ def test_libvirt_freezes_a_file_system_for_the_snapshot():
             (place / "virsh").chmod(0o755)
             ctl.env["PATH"] = f"{place}:{os.environ['PATH']}"
             xml = ctl("xml", "vm", "--domain", "vm", "--memory", "512M", "--cpus", 1)
-            if "guest_agent" not in xml:
-                xml = xml.replace("</devices>", AGENT + "</devices>")
             with Domain(libvirt, xml, ["crc32c_generic", "ext4"], [agent]) as guest:
                 words = ("backup", "vm", place / "full.qcow2", "--freeze", "vm")
                 assert "qemu-guest-agent" in ctl.refusal(*words)

@@ -25,6 +25,10 @@
       <target dev="vda" bus="virtio"/>
     </disk>
     <console type="pty"/>
+    <!-- For the guest's agent, which freezes its file systems for snapshots and backups. -->
+    <channel type="unix">
+      <target type="virtio" name="org.qemu.guest_agent.0"/>
+    </channel>
     <!-- A balloon corrupts reads from PCIe and RDMA disks. libvirt adds one unless told not to. -->
     <memballoon model="none"/>
   </devices>

@@ -169,7 +169,7 @@ def test_names_stay_text(server, ctl):
 def test_libvirts_schema_accepts_the_xml(ctl):
     document = ctl("xml", "ram", ODD, "--domain", "vm<0>", "--target", "vdz", "--queues", 2)
     domain = ET.fromstring(document)
-    assert [target.get("dev") for target in domain.iter("target")] == ["vdz", "vdaa"]
+    assert [target.get("dev") for target in domain.iterfind("*/disk/target")] == ["vdz", "vdaa"]
     assert domain.find("devices/memballoon").get("model") == "virtio"
     validate(document, "domain")
     example = ET.parse(ROOT / "configs/libvirt/domain.xml").getroot()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import move
+from harness import move, pool
 from harness import nbd_client as nbd
 from harness.backup import Site
 from harness.ceph import Cluster
@@ -156,6 +156,25 @@ def test_restore_leaves_nothing_of_what_was_there(site, workdir):
     assert "blocks of 4096" in site.refusal("restore", "full.qcow2", "big=pool://p/big", "--force")
 
 
+def test_restore_replaces_the_storage_of_a_disk_once_its_guest_has_gone(site, workdir):
+    words = ("restore", "full.qcow2", "vm=pool://p/new", "--replace")
+    site.server.rpc("bdev_set_qos_limit", name="vm", rw_ios_per_sec=90_000)
+    site.scribble(5)
+    site.backup("full.qcow2")
+    [before] = site.ctl.json("list")
+    with pool.guest(site.server, "vm") as disk:
+        assert "give --wait" in site.refusal(*words)
+        restore = site.begin(*words, "--wait")
+        disk.write(0, b"late" * 1024)
+    assert (restore.communicate()[1], restore.returncode) == ("", 0)
+    assert site.read("vm") == site.model
+    [after] = site.ctl.json("list")
+    assert after["source"].startswith("pool://p/new ")
+    assert all(after[key] == before[key] for key in ("socket", "serial", "limits"))
+    site.ctl("add", "old=pool://p/vm")
+    assert site.read("old").startswith(b"late")
+
+
 # As the guest's agent does, it refuses a second freeze.
 AGENT = """#!/bin/sh
 case $1 in
@@ -175,6 +194,14 @@ def test_backups_of_one_guests_disks_take_turns_to_freeze_it(site, workdir):
             wait_for(lambda: second.poll() or waits.search(Path("/proc/locks").read_text()))
             (workdir / "go").touch()
             assert (first.communicate()[1], second.communicate()[1]) == ("", "")
+
+
+def test_a_snapshot_that_fails_leaves_its_guest_thawed(site, workdir):
+    site.install_virsh('#!/bin/sh\necho "$1" >>calls\n')
+    words = ("snapshot", "vm", "monday", "--freeze", "guest")
+    site.ctl(*words, cwd=workdir)
+    assert "monday" in site.refusal(*words)
+    assert (workdir / "calls").read_text().split() == ["domfsfreeze", "domfsthaw"] * 2
 
 
 # Each call waits until the test takes it.

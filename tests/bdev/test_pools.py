@@ -25,6 +25,31 @@ def fast(serve, workdir):
     return Pooled(serve, workdir)
 
 
+def test_a_new_pool_may_make_its_own_file(fast, workdir):
+    def refused(spec):
+        return fast.ctl.refusal("pool", "create", spec, "--size", "64M", cwd=workdir)
+
+    fast.ctl("pool", "create", "new=a,,b.img", "--size", "64M", cwd=workdir)
+    assert (workdir / "a,b.img").stat().st_size == 64 * MIB
+    assert "exists; leave out --size" in refused("other=a,,b.img")
+    assert "give a path" in fast.ctl.attempt("pool", "create", "x=ram:64M", "--size=64M").stderr
+    assert "new" in refused("new=c.img")
+    assert not (workdir / "c.img").exists()
+
+
+def test_a_rollback_may_wait_for_the_guest_to_shut_down(fast):
+    fast.ctl("add", "vm=pool://fast/vm,size=1M")
+    fast.ctl("snapshot", "vm", "empty")
+    command = [*fast.ctl.command, "rollback", "vm", "empty", "--wait"]
+    with guest(fast.server, "vm") as disk:
+        rollback = subprocess.Popen(command, env=fast.ctl.env)
+        disk.write(0, b"late" * 1024)
+        with pytest.raises(subprocess.TimeoutExpired):
+            rollback.wait(0.5)
+    assert rollback.wait() == 0
+    assert fast.read("vm") == bytes(MIB)
+
+
 def test_the_life_of_a_clone(fast, workdir):
     def ctl(line):
         return fast.ctl(*line.split(), cwd=workdir / "images")

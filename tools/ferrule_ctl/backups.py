@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import fcntl
 import glob
-import hashlib
 import os
 import re
 import secrets
@@ -14,9 +13,10 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from ferrule_ctl import chain, copier, disks, freeze, text
+from ferrule_ctl import chain, copier, disks, freeze, locks, text
 from ferrule_ctl.command import BYTE_RATE, Commands, Run, complain
 from ferrule_ctl.rpc import Failure, Json, Misuse, Refused
+from ferrule_ctl.snapshots import await_shutdown, wait_option
 
 SERIES = "[A-Za-z0-9_-]{1,24}"
 SNAPSHOT = re.compile(rf"backup\.({SERIES})\.\d{{8}}T\d{{6}}Z\.[0-9a-f]{{4}}")
@@ -29,20 +29,15 @@ def _undo(run: Run, method: str, **params: object) -> None:
         run.connect().call(method, **params)
 
 
-def _digest(words: str) -> str:
-    return hashlib.sha256(os.fsencode(words)).hexdigest()[:8]
-
-
 @contextlib.contextmanager
 def _turn(run: Run, name: str) -> Iterator[tuple[str, BinaryIO]]:
     """Keeps other runs from this name on this server. Gives its key, and the file of locks."""
     socket = os.path.realpath(run.client.path)
-    key = _digest(f"{socket} {name}")
+    key = locks.digest(f"{socket} {name}")
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
-    # The server's own lock on this file is an flock, which a byte's lock does not meet.
-    with open(os.open(f"{socket}.lock", os.O_WRONLY), "wb") as lock:
+    with locks.open_file(run) as lock:
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, int(key, 16))
         except (BlockingIOError, PermissionError) as error:
@@ -50,21 +45,6 @@ def _turn(run: Run, name: str) -> Iterator[tuple[str, BinaryIO]]:
                 f"disk {name}: another backup or restore is running; wait for it"
             ) from error
         yield key, lock
-
-
-@contextlib.contextmanager
-def _frozen(domain: str | None, lock: BinaryIO) -> Iterator[None]:
-    """Backups of one guest's disks take turns, or one would thaw it under the other."""
-    if domain is None:
-        yield
-        return
-    byte = 1 << 32 | int(_digest(domain), 16)
-    fcntl.lockf(lock, fcntl.LOCK_EX, 1, byte)
-    try:
-        with freeze.frozen(domain):
-            yield
-    finally:
-        fcntl.lockf(lock, fcntl.LOCK_UN, 1, byte)
 
 
 @contextlib.contextmanager
@@ -118,7 +98,7 @@ def _check_earlier(run: Run, path: str, snapshots: list[Json]) -> chain.Label:
 
 def _choose_partial(folder: str, key: str) -> str:
     """Removes those that killed runs left. Other hosts may share the folder, and the key."""
-    prefix = os.path.join(folder, f"ferrule-{_digest(f'{os.uname().nodename} {key}')}-")
+    prefix = os.path.join(folder, f"ferrule-{locks.digest(f'{os.uname().nodename} {key}')}-")
     for stale in glob.glob(f"{glob.escape(prefix)}*.partial"):
         _remove_file(stale)
     return f"{prefix}{secrets.token_hex(4)}.partial"
@@ -165,7 +145,7 @@ def backup(run: Run) -> None:
         undo.callback(_remove_file, partial)
         undo.callback(_undo, run, "ferrule_snapshot_delete", name=bdev, snapshot=name)
 
-        with _frozen(run.freeze, lock):
+        with freeze.frozen(run.freeze, lock):
             run.client.call("ferrule_snapshot_create", names=[bdev], snapshot=name)
         listed = run.client.call("ferrule_snapshot_list", name=bdev)
         [taken] = [one for one in listed if one["name"] == name]
@@ -228,16 +208,28 @@ def _open_storage(
     return is_new
 
 
+def _check_name(run: Run, name: str, options: set[str]) -> None:
+    if not run.replace:
+        if any(disk["name"] == name for disk in disks.fetch(run.client)):
+            raise Failure(f"disk {name} exists; restore under another name, or give --replace")
+        return
+    if kept := [one for one in options if disks.DISK_OPTION.fullmatch(one) and "luks" not in one]:
+        raise Misuse(f"disk {name}: with --replace its socket stays; leave out {min(kept)}")
+    if run.wait:
+        await_shutdown(run, name)
+    if disks.fetch_for_guest(run.client, [name])[0]["state"] == "connected":
+        raise Failure(f"disk {name} has a guest connected; shut it down first, and give --wait")
+
+
 def restore(run: Run) -> None:
     """No guest can see the storage until all of it is there: only then is the disk added."""
     name, _, source = disks.resolve(run.spec).partition("=")
     if not name or not source or source.startswith(","):
         raise Misuse(f'"{run.spec}" is not NAME=SOURCE; write one such as vm0=pool://fast/vm0')
-    if any(disk["name"] == name for disk in disks.fetch(run.client)):
-        raise Failure(f"disk {name} exists; restore under another name, or remove it first")
-    label = chain.check(path := os.path.realpath(run.file))
     address, *options = disks.FIELD.findall(source)
     given = set(map(disks.option_name, options))
+    _check_name(run, name, given)
+    label = chain.check(path := os.path.realpath(run.file))
     if label.encrypted and not given & {"luks-key", "no-socket"}:
         raise Failure(f"{run.file} is encrypted; add ,luks-key=FILE to the source")
     if "luks-key" in given and not label.encrypted:
@@ -284,10 +276,14 @@ def restore(run: Run) -> None:
         [address, *(one for one in options if disks.option_name(one) not in for_creating)]
     )
     try:
-        run.client.call("ferrule_disk_add", disk=f"{name}={kept}")
+        if run.replace:
+            run.client.call("ferrule_disk_replace", name=name, source=kept)
+        else:
+            run.client.call("ferrule_disk_add", disk=f"{name}={kept}")
     except Failure as error:
+        command = "replace" if run.replace else "add"
         raise Failure(
-            f"{address} is restored, but `ferrulectl add` must serve it: {error}"
+            f"{address} is restored, but `ferrulectl {command}` must serve it: {error}"
         ) from error
     run.show_disks([name])
 
@@ -310,5 +306,7 @@ def declare(command: Commands) -> None:
     option = command("restore", restore, "make a new disk of a backup")
     option("file", metavar="FILE.qcow2", help="a full backup, or an incremental one")
     option("spec", metavar="NAME=SOURCE[,OPTION...]", help="as for add; an image or volume is made")
+    option("--replace", action="store_true", help="in place of disk NAME's storage, which is kept")
+    wait_option(option)
     option("--force", action="store_true", help="overwrite storage that exists")
     option("--bandwidth", **BYTE_RATE, help="written a second at most")

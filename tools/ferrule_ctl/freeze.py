@@ -1,10 +1,13 @@
 """Freezes a guest's file systems through libvirt, for as short a time as possible."""
 
 import contextlib
+import fcntl
 import subprocess
 import time
 from collections.abc import Iterator
+from typing import BinaryIO
 
+from ferrule_ctl import locks
 from ferrule_ctl.rpc import Failure
 
 LIMIT_SECONDS = 30
@@ -21,7 +24,7 @@ thaw "$1" || { sleep 1; thaw "$1"; }
 
 
 @contextlib.contextmanager
-def frozen(domain: str) -> Iterator[None]:
+def _guarded(domain: str) -> Iterator[None]:
     """Fails afterwards unless the guest was frozen throughout, and is thawed."""
     command = ["sh", "-c", GUARD, "ferrulectl", domain, str(LIMIT_SECONDS)]
     pipe = subprocess.PIPE
@@ -47,3 +50,18 @@ def frozen(domain: str) -> Iterator[None]:
             f"domain {domain} was thawed after {LIMIT_SECONDS} s, and the snapshot took longer; "
             "`ferrulectl doctor` may say why"
         )
+
+
+@contextlib.contextmanager
+def frozen(domain: str | None, lock: BinaryIO) -> Iterator[None]:
+    """Runs for one guest's disks take turns, or one would thaw it under the other."""
+    if domain is None:
+        yield
+        return
+    byte = 1 << 32 | int(locks.digest(domain), 16)
+    fcntl.lockf(lock, fcntl.LOCK_EX, 1, byte)
+    try:
+        with _guarded(domain):
+            yield
+    finally:
+        fcntl.lockf(lock, fcntl.LOCK_UN, 1, byte)

@@ -86,6 +86,8 @@ def domain(
     for _ in range(len(disks) + 7):
         _add(devices, "controller", type="pci", model="pcie-root-port")
     _add(devices, "console", type="pty")
+    agent = _add(devices, "channel", type="unix")  # `backup --freeze` needs it
+    _add(agent, "target", type="virtio", name="org.qemu.guest_agent.0")
     _add(devices, "memballoon", model="virtio" if balloon else "none")
     return root
 

@@ -1,8 +1,12 @@
 """The commands for pools and their volumes."""
 
+import contextlib
+import os
+from collections.abc import Iterator
+
 from ferrule_ctl import disks, progress, text
-from ferrule_ctl.command import Commands, Run, complain
-from ferrule_ctl.rpc import Failure, Json, Misuse
+from ferrule_ctl.command import Commands, Run, complain, number
+from ferrule_ctl.rpc import Failure, Json, Misuse, Refused
 
 SCHEME = "pool://"
 
@@ -38,9 +42,26 @@ def place(spec: str) -> Json:
     return {"name": name, "source": disks.resolve_source(source)}
 
 
+@contextlib.contextmanager
+def new_file(run: Run, source: str) -> Iterator[None]:
+    """The server makes it, and so owns it. A refusal removes it again."""
+    if not source.startswith("/"):
+        raise Misuse(f"{run.spec}: --size makes a file; give a path, or leave it out")
+    path = disks.FIELD.findall(source)[0].replace(",,", ",")
+    if not run.client.call("ferrule_image_create", filename=path, size=run.size * text.MIB):
+        raise Failure(f"{path} exists; leave out --size to use it as it is")
+    try:
+        yield
+    except Refused:
+        os.unlink(path)
+        raise
+
+
 def create(run: Run) -> None:
-    run.client.call("ferrule_pool_create", **place(run.spec), force=run.force)
-    show_pools(run, [place(run.spec)["name"]])
+    params = place(run.spec)
+    with new_file(run, params.get("source", "")) if run.size else contextlib.nullcontext():
+        run.client.call("ferrule_pool_create", **params, force=run.force)
+    show_pools(run, [params["name"]])
 
 
 def open_pool(run: Run) -> None:
@@ -157,6 +178,8 @@ def declare_pool(command: Commands) -> None:
 
     option = command("create", create, "make a pool on blank storage")
     option("spec", **spec)
+    size = number(text.parse_mib, 1, 1 << 40)
+    option("--size", type=size, metavar="SIZE", help="first make SOURCE, a sparse file this large")
     option("--force", action="store_true", help="destroy what the storage holds")
 
     option = command("open", open_pool, "open a pool that exists")
