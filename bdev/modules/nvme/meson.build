@@ -1,5 +1,7 @@
 bdev_sources += files('choice.c', 'ctrlr.c', 'disk.c', 'follow.c', 'io.c', 'report.c')
 bdev_rpc_sources += files(
+  'discovery.c',
+  'discovery_paths.c',
   'rpc.c',
   'rpc_discovery.c',
   'rpc_multipath.c',

@@ -88,7 +88,7 @@ int nvme_rpc_read_multipath(json_object *params, struct bdev_nvme_options *optio
 void nvme_multipath_describe(json_object *object, const struct bdev_nvme_multipath *multipath,
 			     const char *policy_key, const char *min_io_key);
 
-/* rpc_discovery.c. Subsystem number N of the service NAME is the controller NAMEN. */
+/* rpc_discovery.c */
 
 extern const struct bdev_kind nvme_discovery_kind;
 
