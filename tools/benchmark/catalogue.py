@@ -21,7 +21,7 @@ from benchmark import (
     takeover,
     targets,
 )
-from benchmark.fabrics import TCP_WORKLOADS, TcpBench
+from benchmark.fabrics import PATH_WORKLOADS, TCP_WORKLOADS, initiators_alone, whole_path
 from benchmark.measure import Bench
 from benchmark.workloads import (
     BDEV_ALONE,
@@ -48,6 +48,7 @@ OTHERS = (
     takeover.TAKEOVER,
 )
 CHOICES = {**WORKLOADS, **{it.name: it for it in OTHERS}, **TCP_WORKLOADS, **rbd.RBD_WORKLOADS}
+CHOICES |= PATH_WORKLOADS
 CHOICES |= targets.TARGET_WORKLOADS
 CHOICES |= files.LOADS
 
@@ -124,9 +125,11 @@ def sections(bench: Bench, names: list[str], peers: Peers) -> Iterator[Section]:
 
     parts = {}
     if peers.nvmf_tgt and peers.spdk_perf:
-        tcp = TcpBench(bench, peers.nvmf_tgt, peers.spdk_perf)
-        parts = _row_each(chosen(TCP_WORKLOADS), lambda name: tcp.compare(TCP_WORKLOADS[name]))
+        tcp = partial(initiators_alone, bench, peers.nvmf_tgt, peers.spdk_perf)
+        parts = _row_each(chosen(TCP_WORKLOADS), lambda name: tcp(TCP_WORKLOADS[name]))
     yield Section("initiators", parts, _listed(report.initiator_table))
+    parts = _row_each(chosen(PATH_WORKLOADS), lambda name: whole_path(bench, PATH_WORKLOADS[name]))
+    yield Section("tcp_paths", parts, _listed(report.path_table))
 
     def on_ceph() -> Rows:
         return {it.workload.name: it for it in rbd.compare(bench, images)}

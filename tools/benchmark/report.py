@@ -49,8 +49,9 @@ def speed_table(comparisons: list[Comparison], servers: list[str]) -> str:
     return "\n\n".join([_table(rows), *notes])
 
 
-def initiator_table(results: list[Initiators]) -> str:
-    rows = [["4 KiB random", "", *results[0].iops.medians, "ratio (quartiles)"]]
+def initiator_table(results: list[Initiators], title: str = "4 KiB random") -> str:
+    first = results[0].iops
+    rows = [[title, "", *first.medians, *["ratio (quartiles)"] * len(first.ratios)]]
     for result in results:
         for unit, figure in (("IOPS", result.iops), ("IOPS a core", result.iops_per_core)):
             medians = map(_iops, figure.medians.values())
@@ -58,6 +59,11 @@ def initiator_table(results: list[Initiators]) -> str:
                 [result.workload.title, unit, *medians, *map(_ratio, figure.ratios.values())]
             )
     return _table(rows)
+
+
+def path_table(results: list[Initiators]) -> str:
+    table = initiator_table(results, "vhost to NVMe/TCP")
+    return f"{table}\n\nqemu-storage-daemon has no NVMe/TCP initiator."
 
 
 def target_table(results: Targets) -> str:

@@ -1,14 +1,13 @@
 """NVMe/TCP targets take turns on one core, and ferrule-perf drives them from another."""
 
 import contextlib
-import socket
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmark.fabrics import ADDRESS, NQN, target_calls
+from benchmark.fabrics import ADDRESS, NQN, serving_target
 from benchmark.measure import Bench
 from benchmark.process import BenchError, pinned
 from benchmark.servers import FOREVER_SECONDS, SPDK_UNPRIVILEGED, TIMEOUT, Instance
@@ -90,27 +89,11 @@ class Target:
             return 100 * self.instance.cpu_share(self.bench.idle_seconds)
 
 
-def _await_start(instance: Instance) -> None:
-    """SPDK's socket is there a moment before it listens."""
-    try:
-        instance.rpc("framework_wait_init")
-    except ConnectionRefusedError:
-        time.sleep(1)
-        instance.rpc("framework_wait_init")
-
-
 @contextlib.contextmanager
 def _serving(bench: Bench, program: Path, *flags: object) -> Iterator[Target]:
-    """Both targets take the same flags and the same config."""
-    with socket.create_server((ADDRESS, 0)) as free:
-        port = free.getsockname()[1]
-    with bench.instance(IDLE) as instance:
-        instance.sockets = [instance.rpc_socket]
-        places = ["-r", instance.rpc_socket, "-c", instance.write_config(nvmf=target_calls(port))]
-        with instance.running([program, "-m", f"[{instance.cpu}]", *places, *flags]):
-            _await_start(instance)
-            instance.pause()
-            yield Target(bench, instance, port)
+    with serving_target(bench, bench.server_cpu, program, *flags) as (instance, port):
+        instance.pause()
+        yield Target(bench, instance, port)
 
 
 def measure(bench: Bench, nvmf_tgt: Path | None, loads: list[Load]) -> Targets:
