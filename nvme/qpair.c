@@ -350,14 +350,23 @@ static void qpair_arm(struct core_poller *poller)
 {
 	struct nvme_qpair *qpair = CORE_CONTAINER_OF(poller, struct nvme_qpair, poller);
 
-	if (qpair->transport->arm && !qpair->queue->failed)
-		qpair->transport->arm(qpair->queue);
+	if (!qpair->transport->arm || qpair->queue->failed)
+		return;
+	qpair->transport->arm(qpair->queue);
+	if (qpair->queue->wake_ns)
+		core_timer_start(&qpair->wake_timer, qpair->queue->wake_ns);
+}
+
+static void qpair_wake(struct core_timer *timer)
+{
+	core_poller_wake(&CORE_CONTAINER_OF(timer, struct nvme_qpair, wake_timer)->poller);
 }
 
 static void qpair_disarm(struct core_poller *poller)
 {
 	struct nvme_qpair *qpair = CORE_CONTAINER_OF(poller, struct nvme_qpair, poller);
 
+	core_timer_stop(&qpair->wake_timer);
 	if (qpair->transport->disarm && !qpair->queue->failed)
 		qpair->transport->disarm(qpair->queue);
 }
@@ -388,6 +397,7 @@ static struct nvme_qpair *qpair_create(struct nvme_ctrlr *ctrlr, unsigned index)
 		.poller = { .poll = qpair_poll, .arm = qpair_arm, .disarm = qpair_disarm },
 		.hold_timer.expire = nvme_qpair_release,
 		.knock_timer.expire = qpair_knock_again,
+		.wake_timer.expire = qpair_wake,
 		.give_up_ns = NVME_FOREVER,
 		.ranges = (struct nvme_dsm_range *)ctrlr->ranges->addr + index * depth,
 		.ctrlr = ctrlr,

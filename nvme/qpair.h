@@ -87,7 +87,8 @@ struct nvme_qpair {
 	struct nvme_request_list held; /* each until its `release_ms` */
 	struct core_timer hold_timer;
 	struct core_timer knock_timer;
-	uint64_t give_up_ns; /* while not live: when requests stop waiting */
+	struct core_timer wake_timer; /* for its queue's `wake_ns` */
+	uint64_t give_up_ns;	      /* while not live: when requests stop waiting */
 	uint64_t stalled_until_ns;
 	struct core_ratelimit log_limit;
 	struct nvme_dsm_range *ranges; /* by slot */

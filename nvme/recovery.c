@@ -425,6 +425,7 @@ static void give_queue_back(struct nvme_qpair *qpair, struct qpair_call *call)
 	/* Each answer that has already come spares a retry, and perhaps a fence. */
 	qpair->poller.poll(&qpair->poller);
 	core_poller_remove(&qpair->poller);
+	core_timer_stop(&qpair->wake_timer);
 	core_timer_stop(&qpair->watchdog);
 	qpair->queue = NULL;
 	qpair->free_slot = NVME_NO_SLOT;

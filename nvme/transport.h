@@ -136,6 +136,7 @@ struct nvme_queue {
 	/* Set by the transport. Without an `fd`, the queue is polled while it has commands. */
 	int fd; /* fires, while armed, when `poll` has work; edge-triggered. Starts as -1 */
 	bool watch_writable; /* and when it becomes writable */
+	uint64_t wake_ns;    /* from `arm`: when to `poll` even if `fd` has not fired, or 0 */
 
 	/* The driver's own. */
 	bool failed;

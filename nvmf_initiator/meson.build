@@ -13,6 +13,7 @@ nvmf_initiator_sources = files(
   'tcp_receive.c',
   'tcp_send.c',
   'tcp_stream.c',
+  'tcp_wakeup.c',
 )
 nvmf_initiator_dependencies = [core, nvme, nvmf_common, dependency('uuid')]
 nvmf_initiator = declare_dependency(

@@ -10,6 +10,13 @@
 
 /* One command holds up the others on its connection for as long as its data takes. */
 #define MAX_TRANSFER CORE_MIB
+/*
+ * A send costs as much as dozens of commands. More probably follow a batch of this many, so it
+ * waits one turn of the reactor for them...
+ */
+#define LARGE_BATCH 16
+/* ...until this many are waiting. */
+#define SEND_BATCH 128
 
 struct tcp_link {
 	struct nvmf_link fabric;
@@ -19,8 +26,12 @@ struct tcp_link {
 struct tcp_queue {
 	struct nvme_queue base;
 	struct tcp_stream *stream;
-	struct nvmf_tls *tls; /* or NULL */
-	bool backlog;	      /* the last send left something, so `poll` does the sending */
+	struct nvmf_tls *tls;	      /* or NULL */
+	bool backlog;		      /* the last send left something, so `poll` does the sending */
+	bool expects_more;	      /* commands, so the next `poll` neither sends nor receives */
+	unsigned uncommitted, unsent; /* commands */
+	int mark;		      /* the socket's SO_RCVLOWAT */
+	struct tcp_wakeup wakeup;
 };
 
 static struct tcp_queue *tcp_queue_of(struct nvme_queue *queue)
@@ -95,6 +106,7 @@ static int transmit(struct tcp_queue *queue)
 		size = send_copy(queue->base.fd, vectors, count);
 	if (size >= 0)
 		tcp_stream_sent(queue->stream, size);
+	queue->unsent = 0;
 	queue->backlog = tcp_stream_has_output(queue->stream);
 	return size < 0 ? check_errno(queue) : 1;
 }
@@ -126,23 +138,58 @@ static void complete(void *queue, const struct nvme_cqe *cqe)
 static int tcp_submit(struct nvme_queue *queue, const struct nvme_command *command)
 {
 	tcp_stream_submit(tcp_queue_of(queue)->stream, command);
+	tcp_queue_of(queue)->uncommitted++;
 	return 0;
+}
+
+/* Only a reactor has turns and a clock of its own; a controller's thread sends at once. */
+static void note_load(struct tcp_queue *queue)
+{
+	if (core_reactor_self())
+		tcp_wakeup_note(&queue->wakeup, &queue->stream->load, core_now());
 }
 
 static void tcp_commit(struct nvme_queue *base)
 {
 	struct tcp_queue *queue = tcp_queue_of(base);
 
-	if (!queue->backlog && tcp_stream_has_output(queue->stream))
+	note_load(queue);
+	queue->unsent += queue->uncommitted;
+	queue->expects_more = queue->uncommitted >= LARGE_BATCH && queue->unsent < SEND_BATCH &&
+			      !queue->backlog && core_reactor_self();
+	queue->uncommitted = 0;
+	if (!queue->expects_more && !queue->backlog && tcp_stream_has_output(queue->stream))
 		transmit(queue);
 }
 
 static bool tcp_poll(struct nvme_queue *base)
 {
 	struct tcp_queue *queue = tcp_queue_of(base);
+
+	/* Receiving now would hold the commands up, while the target may be running out of work. */
+	if (queue->expects_more) {
+		queue->expects_more = false;
+		return true;
+	}
+
 	int sent = tcp_stream_has_output(queue->stream) ? transmit(queue) : 0;
 
-	return sent < 0 || receive(queue) || sent;
+	if (sent >= 0 && !receive(queue))
+		return sent;
+	note_load(queue);
+	return true;
+}
+
+/* The mark only decides when the socket fires: a reactor that is awake reads whatever has come. */
+static void tcp_arm(struct nvme_queue *base)
+{
+	struct tcp_queue *queue = tcp_queue_of(base);
+	int mark = tcp_wakeup_mark(&queue->wakeup, &queue->stream->load);
+
+	if (mark != queue->mark &&
+	    setsockopt(base->fd, SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark) == 0)
+		queue->mark = mark;
+	base->wake_ns = queue->mark > 1 ? core_now() + TCP_WAKEUP_WAIT_NS : 0;
 }
 
 static bool tcp_was_sent(struct nvme_queue *queue, uint16_t cid)
@@ -334,6 +381,7 @@ static int tcp_open_queue(struct nvme_queue *queue)
 	stream->capsule_data =
 		queue->id ? nvmf_capsule_data_size(queue->link) : TCP_ADMIN_CAPSULE_DATA;
 	tcp_queue_of(queue)->stream = stream;
+	tcp_queue_of(queue)->mark = 1;
 	queue->watch_writable = true;
 	return nvmf_queue_open(queue, dial);
 }
@@ -344,8 +392,7 @@ static void tcp_close_queue(struct nvme_queue *base)
 
 	hang_up(base);
 	tcp_stream_destroy(queue->stream);
-	queue->stream = NULL;
-	queue->backlog = false;
+	*queue = (struct tcp_queue){ .base = *base };
 }
 
 /* A link has nothing but its queues. */
@@ -372,6 +419,7 @@ const struct nvme_transport nvmf_tcp_transport = {
 	.submit = tcp_submit,
 	.commit = tcp_commit,
 	.poll = tcp_poll,
+	.arm = tcp_arm,
 	.normalize = nvmf_normalize,
 	.create = tcp_create,
 	.destroy = tcp_destroy,

@@ -75,6 +75,10 @@ static int finish(struct tcp_stream *stream, struct tcp_slot *slot, const struct
 				       "%u bytes",
 				       cqe->cid, slot->moved, slot->sqe.sgl.length);
 	slot->active = false;
+	stream->load.in_flight--;
+	stream->load.awaited -= tcp_answer_size(&slot->sqe);
+	stream->load.completions++;
+	stream->load.bytes += slot->moved;
 	stream->complete(stream->arg, cqe);
 	return 0;
 }

@@ -29,6 +29,8 @@ void tcp_stream_submit(struct tcp_stream *stream, const struct nvme_command *com
 	slot->moved = 0;
 	slot->requested = in_capsule ? command->length : 0;
 	slot->active = true;
+	stream->load.in_flight++;
+	stream->load.awaited += tcp_answer_size(&slot->sqe);
 	STAILQ_INSERT_TAIL(&stream->pending, slot, link);
 }
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "nvmf_common/tcp_pdu.h"
+#include "nvmf_initiator/tcp_wakeup.h"
 
 #define TCP_INPUT_SIZE (256 * CORE_KIB)
 #define TCP_OUTPUT_SIZE (128 * CORE_KIB)
@@ -47,6 +48,8 @@ struct tcp_stream {
 	uint8_t digests;
 	uint16_t depth;
 
+	struct tcp_load load;
+
 	/* Output: slots wait in `pending` to become vectors, which point at `output` or at buffers.
 	 */
 	STAILQ_HEAD(, tcp_slot) pending;
@@ -72,6 +75,12 @@ struct tcp_stream {
 static inline unsigned tcp_stream_digest_size(const struct tcp_stream *stream, uint8_t which)
 {
 	return stream->digests & which ? sizeof(uint32_t) : 0;
+}
+
+/* The least that the target sends for a command that succeeds. */
+static inline uint32_t tcp_answer_size(const struct nvme_sqe *sqe)
+{
+	return sizeof(struct tcp_header) + (nvme_sqe_sends_data(sqe) ? 0 : sqe->sgl.length);
 }
 
 /* ---- tcp_stream.c ---- */

@@ -31,7 +31,7 @@ suites = {
     ],
   ],
   'multipath': [[bdev, nvmf_initiator], 'nvme', ['nvme_choice', 'nvme_logs']],
-  'tcp': [[nvmf_initiator], 'nvmf_initiator', ['nvmf_tcp', 'nvmf_identity']],
+  'tcp': [[nvmf_initiator], 'nvmf_initiator', ['nvmf_tcp', 'nvmf_tcp_wakeup', 'nvmf_identity']],
   'auth': [[nvmf_common], 'nvmf_target', ['nvmf_auth', '../../nvmf_target/auth']],
   'secret': [[nvmf_common], 'nvmf_common', ['nvmf_secret', 'nvmf_tls']],
 }

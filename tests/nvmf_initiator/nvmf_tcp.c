@@ -337,6 +337,8 @@ UNIT_TEST(test_data_survives_any_terms_buffers_and_fragments)
 			CU_ASSERT_FATAL(receive(random_size(MAX_DATA)) == 0);
 		}
 		CU_ASSERT(completions == 40 && !tcp_stream_has_output(stream));
+		CU_ASSERT(stream->load.completions == 40 && !stream->load.in_flight &&
+			  !stream->load.awaited);
 	}
 }
 
