@@ -82,6 +82,17 @@ def test_the_contests_and_a_curve_are_measured_and_plotted(workdir):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+def test_the_path_to_a_tcp_target_is_measured_with_no_peer(workdir):
+    result = bench(
+        "path-mix-crc", "--rounds", 1, "--round-seconds", 0.3, "--json", workdir / "out.json"
+    )
+    assert result.returncode == 0, result.stderr
+    assert "qemu-storage-daemon has no NVMe/TCP initiator" in result.stdout
+    path = json.loads((workdir / "out.json").read_text())["tcp_paths"]["path-mix-crc"]
+    assert path["iops_per_core"]["medians"]["ferrule"]["median"] > 0
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
 def test_a_peer_that_does_not_start_is_named_and_costs_no_other_figures(workdir):
     flags = "--rounds", 1, "--qsd", "false", "--json", workdir / "out.json"
     result = bench("null-qd1", "bdev-null", *flags)

@@ -132,7 +132,7 @@ def serving_target(
             yield target, port
 
 
-def _round(bench: Bench, target: Instance, *parts: Instance) -> tuple[float, float]:
+def _round(bench: Bench, target: Instance, *parts: Instance, tries: int = 3) -> tuple[float, float]:
     """Returns the requests in a second, and in a second of the first part's CPU time."""
     with contextlib.ExitStack() as stack:
         for part in parts:
@@ -141,6 +141,8 @@ def _round(bench: Bench, target: Instance, *parts: Instance) -> tuple[float, flo
         start = Sample.take(target, parts[0])
         time.sleep(bench.round_seconds)
         end = Sample.take(target, parts[0])
+    if end.requests == start.requests and tries > 1:  # something else had the CPU
+        return _round(bench, target, *parts, tries=tries - 1)
     if end.requests == start.requests:
         raise BenchError(f"an initiator sent nothing in a round:\n{parts[0].log_tail()}")
     iops = (end.requests - start.requests) / (end.target_seconds - start.target_seconds)
