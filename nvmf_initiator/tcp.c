@@ -142,11 +142,13 @@ static int tcp_submit(struct nvme_queue *queue, const struct nvme_command *comma
 	return 0;
 }
 
-/* Only a reactor has turns and a clock of its own; a controller's thread sends at once. */
+/* Only a reactor has turns, neighbours and a clock of its own. */
 static void note_load(struct tcp_queue *queue)
 {
-	if (core_reactor_self())
-		tcp_wakeup_note(&queue->wakeup, &queue->stream->load, core_now());
+	if (!core_reactor_self())
+		return;
+	tcp_wakeup_note(&queue->wakeup, &queue->stream->load, core_now());
+	queue->stream->call_bytes = 2 * core_turn_bytes();
 }
 
 static void tcp_commit(struct nvme_queue *base)

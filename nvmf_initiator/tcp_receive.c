@@ -23,17 +23,19 @@ unsigned tcp_stream_input(struct tcp_stream *stream, struct iovec *vectors, unsi
 
 	if (payload->slot && !(stream->digests & TCP_DATA_DIGEST)) {
 		struct tcp_cursor cursor = payload->slot->cursor;
+		uint32_t size = CORE_MIN(payload->left, stream->call_bytes);
 
-		for (; direct < payload->left && count + 1 < limit; count++) {
-			vectors[count] = tcp_cursor_take(&cursor, payload->left - direct);
+		for (; direct < size && count + 1 < limit; count++) {
+			vectors[count] = tcp_cursor_take(&cursor, size - direct);
 			direct += vectors[count].iov_len;
 		}
 	}
 	stream->input_direct = direct;
 	vectors[count] = (struct iovec){
 		stream->input + stream->input_kept,
-		stream->bulk && direct == payload->left ? BULK_READ_AHEAD
-							: TCP_INPUT_SIZE - stream->input_kept,
+		stream->bulk && (direct == payload->left || direct == stream->call_bytes)
+			? BULK_READ_AHEAD
+			: TCP_INPUT_SIZE - stream->input_kept,
 	};
 	return count + 1;
 }

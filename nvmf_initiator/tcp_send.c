@@ -128,8 +128,8 @@ static void continue_pdu(struct tcp_stream *stream)
 	struct tcp_slot *slot = payload->slot;
 	bool digest = stream->digests & TCP_DATA_DIGEST;
 	size_t room = TCP_OUTPUT_SIZE - stream->output_used - sizeof payload->digest;
-	struct iovec piece = tcp_cursor_take(&slot->cursor, digest ? CORE_MIN(payload->left, room)
-								   : payload->left);
+	size_t size = CORE_MIN(payload->left, stream->sent + stream->call_bytes - stream->built);
+	struct iovec piece = tcp_cursor_take(&slot->cursor, digest ? CORE_MIN(size, room) : size);
 
 	if (digest || piece.iov_len < COPY_BELOW) {
 		void *copy = memcpy(reserve(stream, piece.iov_len), piece.iov_base, piece.iov_len);
@@ -154,6 +154,7 @@ unsigned tcp_stream_output(struct tcp_stream *stream, struct iovec **vectors)
 {
 	/* A step adds one vector at most: a digest lies next to the copy that it covers. */
 	while (stream->vector_count < TCP_VECTORS &&
+	       stream->built - stream->sent < stream->call_bytes &&
 	       stream->output_used <= TCP_OUTPUT_SIZE - HEADROOM) {
 		if (stream->sending.slot)
 			continue_pdu(stream);

@@ -24,6 +24,7 @@ struct tcp_stream *tcp_stream_create(uint16_t depth, uint8_t digests)
 		return NULL;
 	stream->depth = depth;
 	stream->digests = digests;
+	stream->call_bytes = UINT32_MAX;
 	STAILQ_INIT(&stream->pending);
 	return stream;
 }

@@ -11,7 +11,7 @@
 #include "nvmf_initiator/tcp_wakeup.h"
 
 #define TCP_INPUT_SIZE (256 * CORE_KIB)
-#define TCP_OUTPUT_SIZE (128 * CORE_KIB)
+#define TCP_OUTPUT_SIZE CORE_MIB
 #define TCP_VECTORS 512 /* in one system call */
 
 struct tcp_slot {
@@ -41,6 +41,7 @@ struct tcp_stream {
 	void (*complete)(void *arg, const struct nvme_cqe *cqe);
 	void *arg;
 	uint32_t capsule_data; /* the most that a command other than a fabrics one carries */
+	uint32_t call_bytes;   /* about the most for one system call to move; it may change */
 
 	/* Agreed in the greeting. */
 	uint32_t max_h2c_data;

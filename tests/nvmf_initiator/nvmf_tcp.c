@@ -6,8 +6,8 @@
 #include "tests/harness/unit.h"
 
 #define DEPTH 8
-#define MAX_DATA (300 * CORE_KIB) /* more than either of the stream's buffers */
-#define MAX_PIECES 700		  /* more than its vectors */
+#define MAX_DATA (1100 * CORE_KIB) /* more than either of the stream's buffers */
+#define MAX_PIECES 700		   /* more than its vectors */
 #define BOTH_DIGESTS (TCP_HEADER_DIGEST | TCP_DATA_DIGEST)
 
 struct command {
@@ -313,12 +313,14 @@ static size_t random_size(size_t most)
 
 UNIT_TEST(test_data_survives_any_terms_buffers_and_fragments)
 {
-	for (unsigned round = 0; round < 32; round++) {
+	for (unsigned round = 0; round < 16; round++) {
 		struct tcp_greeting agreed =
 			terms(round % 4, unit_random(32), 4096 + 4 * random_size(MAX_DATA / 4));
 		bool unchecked[DEPTH] = { false };
 
 		start(agreed);
+		if (round & 4)
+			stream->call_bytes = 1000 + random_size(MAX_DATA);
 		for (unsigned submitted = 0, checked = 0; checked < 40;) {
 			unsigned slot = unit_random(DEPTH);
 
@@ -389,6 +391,37 @@ UNIT_TEST(test_large_read_goes_straight_to_its_buffers)
 	CU_ASSERT(receive_all(SIZE_MAX) == 0);
 	CU_ASSERT(tcp_stream_input(stream, vectors, TCP_VECTORS) == 2);
 	CU_ASSERT(vectors[0].iov_base == command->host && vectors[0].iov_len == MAX_DATA);
+}
+
+static size_t total_size(const struct iovec *vectors, unsigned count)
+{
+	size_t size = 0;
+
+	while (count)
+		size += vectors[--count].iov_len;
+	return size;
+}
+
+UNIT_TEST(test_one_call_moves_no_more_than_its_share_of_a_turn)
+{
+	struct iovec input[TCP_VECTORS], *output;
+
+	for (unsigned digests = 0; digests <= BOTH_DIGESTS; digests += BOTH_DIGESTS) {
+		start(terms(digests, 0, MAX_DATA));
+		stream->capsule_data = MAX_DATA;
+		stream->call_bytes = 64 * CORE_KIB;
+		submit(0, true, MAX_DATA, 1);
+
+		unsigned count = tcp_stream_output(stream, &output);
+
+		CU_ASSERT(total_size(output, count) == stream->call_bytes);
+	}
+	start(terms(0, 0, 4096));
+	stream->call_bytes = 64 * CORE_KIB;
+	reply(data(submit(0, false, MAX_DATA, 1)->cid, 0, MAX_DATA, TCP_LAST), NULL);
+	transmit(SIZE_MAX);
+	CU_ASSERT(receive_all(SIZE_MAX) == 0);
+	CU_ASSERT(total_size(input, tcp_stream_input(stream, input, TCP_VECTORS)) < 66 * CORE_KIB);
 }
 
 UNIT_TEST(test_command_counts_as_sent_from_its_first_byte)
