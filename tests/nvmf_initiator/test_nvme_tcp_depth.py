@@ -75,3 +75,26 @@ def test_answers_do_not_wait_for_those_of_a_stalled_disk(target, serve):
             stalled.wait(TIMEOUT)
         finally:
             stalled.kill()
+
+
+def test_a_deep_stream_of_reads_rides_out_resets(target, serve):
+    target.rpc("bdev_null_create", name="null", num_blocks=16384, block_size=512)
+    host = connect(serve, target, ["null"])
+
+    def await_reads():
+        def reads():
+            return host.rpc("bdev_get_iostat")["bdevs"][0]["num_read_ops"]
+
+        enough = reads() + 500  # for answers to begin to gather
+        wait_for(lambda: reads() > enough, "reads")
+
+    command = [PERF, "--interrupts", "-q", "32", "-o", "128k", "-t", "1000", host.socket("null")]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as guest:
+        try:
+            for _ in range(2):
+                await_reads()
+                host.rpc("bdev_nvme_reset_controller", name="far")
+            await_reads()
+            assert guest.poll() is None
+        finally:
+            guest.kill()
