@@ -7,7 +7,9 @@ import subprocess
 
 import pytest
 
+from benchmark.instructions import Slice, per_call
 from benchmark.measure import Round, summarise
+from benchmark.process import BenchError
 from benchmark.stats import Spread, ratio, spread
 from benchmark.workloads import WORKLOADS
 from harness.server import BUILD, ROOT
@@ -37,6 +39,77 @@ def test_a_server_left_waiting_under_a_deep_queue_is_flagged(workload, busy, lim
     result = summarise(WORKLOADS[workload], rounds)
     assert result.client_limited == limited
     assert result.ratios == {"peer": Spread(4, 4, 4)}
+
+
+PROFILE = """\
+fn=bdev_submit_batch
+0 {instructions}
+cfn=null_submit.lto_priv.0
+calls={calls} 0
+0 70
+fn=null_submit_twice
+cfn=null_submit'2
+calls={calls} 0
+0 70
+cfn=null_submit_twice
+calls=9 0
+0 70
+
+totals: {instructions}
+"""
+
+
+def slices(*figures):
+    return [Slice.parse(PROFILE.format(instructions=it, calls=calls)) for it, calls in figures]
+
+
+def test_a_count_leaves_out_the_start_and_the_end():
+    run = slices((9000, 0), (9000, 1), (600, 1), (1200, 2), (3000, 5), (9000, 1), (9000, 0))
+    assert per_call(run, "null_submit") == Spread(300, 300, 300)
+
+
+def test_a_run_with_no_steady_part_gives_no_count():
+    with pytest.raises(BenchError, match="too few calls of null_submit"):
+        per_call(slices((9000, 1), (9000, 1)), "null_submit")
+
+
+def test_a_baseline_that_is_not_given_or_not_there_is_named():
+    assert "needs --baseline" in bench("baseline").stderr
+    if len(os.sched_getaffinity(0)) > 1:
+        assert "/no/ferrule: no such program" in bench("--baseline", "/no/ferrule").stderr
+
+
+def measured(workdir, key, *args):
+    result = bench(*args, "--rounds", 1, "--json", workdir / "out.json")
+    assert result.returncode == 0, result.stderr
+    return json.loads((workdir / "out.json").read_text())[key]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+def test_small_batches_cost_the_driver_more_instructions(workdir):
+    rows = measured(workdir, "nvme_driver", "nvme-driver")
+    alone, batched = (rows[f"{it} a poll: driver, instructions"]["median"] for it in (1, 128))
+    assert alone > batched > rows["128 a poll: the bdev adds, instructions"]["median"] > 0
+    assert rows["128 a poll: driver, ns"]["median"] > 0
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+@pytest.mark.slow
+def test_a_build_counts_the_same_as_itself(workdir):
+    rows = measured(workdir, "baseline", "baseline", "--baseline", BUILD / "app/ferrule")
+    assert list(rows["RAM write, depth 128: IOPS"]["medians"]) == ["ferrule", "baseline"]
+    ratio = rows["null read, depth 128: instructions"]["ratios"]["baseline"]["median"]
+    assert ratio == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+@pytest.mark.slow
+@pytest.mark.skipif(not (BUILD / "app/ferrule-fio.so").exists(), reason="the engine is not built")
+def test_batches_cost_fio_fewer_instructions(workdir):
+    rows = measured(workdir, "fio_engine", "fio-engine")
+    found = {title: row["medians"]["ferrule"]["median"] for title, row in rows.items()}
+    assert found["one completion a call: instructions"] > found["batches of 32: instructions"] > 0
+    assert found["fio's defaults: IOPS"] > 0
 
 
 def test_an_unknown_workload_gets_the_list():

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmark import (
+    baseline,
+    costs,
     curve,
     files,
     limits,
@@ -37,6 +39,9 @@ OTHERS = (
     BDEV_ALONE,
     SCALING,
     IDLE_DISKS,
+    baseline.BASELINE,
+    costs.DRIVER,
+    costs.FIO,
     *CURVES,
     neighbours.NEIGHBOURS,
     FOOTPRINT,
@@ -58,11 +63,13 @@ Parts = dict[str, Callable[[], Rows]]
 
 @dataclass
 class Peers:
-    """SPDK's programs besides its vhost."""
+    """SPDK's programs besides its vhost, and another build of Ferrule."""
 
     bdevperf: Path | None
     nvmf_tgt: Path | None
     spdk_perf: Path | None
+    spdk_fio: Path | None
+    baseline: Path | None = None
 
 
 @dataclass
@@ -114,6 +121,15 @@ def sections(bench: Bench, names: list[str], peers: Peers) -> Iterator[Section]:
     yield Section("contests", parts, _table_each(report.figure_table))
     yield Section("snapshot_pause_ms", whole(pools.PAUSE.name, pools.pause), report.pause_table)
     yield Section("files", files.parts(bench, names), _listed(report.file_table))
+
+    parts = {}
+    if peers.baseline:
+        parts = whole(baseline.BASELINE.name, partial(baseline.measure, program=peers.baseline))
+    yield Section("baseline", parts, partial(report.cost_table, "4 KiB random"))
+    parts = whole(costs.DRIVER.name, costs.driver)
+    yield Section("nvme_driver", parts, partial(report.spread_table, "Simulated drive, a read"))
+    parts = whole(costs.FIO.name, partial(costs.fio, spdk_engine=peers.spdk_fio))
+    yield Section("fio_engine", parts, partial(report.cost_table, "fio, null read, depth 128"))
 
     curves = {it.name: it for it in CURVES}
     parts = _row_each(chosen(curves), lambda name: curve.measure(bench, curves[name]))

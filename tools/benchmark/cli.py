@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmark import catalogue
+from benchmark import catalogue, costs
+from benchmark.baseline import BASELINE
 from benchmark.catalogue import CHOICES
 from benchmark.fabrics import TCP_WORKLOADS
 from benchmark.machine import describe, hardware
@@ -37,6 +38,8 @@ def _parse_arguments() -> argparse.Namespace:
     add("--bdevperf", metavar="PATH", help="SPDK's bdevperf, for bdev-null")
     add("--nvmf-tgt", metavar="PATH", help="SPDK's target, for the tcp-* and target-* workloads")
     add("--spdk-perf", metavar="PATH", help="spdk_nvme_perf, for the tcp-* workloads")
+    add("--spdk-fio", metavar="PATH", help="SPDK's spdk_bdev engine, for fio-engine")
+    add("--baseline", metavar="PATH", help="another build's ferrule, for the baseline workload")
     add("--qsd", metavar="PATH", default="qemu-storage-daemon", help="default: the one on PATH")
     add("--build", metavar="DIR", type=Path, default=build, help="Ferrule's build directory")
     add("--rounds", metavar="N", type=int, default=21, help="for each server (%(default)s)")
@@ -52,6 +55,8 @@ def _parse_arguments() -> argparse.Namespace:
     wants_tcp = args.spdk_perf or TCP_WORKLOADS.keys() & args.workloads
     if wants_tcp and not (args.nvmf_tgt and args.spdk_perf):
         parser.error("the tcp-* workloads need both --nvmf-tgt and --spdk-perf")
+    if BASELINE.name in args.workloads and not args.baseline:
+        parser.error("the baseline workload needs --baseline, with the ferrule to compare with")
     if not all(value > 0 for value in (args.rounds, args.round_seconds, args.idle_seconds)):
         parser.error("--rounds, --round-seconds and --idle-seconds must be above 0")
     if len({args.server_cpu, args.client_cpu}.intersection(cpus)) != 2:
@@ -120,8 +125,10 @@ def _run(args: argparse.Namespace) -> None:
         progress=_progress,
     )
     remedy = "give the path of the program in SPDK's build directory"
-    paths = args.bdevperf, args.nvmf_tgt, args.spdk_perf
+    paths = args.bdevperf, args.nvmf_tgt, args.spdk_perf, args.spdk_fio
     peers = catalogue.Peers(*(_program(path, remedy) if path else None for path in paths))
+    if args.baseline:
+        peers.baseline = _program(args.baseline, "give --baseline another build's app/ferrule")
     machine = hardware()
     versions = {server.name: _version(server) for server in servers}
     method = {
@@ -137,6 +144,8 @@ def _run(args: argparse.Namespace) -> None:
     os.sched_setaffinity(0, {args.client_cpu})
 
     names = list(dict.fromkeys(args.workloads or CHOICES))
+    if not args.workloads and not costs.has_fio_engine(bench):
+        names.remove(costs.FIO.name)
     results: dict[str, object] = {"hardware": machine, "versions": versions, "method": method}
     failures: list[str] = []
     try:

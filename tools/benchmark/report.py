@@ -98,6 +98,17 @@ def figure_table(title: str, figure: Figure) -> str:
     return _table(rows)
 
 
+def cost_table(title: str, figures: dict[str, Figure]) -> str:
+    """For IOPS and counts of instructions, with ratios fine enough to show one percent."""
+    first = next(iter(figures.values()))
+    rows = [[title, *first.medians, *("ratio (quartiles)" for _ in first.ratios)]]
+    for name, it in figures.items():
+        medians = [f"{each.median:,.0f}" for each in it.medians.values()]
+        ratios = [f"{r.median:.3f} ({r.low:.3f} to {r.high:.3f})" for r in it.ratios.values()]
+        rows.append([name, *medians, *ratios])
+    return _table(rows)
+
+
 def pause_table(longest: dict[str, Spread]) -> str:
     rows = [["The longest write of a round, ms", "median (quartiles)"]]
     rows += [
