@@ -15,7 +15,7 @@ struct bdev_drain {
 
 void bdev_io_issue(struct bdev_channel *channel, struct bdev_io *io)
 {
-	if (!channel->uncommitted) {
+	if (channel->commit && !channel->uncommitted) {
 		channel->uncommitted = true;
 		core_task_defer(&channel->settle);
 	}
@@ -131,10 +131,16 @@ __attribute__((noinline)) void bdev_io_admit(struct bdev_channel *channel, struc
 		bdev_io_start(channel, io);
 }
 
+/* The compiler reads the two at once. */
+static inline uint16_t op_and_flags(const struct bdev_io *io)
+{
+	return io->op | io->flags << 8;
+}
+
 /* A good read or write with no flags. An empty one wraps around, and fails the test of length. */
 static inline bool is_plain(const struct bdev_channel *channel, const struct bdev_io *io)
 {
-	unsigned op = io->op | io->flags << 8;
+	unsigned op = op_and_flags(io);
 	uint64_t end;
 
 	return op <= BDEV_OP_WRITE && io->length - 1 < channel->direct_length[op] &&
@@ -175,10 +181,13 @@ void bdev_submit_batch(struct bdev_channel *channel, struct bdev_io *const *ios,
 	assert(channel->reactor == core_reactor_self());
 	channel->in_flight += count;
 	channel->in_flight_ns -= count * now_ns;
-	channel->uncommitted |= !channel->deleted;
-	core_task_defer(&channel->settle);
-	for (size_t i = 0; i < count; i++) {
-		struct bdev_io *io = ios[i];
+	/* With nothing to commit, `settle` has no work until a request ends or is reshaped. */
+	if (channel->commit && !channel->deleted) {
+		channel->uncommitted = true;
+		core_task_defer(&channel->settle);
+	}
+	for (struct bdev_io *const *end = ios + count; ios < end; ios++) {
+		struct bdev_io *io = *ios;
 
 		assert(io->op < BDEV_OP_COUNT);
 		io->channel = channel;
@@ -199,10 +208,11 @@ void bdev_submit(struct bdev_channel *channel, struct bdev_io *io)
  * Requests that came in one batch and leave in one took the same time, so each run of them is
  * counted at once. Returns the request after the run that `io` begins.
  */
-static struct bdev_io *finish_run(struct bdev_channel *channel, struct bdev_io *io)
+__attribute__((noinline)) static struct bdev_io *finish_run(struct bdev_channel *channel,
+							    struct bdev_io *io)
 {
 	uint64_t start_ns = io->start_ns, count = 0, bytes = 0;
-	uint8_t op = io->op, flags = io->flags; /* so no part of a request joins the run */
+	uint16_t kind = op_and_flags(io); /* so no part of a request joins the run */
 
 	do {
 		struct bdev_io *next = io->next;
@@ -211,14 +221,13 @@ static struct bdev_io *finish_run(struct bdev_channel *channel, struct bdev_io *
 		bytes += io->length;
 		io->done(io);
 		io = next;
-	} while (io && io->start_ns == start_ns && io->op == op && io->flags == flags &&
-		 io->status == 0);
+	} while (io && io->start_ns == start_ns && op_and_flags(io) == kind && io->status == 0);
 
 	uint64_t now_ns = core_now();
 
 	channel->in_flight -= count;
 	channel->in_flight_ns += count * now_ns;
-	bdev_counters_add(&channel->counters, op, count, bytes, now_ns - start_ns);
+	bdev_counters_add(&channel->counters, kind & UINT8_MAX, count, bytes, now_ns - start_ns);
 	return io;
 }
 
@@ -292,8 +301,7 @@ static void settle(struct core_task *task)
 	bdev_reshape_pump(channel);
 	if (channel->uncommitted) {
 		channel->uncommitted = false;
-		if (channel->bdev->module->commit)
-			channel->bdev->module->commit(channel->context);
+		channel->commit(channel->context);
 	}
 	if (CORE_UNLIKELY(channel->tracker))
 		bdev_track_completed(channel);
@@ -308,6 +316,7 @@ void bdev_io_init(struct bdev_channel *channel)
 	const struct bdev_limits *limits = &bdev->limits;
 
 	channel->submit = bdev->module->submit;
+	channel->commit = bdev->module->commit;
 	channel->deleted = bdev->deleted;
 	channel->size = channel->deleted ? 0 : bdev->size;
 	channel->block_mask = limits->device_block_size - 1;

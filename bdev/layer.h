@@ -168,7 +168,8 @@ struct bdev_channel {
 	struct bdev_io *completed;
 	struct bdev_io **completed_end;
 	struct core_task settle;
-	struct bdev_tracker *tracker; /* or NULL */
+	void (*commit)(void *context); /* or NULL */
+	struct bdev_tracker *tracker;  /* or NULL */
 	struct bdev_reshaper *reshaper;
 	struct bdev *bdev;
 	struct bdev_counters counters;

@@ -21,7 +21,7 @@ struct core_histogram *core_histogram_create(unsigned precision)
 void core_histogram_add(struct core_histogram *histogram, uint64_t value, uint64_t count)
 {
 	unsigned precision = histogram->precision;
-	unsigned shift = 63 - __builtin_clzll(value | 1ULL << precision) - precision;
+	unsigned shift = (63 ^ __builtin_clzll(value | 1ULL << precision)) - precision;
 	uint64_t bucket = ((uint64_t)shift << precision) + (value >> shift);
 
 	histogram->buckets[CORE_MIN(bucket, histogram->bucket_count - 1)] += count;

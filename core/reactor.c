@@ -40,14 +40,21 @@ void core_now_refresh(void)
 	now_ns = core_clock_read();
 }
 
-void core_task_defer(struct core_task *task)
+/* Not inline: a function that may read thread-local data saves registers even when it does not. */
+__attribute__((noinline)) static void append_task(struct core_task *task)
 {
-	if (task->queued)
-		return;
+	struct core_reactor *reactor = self;
+
 	task->queued = true;
 	task->next = NULL;
-	*self->tasks_end = task;
-	self->tasks_end = &task->next;
+	*reactor->tasks_end = task;
+	reactor->tasks_end = &task->next;
+}
+
+void core_task_defer(struct core_task *task)
+{
+	if (!task->queued)
+		append_task(task);
 }
 
 static void unlink_task(struct core_reactor *reactor, struct core_task **link)

@@ -132,30 +132,40 @@ void nvme_pcie_commit(struct nvme_queue *base)
 		nvme_mmio_write(queue->sq_doorbell, queue->sq_shown = queue->sq_tail);
 }
 
+static inline bool is_posted(const struct nvme_cqe *cqe, unsigned phase)
+{
+	return !((__atomic_load_n(&cqe->status, __ATOMIC_ACQUIRE) ^ phase) & 1);
+}
+
+/* The entry at the head is posted. Not inline, so that a poll which finds none costs little. */
+__attribute__((noinline)) static void complete_batch(struct nvme_pcie_queue *queue)
+{
+	const struct nvme_cqe *cqe = &queue->cq[queue->cq_head];
+	const struct nvme_cqe *last = &queue->cq[queue->base.depth];
+	unsigned phase = queue->phase, left = POLL_BATCH;
+
+	do {
+		/* The rest of the entry, and the data, must be read after the phase. */
+		rte_io_rmb();
+		nvme_queue_complete(&queue->base, cqe);
+		if (CORE_UNLIKELY(cqe++ == last)) {
+			cqe = queue->cq;
+			phase ^= 1;
+		}
+	} while (--left > 0 && !queue->base.failed && is_posted(cqe, phase));
+	queue->cq_head = cqe - queue->cq;
+	queue->phase = phase;
+	/* Before the commit of whatever was just submitted, so the ring never looks full. */
+	nvme_mmio_write(queue->cq_doorbell, queue->cq_head);
+}
+
 bool nvme_pcie_poll(struct nvme_queue *base)
 {
 	struct nvme_pcie_queue *queue = nvme_pcie_queue(base);
-	unsigned head = queue->cq_head, phase = queue->phase, count = 0;
 
-	while (count < POLL_BATCH && !base->failed &&
-	       (__atomic_load_n(&queue->cq[head].status, __ATOMIC_ACQUIRE) & 1) == phase) {
-		const struct nvme_cqe *cqe = &queue->cq[head];
-
-		/* The rest of the entry, and the data, must be read after the phase. */
-		rte_io_rmb();
-		if (head++ == base->depth) {
-			head = 0;
-			phase ^= 1;
-		}
-		count++;
-		nvme_queue_complete(base, cqe);
-	}
-	if (count == 0)
+	if (base->failed || !is_posted(&queue->cq[queue->cq_head], queue->phase))
 		return false;
-	queue->cq_head = head;
-	queue->phase = phase;
-	/* Before the commit of whatever was just submitted, so the ring never looks full. */
-	nvme_mmio_write(queue->cq_doorbell, head);
+	complete_batch(queue);
 	return true;
 }
 

@@ -85,16 +85,16 @@ void nvme_qpair_end(struct nvme_qpair *qpair, struct nvme_request *request, int 
 typedef uint64_t __attribute__((vector_size(16), may_alias, aligned(8))) sqe_quarter;
 
 static inline void encode(struct nvme_command *command, const struct nvme_request *request,
-			  uint8_t opcode, uint16_t cid)
+			  uint8_t opcode, uint16_t cid, bool fua)
 {
 	const struct nvme_ns *ns = request->ns;
 	sqe_quarter *quarters = (sqe_quarter *)&command->sqe;
-	uint32_t cdw12 = ((request->length >> ns->block_shift) - 1) |
-			 (request->flags & NVME_REQUEST_FUA ? NVME_IO_FUA << 16 : 0);
+	uint64_t lba = request->offset >> ns->block_shift;
+	uint32_t cdw12 = ((request->length >> ns->block_shift) - 1) | (fua ? NVME_IO_FUA << 16 : 0);
 
 	quarters[0] = (sqe_quarter){ opcode | (uint32_t)cid << 16 | (uint64_t)ns->nsid << 32, 0 };
 	quarters[1] = (sqe_quarter){ 0, 0 };
-	quarters[2] = (sqe_quarter){ 0, request->offset >> ns->block_shift };
+	quarters[2] = (sqe_quarter){ 0, lba };
 	quarters[3] = (sqe_quarter){ cdw12, 0 };
 }
 
@@ -144,7 +144,8 @@ __attribute__((noinline)) static void qpair_send_other(struct nvme_qpair *qpair,
 		nvme_qpair_end(qpair, request, 0);
 		return;
 	}
-	encode(&command, request, nvme_cmd_write_zeroes, qpair_take_slot(qpair, request));
+	encode(&command, request, nvme_cmd_write_zeroes, qpair_take_slot(qpair, request),
+	       request->flags & NVME_REQUEST_FUA);
 	if (request->op == NVME_OP_FLUSH) {
 		sqe->opcode = nvme_cmd_flush;
 		sqe->lba = sqe->cdw12 = 0;
@@ -164,21 +165,26 @@ __attribute__((noinline)) static void qpair_send_other(struct nvme_qpair *qpair,
 	qpair_send_command(qpair, &command);
 }
 
-static inline __attribute__((always_inline)) void qpair_send(struct nvme_qpair *qpair,
-							     struct nvme_request *request)
+static inline __attribute__((always_inline)) void
+qpair_send_data(struct nvme_qpair *qpair, struct nvme_request *request, bool fua)
 {
 	struct nvme_command command;
 
-	if (CORE_UNLIKELY(request->op > NVME_OP_WRITE)) {
-		qpair_send_other(qpair, request);
-		return;
-	}
-	encode(&command, request, request->op == NVME_OP_READ ? nvme_cmd_read : nvme_cmd_write,
-	       qpair_take_slot(qpair, request));
+	_Static_assert(nvme_cmd_read - NVME_OP_WRITE == nvme_cmd_write && NVME_OP_READ == 0, "");
 	command.iov = request->iov;
 	command.iov_count = request->iov_count;
 	command.length = request->length;
+	encode(&command, request, nvme_cmd_read - request->op, qpair_take_slot(qpair, request),
+	       fua);
 	qpair_send_command(qpair, &command);
+}
+
+static void qpair_send(struct nvme_qpair *qpair, struct nvme_request *request)
+{
+	if (request->op <= NVME_OP_WRITE)
+		qpair_send_data(qpair, request, request->flags & NVME_REQUEST_FUA);
+	else
+		qpair_send_other(qpair, request);
 }
 
 static inline bool qpair_ns_barred(const struct nvme_request *request)
@@ -213,18 +219,34 @@ void nvme_qpair_route(struct nvme_qpair *qpair, struct nvme_request *request)
 	}
 }
 
+static inline bool qpair_can_send(const struct nvme_qpair *qpair,
+				  const struct nvme_request *request)
+{
+	return qpair_has_room(qpair) && !qpair->waiting.head && !qpair_ns_barred(request);
+}
+
+__attribute__((noinline)) static void qpair_submit_any(struct nvme_qpair *qpair,
+						       struct nvme_request *request)
+{
+	if (request->flags & NVME_REQUEST_REPLAY)
+		nvme_qpair_replay(qpair, request);
+	else if (qpair_can_send(qpair, request))
+		qpair_send(qpair, request);
+	else
+		nvme_qpair_route(qpair, request);
+}
+
 void nvme_qpair_submit(struct nvme_qpair *qpair, struct nvme_request *request)
 {
+	bool plain = (request->op | request->flags << 8) <= NVME_OP_WRITE; /* with no flags */
+
 	assert(qpair->reactor == core_reactor_self());
 	request->origin = qpair->index;
 	request->retries = 0;
-	if (CORE_LIKELY(qpair_has_room(qpair) && !qpair->waiting.head &&
-			!(request->flags & NVME_REQUEST_REPLAY) && !qpair_ns_barred(request)))
-		qpair_send(qpair, request);
-	else if (request->flags & NVME_REQUEST_REPLAY)
-		nvme_qpair_replay(qpair, request);
+	if (CORE_LIKELY(plain && qpair_can_send(qpair, request)))
+		qpair_send_data(qpair, request, false);
 	else
-		nvme_qpair_route(qpair, request);
+		qpair_submit_any(qpair, request);
 }
 
 void nvme_qpair_resubmit(struct nvme_qpair *qpair, struct nvme_request *request)

@@ -28,7 +28,9 @@ static inline struct scratch *scratch_of(struct bdev_io *io)
 	return (struct scratch *)io->scratch;
 }
 
-static inline struct nvme_request *prepare(struct bdev_nvme_route *route, struct bdev_io *io)
+/* All of the request but the time of a replay. */
+static inline struct nvme_request *describe(struct bdev_nvme_route *route, struct bdev_io *io,
+					    uint8_t flags)
 {
 	struct nvme_request *request = &scratch_of(io)->request;
 
@@ -40,11 +42,16 @@ static inline struct nvme_request *prepare(struct bdev_nvme_route *route, struct
 	request->length = io->length;
 	request->iov_count = io->iov_count;
 	request->op = io->op;
-	request->flags = io->flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_REPLAY);
-	if (CORE_UNLIKELY(io->flags & BDEV_IO_REPLAY))
-		request->replayed_ms = io->start_ns / CORE_MSEC;
+	request->flags = flags;
 	route->in_flight++;
 	return request;
+}
+
+static struct nvme_request *prepare(struct bdev_nvme_route *route, struct bdev_io *io)
+{
+	if (io->flags & BDEV_IO_REPLAY)
+		scratch_of(io)->request.replayed_ms = io->start_ns / CORE_MSEC;
+	return describe(route, io, io->flags & (BDEV_IO_FUA | BDEV_IO_UNMAP | BDEV_IO_REPLAY));
 }
 
 static inline void send_by(struct bdev_nvme_route *route, struct bdev_io *io)
@@ -177,26 +184,31 @@ __attribute__((noinline)) static void dispatch(struct bdev_nvme_channel *channel
 		bdev_io_complete(io, channel->route_count ? -ENOLINK : -ENODEV);
 }
 
-static void dispatch_first(struct bdev_nvme_channel *channel, struct bdev_io *io)
+__attribute__((noinline)) static void submit_any(struct bdev_nvme_channel *channel,
+						 struct bdev_io *io)
 {
-	scratch_of(io)->request.retries = 0;
-	dispatch(channel, io, NULL);
+	if ((io->op == BDEV_OP_DISCARD && !channel->can_discard) ||
+	    (io->op == BDEV_OP_WRITE_ZEROES && !channel->can_zero)) {
+		bdev_io_complete(io, -EOPNOTSUPP);
+	} else if (channel->only) {
+		send_by(channel->only, io); /* with no other route, the driver does the waiting */
+	} else {
+		scratch_of(io)->request.retries = 0;
+		dispatch(channel, io, NULL);
+	}
 }
 
-void bdev_nvme_submit(void *arg, struct bdev_io *io)
+/* The driver's part is inlined, and so takes the request's fields from registers. */
+__attribute__((flatten)) void bdev_nvme_submit(void *arg, struct bdev_io *io)
 {
 	struct bdev_nvme_channel *channel = arg;
+	struct bdev_nvme_route *route = channel->only;
+	bool plain = (io->op | io->flags << 8) <= BDEV_OP_WRITE; /* with no flags */
 
-	/* With no other route, the driver does the waiting. */
-	if (CORE_LIKELY(channel->only && io->op <= BDEV_OP_FLUSH))
-		send_by(channel->only, io);
-	else if ((io->op == BDEV_OP_DISCARD && !channel->can_discard) ||
-		 (io->op == BDEV_OP_WRITE_ZEROES && !channel->can_zero))
-		bdev_io_complete(io, -EOPNOTSUPP);
-	else if (channel->only)
-		send_by(channel->only, io);
+	if (CORE_LIKELY(route && plain))
+		nvme_qpair_submit(route->qpair, describe(route, io, io->flags));
 	else
-		dispatch_first(channel, io);
+		submit_any(channel, io);
 }
 
 void bdev_nvme_retry(struct core_timer *timer)
