@@ -30,6 +30,17 @@ static struct fio_option options[] = {
 	{ 0 },
 };
 
+/*
+ * By default fio takes one completion a call, and counts the others' wait for it as latency. A job
+ * with `thinktime` keeps that default, since it pauses once for each call.
+ */
+static void reap_in_batches(struct thread_options *o)
+{
+	if (!o->thinktime && !fio_option_is_set(o, iodepth_batch_complete_min) &&
+	    !fio_option_is_set(o, iodepth_batch_complete_max))
+		o->iodepth_batch_complete_max = o->iodepth;
+}
+
 /* It runs on fio's main thread before any job starts, unless create_serialize is 0. */
 static int setup(struct thread_data *td)
 {
@@ -40,6 +51,7 @@ static int setup(struct thread_data *td)
 	td->o.pre_read = 0;
 	td->o.end_fsync |= td->o.fsync_on_close;
 	td->o.fsync_on_close = 0;
+	reap_in_batches(&td->o);
 	return rc < 0 ? engine_run_fail(td, rc) : 0;
 }
 

@@ -18,6 +18,7 @@ struct slot {
 	_Alignas(CORE_CACHE_LINE) struct bdev_io io;
 	struct iovec iov;
 	struct io_u *io_u; /* NULL unless it is queued or in flight */
+	struct bdev_channel *channel;
 	struct job *job;
 };
 
@@ -93,6 +94,7 @@ enum fio_q_status engine_job_queue(struct thread_data *td, struct io_u *io_u)
 		return FIO_Q_COMPLETED;
 	}
 	slot->io_u = io_u;
+	slot->channel = disk->channel;
 	slot->iov = (struct iovec){ io_u->xfer_buf, io_u->xfer_buflen };
 	io->offset = io_u->offset;
 	io->length = io_u->xfer_buflen;
@@ -114,43 +116,46 @@ enum fio_q_status engine_job_queue(struct thread_data *td, struct io_u *io_u)
 }
 
 /* Before the requests go, so that all that the bdev does counts as completion latency. */
-static void stamp_batch(struct thread_data *td, const struct job *job)
+static void stamp_batch(struct thread_data *td, struct bdev_io **next, struct bdev_io **end)
 {
-	struct timespec now;
+	fio_gettime(&td->last_issue, NULL);
+	for (; next < end; next++) {
+		struct io_u *io_u = slot_of(*next)->io_u;
 
-	fio_gettime(&now, NULL);
-	td->last_issue = now;
-	for (unsigned i = 0; i < job->batch_count; i++) {
-		struct io_u *io_u = slot_of(job->batch[i])->io_u;
-
-		io_u->issue_time = now;
+		io_u->issue_time = td->last_issue;
 		io_u_queued(td, io_u);
 	}
 }
 
-int engine_job_commit(struct thread_data *td)
+__attribute__((noinline)) static void submit_batch(struct thread_data *td, struct job *job)
 {
-	struct job *job = td->io_ops_data;
-	unsigned count = job->batch_count;
+	struct bdev_io **next = job->batch, **end = next + job->batch_count;
 
-	if (count == 0)
-		return 0;
 	if (fio_fill_issue_time(td))
-		stamp_batch(td, job);
+		stamp_batch(td, next, end);
+	io_u_mark_submit(td, job->batch_count);
 	core_loan_enter(job->loan);
-	for (unsigned start = 0, end = 1; start < count; start = end++) {
-		const struct fio_file *file = slot_of(job->batch[start])->io_u->file;
-		const struct disk *disk = file->engine_data;
+	do {
+		struct bdev_io **first = next;
+		struct bdev_channel *channel = slot_of(*first)->channel;
 
-		while (end < count && slot_of(job->batch[end])->io_u->file == file)
-			end++;
-		bdev_submit_batch(disk->channel, job->batch + start, end - start);
-	}
-	job->submitted += count;
+		while (++next < end && slot_of(*next)->channel == channel) {
+		}
+		bdev_submit_batch(channel, first, next - first);
+	} while (next < end);
+	job->submitted += job->batch_count;
 	job->batch_count = 0;
 	core_loan_settle(job->loan);
 	core_loan_leave(job->loan);
-	io_u_mark_submit(td, count);
+}
+
+/* fio also calls it before each wait, with nothing queued. */
+int engine_job_commit(struct thread_data *td)
+{
+	struct job *job = td->io_ops_data;
+
+	if (job->batch_count > 0)
+		submit_batch(td, job);
 	return 0;
 }
 
@@ -216,15 +221,21 @@ int engine_job_reap(struct thread_data *td, unsigned min, unsigned max,
 	return (int)count;
 }
 
+/* fio does not look at the result of a sync that was queued. */
+__attribute__((noinline)) static struct io_u *report_failure(struct thread_data *td,
+							     struct io_u *io_u)
+{
+	if (ddir_sync(io_u->ddir))
+		td_verror(td, io_u->error, "flush");
+	return io_u;
+}
+
 struct io_u *engine_job_event(struct thread_data *td, int index)
 {
 	const struct job *job = td->io_ops_data;
 	struct io_u *io_u = job->ring[(job->shown + index) & job->mask];
 
-	/* fio does not look at the result of a sync that was queued. */
-	if (CORE_UNLIKELY(io_u->error) && ddir_sync(io_u->ddir))
-		td_verror(td, io_u->error, "flush");
-	return io_u;
+	return CORE_UNLIKELY(io_u->error) ? report_failure(td, io_u) : io_u;
 }
 
 /* ---- Buffers and channels ---- */

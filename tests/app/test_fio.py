@@ -112,6 +112,20 @@ def test_jobs_verify_every_kind_of_bdev_at_once(fio):
     assert jobs[2]["sync"]["total_ios"] > 0
 
 
+def test_a_job_takes_all_that_has_completed_unless_it_says_how_many(fio):
+    fio.configure(memory("null", "null"))
+    jobs = fio.run(
+        "",
+        "iodepth_batch_complete_max=1",
+        "iodepth_batch_complete=16 iodepth_low=48",
+        common=f"{GLOBALS} filename=null rw=read iodepth=64",
+    )
+    # fio counts each call under the first of 4, 8, 16, 32 and 64 that its completions fit in.
+    usual = [max(it["iodepth_complete"], key=it["iodepth_complete"].get) for it in jobs]
+    assert usual == ["64", "4", "16"]
+    assert [moved(job) for job in jobs] == [[SIZE, 0, 0]] * 3
+
+
 def test_writes_and_trims_land_where_the_job_says(fio):
     fio.configure(fio.image("disk"))
     (fio.folder / "disk").write_text("only a namesake")
