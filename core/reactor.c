@@ -149,11 +149,11 @@ void core_timer_start(struct core_timer *timer, uint64_t deadline_ns)
 		TAILQ_INSERT_HEAD(&self->timers, timer, link);
 }
 
-static void run_timers(struct core_reactor *reactor)
+static void run_timers(struct core_reactor *reactor, uint64_t until_ns)
 {
 	struct core_timer *timer;
 
-	while ((timer = TAILQ_FIRST(&reactor->timers)) && timer->deadline_ns <= now_ns) {
+	while ((timer = TAILQ_FIRST(&reactor->timers)) && timer->deadline_ns <= until_ns) {
 		core_timer_stop(timer);
 		timer->expire(timer);
 	}
@@ -341,7 +341,7 @@ static bool turn(struct core_reactor *reactor)
 	bool worked = run_pollers(reactor);
 
 	worked |= core_messages_run(reactor);
-	run_timers(reactor);
+	run_timers(reactor, now_ns);
 	if (now_ns >= reactor->next_review_ns) {
 		reactor->next_review_ns = now_ns + REVIEW_PERIOD_NS;
 		take_load(reactor);
@@ -415,10 +415,11 @@ void core_reactor_step(struct core_reactor *reactor, bool may_sleep)
 void core_reactor_settle(struct core_reactor *reactor)
 {
 	bool worked = core_messages_run(reactor);
+	uint64_t start_ns = now_ns; /* once: in fio's engine, each thread-local read is a call */
 
-	run_timers(reactor);
+	run_timers(reactor, start_ns);
 	if (worked || reactor->tasks) {
-		reactor->last_work_ns = now_ns;
+		reactor->last_work_ns = start_ns;
 		run_tasks(reactor);
 	}
 }
