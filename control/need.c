@@ -138,6 +138,22 @@ static bool may_come(const char *name, unsigned depth)
 				       : provider->state != CONTROL_UP;
 }
 
+/* A start that fails leaves no server to ask. Quotes show a stray space in a name. */
+static int fail_for_config(const char *name)
+{
+	char known[CONTROL_CAUSE_MAX / 4] = "";
+
+	CONTROL_FOREACH_OBJECT(object) {
+		size_t used = strlen(known);
+
+		if (strcmp(object->kind->noun, "bdev") == 0 &&
+		    used + strlen(object->name) + sizeof(", \"\"") < sizeof(known))
+			sprintf(known + used, "%s\"%s\"", used ? ", " : "", object->name);
+	}
+	return core_fail(-ENODEV, "bdev %s does not exist; add an entry that makes \"%s\"%s%s",
+			 name, name, known[0] ? ", or name one such as " : "", known);
+}
+
 int control_provider_expect(struct control_call *call, const char *name,
 			    char found[CONTROL_NAME_MAX + 1], struct control_object **provider)
 {
@@ -155,6 +171,8 @@ int control_provider_expect(struct control_call *call, const char *name,
 					 "bdev %s does not exist, as nothing makes its base %s; "
 					 "create that first",
 					 name, base);
+	if (call && call->place)
+		return fail_for_config(name);
 	return core_fail(-ENODEV, "bdev %s does not exist; `ferrulectl bdevs` shows those that do",
 			 name);
 }
@@ -168,6 +186,8 @@ int control_need_check(struct control_call *call, const struct control_object *u
 	    control_provider_expect(call, control_get_string(user->spec.params, user->kind->need),
 				    bdev, &provider) == 0)
 		return 0;
+	if (!provider && user->place)
+		fail_for_config(control_get_string(user->spec.params, user->kind->need));
 	return core_fail(-ENODEV, "%s %s: %s", user->kind->noun, user->name, core_error());
 }
 

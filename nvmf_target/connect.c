@@ -50,8 +50,7 @@ static const char *check_host(const struct nvmf_qpair *qpair,
 	const struct nvmf_host *host = nvmf_host_find(subsystem, data->hostnqn);
 
 	if (!nvmf_subsystem_admits(subsystem, data->hostnqn))
-		return "it is not one of its hosts; admit it with `ferrulectl export DISK "
-		       "URL,host=NQN`";
+		return "it is not one of its hosts; admit it with `ferrulectl admit NQN HOST`";
 	if (!qpair->tls_hostnqn[0])
 		return host && host->keys.psk.path[0] && qpair->transport == &nvmf_target_tcp
 			       ? "it has a TLS key, and came without TLS"

@@ -200,10 +200,11 @@ int nvmf_port_find_psk(const struct nvmf_port *port, const char *subnqn, const c
 
 	if (!host || !host->keys.psk.path[0] ||
 	    !(subsystem->is_discovery || nvmf_listener_find(subsystem, port)))
-		return core_fail(-ENOKEY,
-				 "subsystem %s has no TLS key for host %s here; give one with "
-				 "`ferrulectl export DISK URL,host=NQN,psk=FILE`",
-				 subnqn, hostnqn);
+		return core_fail(
+			-ENOKEY,
+			"subsystem %s has no TLS key for host %s here; run `ferrulectl unexport`, "
+			"and export it with ,host=HOST,psk=FILE",
+			subnqn, hostnqn);
 	*psk = host->keys.psk;
 	return 0;
 }

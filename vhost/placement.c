@@ -91,7 +91,7 @@ static int check_move(const struct vhost_session *session, unsigned index, unsig
 				 disk->name, cpu, core_cpuset_format(&disk->cpumask, mask));
 	if (!ring || !ring->status.running)
 		return core_fail(-ENOENT,
-				 "disk %s: queue %u is not running; vhost_get_controllers lists "
+				 "disk %s: queue %u is not running; `ferrulectl show` lists "
 				 "those that are",
 				 disk->name, index);
 	return 0;

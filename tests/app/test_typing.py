@@ -17,7 +17,7 @@ from ferrule_ctl.rpc import Failure
 from harness.cli import refusal, run
 from harness.ctl import Ctl
 from harness.nvme_host import free_port
-from harness.server import BUILD, FERRULE, ROOT, TIMEOUT, RpcError, Server
+from harness.server import BUILD, FERRULE, ROOT, TIMEOUT, RpcError, Server, wait_for
 
 MIB = 1 << 20
 PERF = BUILD / "app/ferrule-perf"
@@ -114,6 +114,15 @@ def test_a_pasted_target_is_served_with_the_options_after_it(serve, target):
     assert f"vm0         enabled  nvme+tcp://127.0.0.1:{target}/{NQN}" in ctl("paths")
     assert ctl("reconnect", "vm0") == ""
     assert "`ferrulectl paths`" in ctl.refusal("reconnect", "other")
+
+
+def test_the_remedy_for_a_host_that_a_target_refuses_works(serve, target, workdir):
+    ours, theirs = Ctl(serve().rpc_path), Ctl(workdir / "target/rpc.sock")
+    disk = f"vm=nvme+tcp://127.0.0.1:{target}/{NQN},hostnqn={HOST}2"
+    ours.refusal("add", disk)
+    wait_for(lambda: "`ferrulectl admit NQN HOST`" in (workdir / "target/ferrule.log").read_text())
+    theirs("admit", NQN, f"{HOST}2")
+    assert ours.json("add", disk)[0]["size"] == 3 * MIB
 
 
 def test_a_report_hands_a_pasted_target_on_as_it_is():
@@ -281,6 +290,14 @@ def test_a_misspelling_is_not_taken_for_a_missing_feature(rig):
 def test_an_ini_config_is_named_as_one(workdir, start):
     (workdir / "vhost.conf").write_text(f"{start}[Malloc]\n  NumberOfLuns 1\n[VhostBlk0]\n")
     assert "it is an INI config" in refusal(workdir, "-c", "vhost.conf")
+
+
+def test_a_config_that_names_a_bdev_in_two_ways_shows_both(workdir):
+    config = (ROOT / "configs/ram-disk.json").read_text().replace('"Malloc0"', '"Malloc0 "', 1)
+    (workdir / "config.json").write_text(config)
+    assert 'makes "Malloc0", or name one such as "Malloc0 "' in refusal(
+        workdir, "-c", "config.json"
+    )
 
 
 def test_ferrulectl_tells_a_bad_command_line_from_a_failure(rig):

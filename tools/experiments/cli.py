@@ -74,16 +74,35 @@ def _arguments() -> argparse.Namespace:
     add("storage", nargs="*", metavar="STORAGE", help=f"{sources}, as for ferrule --disk")
     add("--allow-writes", action="store_true", help="run the experiments that DESTROY its data")
     add("--precondition", action="store_true", help="first overwrite all of it, three times")
-    add("--only", type=_names, default=list(EXPERIMENTS), help=",".join(EXPERIMENTS))
+    names = f"run only these experiments, of {', '.join(EXPERIMENTS)}"
+    add("--only", type=_names, default=list(EXPERIMENTS), metavar="A,B", help=names)
     add("-o", "--output", type=Path, metavar="FILE", help="the HTML; the JSON goes beside it")
-    add("--seconds", type=number(parse_seconds, 0.01, 86400), default=5, help="of a round (5)")
     add(
-        "--warmup", type=number(parse_seconds, 0, 86400), help="seconds before it (a fifth of that)"
+        "--seconds",
+        type=number(parse_seconds, 0.01, 86400),
+        default=5,
+        help="the length of a round (5)",
     )
-    add("--rounds", type=number(int, 1, 1000), default=3, help="of each measurement (3)")
-    add("--depths", type=_depths, default=tuple(2**n for n in range(10)), help="(1,2,4,...,512)")
-    add("--cpus", type=_cpus, default=_default_cpus(), help="such as 2-9; one core means the first")
-    add("--build", type=Path, default=BUILD, metavar="DIR", help="the build to measure")
+    add(
+        "--warmup",
+        type=number(parse_seconds, 0, 86400),
+        help="seconds before each round (a fifth of its length)",
+    )
+    add("--rounds", type=number(int, 1, 1000), default=3, help="rounds of each measurement (3)")
+    add(
+        "--depths",
+        type=_depths,
+        default=tuple(2**n for n in range(10)),
+        help="queue depths to try (1,2,4,...,512)",
+    )
+    add("--cpus", type=_cpus, default=_default_cpus(), help="cores to use, such as 2-9")
+    add(
+        "--build",
+        type=Path,
+        default=BUILD,
+        metavar="DIR",
+        help="measure the programs of this build",
+    )
     add("--json-only", action="store_true", help="write no HTML")
     add("--from-json", type=Path, metavar="FILE", help="measure nothing, and make its HTML again")
     add("--version", action="version", version=f"ferrule-report {VERSION}")

@@ -106,7 +106,9 @@ def verdict(results: Json) -> dict[str, list[str]]:
         for names, pairs in _pairs(results, index).items():
             lines.append(_comparison(names, [(runs[a], runs[b]) for a, b in sorted(pairs)]))
         if not _pairs(results, index):
-            lines.append(storage["problem"] or "Nothing else ran the same loads, for comparison.")
+            lines.append(
+                storage["problem"] or "No load ran on both Ferrule and the kernel or QEMU."
+            )
         if any(run["emulated"] for run in own):
             lines.append("The emulated guests are left out of this.")
         counts = Counter(run["status"] for run in own)

@@ -128,7 +128,8 @@ def raw_params(run: Run) -> Json:
 
 def raw_call(run: Run) -> None:
     def render(methods: list[Json]) -> str:
-        return text.table(["METHOD", "DOES"], ([one["name"], one["help"]] for one in methods))
+        rows = sorted([one["name"], one["help"].partition(". ")[0].rstrip(".")] for one in methods)
+        return text.table(["METHOD", "DOES"], rows)
 
     if run.method is None:
         run.show(run.client.call("rpc_describe_methods"), render)

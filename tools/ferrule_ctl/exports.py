@@ -28,10 +28,20 @@ def unexport(run: Run) -> None:
         print("true")
 
 
+def admit(run: Run) -> None:
+    run.client.call("nvmf_subsystem_add_host", nqn=run.subsystem, host=run.host)
+    if run.json:
+        print("true")
+
+
 def declare(command: Commands) -> None:
     option = command("export", export, "serve a disk to other programs or hosts; prints the URL")
     option("disk", metavar="DISK", help="its name, or any bdev's")
     option("url", metavar="URL[,OPTION...]", help="as for --export: see `ferrule --help`")
+
+    option = command("admit", admit, "let one more host connect to an NVMe-oF export, with no key")
+    option("subsystem", metavar="NQN", help="the end of the export's URL")
+    option("host", metavar="HOST", help="its NQN, as in its /etc/nvme/hostnqn")
 
     option = command("unexport", unexport, "end exports of a disk; its vhost socket stays")
     option("disk", metavar="DISK", help="its name")
