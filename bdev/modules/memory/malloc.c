@@ -16,6 +16,7 @@
 
 struct ram_disk {
 	struct core_dma_region *memory;
+	uint64_t skew;		/* of the memory's start, within its chunk */
 	atomic_bool *is_backed; /* for each chunk that it touches, and one more; only a hint */
 	struct core_workers *workers; /* for zeroing and first writes, which can take long */
 };
@@ -42,14 +43,12 @@ static char *bytes_of(const struct ram_disk *disk, const struct bdev_io *io)
 
 static atomic_bool *chunk_at(const struct ram_disk *disk, uint64_t offset)
 {
-	return &disk->is_backed[((uintptr_t)disk->memory->addr % CHUNK + offset) / CHUNK];
+	return &disk->is_backed[(disk->skew + offset) / CHUNK];
 }
 
-/* For a range of at most MAX_COPY. */
-static bool is_backed(const struct ram_disk *disk, uint64_t offset, uint64_t length)
+static bool is_backed(const struct ram_disk *disk, uint64_t offset)
 {
-	return atomic_load_explicit(chunk_at(disk, offset), memory_order_relaxed) &&
-	       atomic_load_explicit(chunk_at(disk, offset + length - 1), memory_order_relaxed);
+	return atomic_load_explicit(chunk_at(disk, offset), memory_order_relaxed);
 }
 
 static void set_backed(const struct ram_disk *disk, const struct bdev_io *io, bool backed)
@@ -132,8 +131,8 @@ static void job_done(struct core_job *job)
 	bdev_io_complete(io_of(job), 0);
 }
 
-static void give_to_worker(const struct ram_disk *disk, struct bdev_io *io,
-			   void (*run)(struct core_job *job))
+__attribute__((noinline)) static void
+give_to_worker(const struct ram_disk *disk, struct bdev_io *io, void (*run)(struct core_job *job))
 {
 	struct slow_job *slow = (struct slow_job *)io->scratch;
 
@@ -145,7 +144,9 @@ static void *malloc_locate(void *opened, uint64_t offset)
 {
 	const struct ram_disk *disk = ((struct ram_channel *)opened)->disk;
 
-	return is_backed(disk, offset, MAX_COPY) ? (char *)disk->memory->addr + offset : NULL;
+	return is_backed(disk, offset) && is_backed(disk, offset + MAX_COPY - 1)
+		       ? (char *)disk->memory->addr + offset
+		       : NULL;
 }
 
 static void malloc_submit(void *opened, struct bdev_io *io)
@@ -157,7 +158,7 @@ static void malloc_submit(void *opened, struct bdev_io *io)
 		if (CORE_UNLIKELY(io->iov->iov_base == bytes_of(disk, io)))
 			bdev_io_complete(io, 0);
 		else if (io->op == BDEV_OP_READ ||
-			 CORE_LIKELY(is_backed(disk, io->offset, io->length)))
+			 CORE_LIKELY(is_backed(disk, io->offset + io->length - 1)))
 			bdev_io_queue_push(&channel->batch, io);
 		else
 			give_to_worker(disk, io, write_first);
@@ -319,6 +320,8 @@ int bdev_malloc_create(const struct bdev_memory_options *options)
 		disk->memory = core_dma_get(options->memory);
 	else
 		rc = core_dma_alloc(definition.info.size, options->numa_node, &disk->memory);
+	if (rc == 0)
+		disk->skew = (uintptr_t)disk->memory->addr % CHUNK;
 	if (rc == 0 &&
 	    !(disk->is_backed = calloc(definition.info.size / CHUNK + 3, sizeof *disk->is_backed)))
 		rc = core_fail(-ENOMEM, "out of memory");
