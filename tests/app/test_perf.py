@@ -228,7 +228,9 @@ def test_it_verifies_two_disks_of_ferrule(serve, mode):
 
 def test_discards_reach_the_disk_between_writes(serve):
     server = serve("--disk=a=ram:8M")
-    total = measure(server.socket("a"), "-w", "discard", "-o", "1M", "-q", 4, "--ios", 40)["total"]
+    total = measure(
+        server.socket("a"), "-w", "discard", "-o", "1M", "-q", 4, "--ios", 20, "--interrupts"
+    )["total"]
     [counted] = server.rpc("bdev_get_iostat")["bdevs"]
     assert counted["bytes_unmapped"] == total["discards"] * MIB > 0
     assert counted["bytes_written"] == total["writes"] * MIB > 0

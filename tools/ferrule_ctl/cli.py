@@ -241,6 +241,8 @@ def complete(words: list[str]) -> list[str]:
             choices = list(parser._option_string_actions)
         elif kind == "COMMAND":
             choices = list(subcommands(parser))
+        elif places[0].choices:
+            choices = list(places[0].choices)
         elif kind == "DISK":
             choices = [disk["name"] for disk in disks.fetch(run.client)]
         elif kind == "METHOD":
