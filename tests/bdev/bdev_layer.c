@@ -144,6 +144,18 @@ UNIT_TEST(test_ram_disk_matches_the_model)
 	close_and_delete(&disk);
 }
 
+UNIT_TEST(test_a_ram_disk_whose_long_writes_bypass_the_cache_matches_the_model)
+{
+	struct bdev_memory_options large = ram;
+	struct unit_disk disk;
+
+	large.num_blocks = 65 * CORE_MIB / large.block_size;
+	CU_ASSERT_EQUAL_FATAL(bdev_malloc_create(&large), 0);
+	unit_disk_open(&disk, "disk", 0);
+	free(unit_disk_compare(&disk, 20));
+	close_and_delete(&disk);
+}
+
 UNIT_TEST(test_any_request_is_reshaped_to_any_limits)
 {
 	for (int i = 0; i < 24; i++) {

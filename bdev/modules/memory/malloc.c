@@ -5,12 +5,19 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
 #include "bdev/modules/memory/internal.h"
 
 /* Copies run on the reactor, so a long one is done in pieces, between other disks' requests. */
 #define MAX_COPY (128 * CORE_KIB)
 #define SHORT_COPY (8 * CORE_KIB)
+/* Writes so long, to a disk that is too large for the CPU's cache, bypass that. */
+#define STREAMED_WRITE (32 * CORE_KIB)
+#define STREAMED_DISK (64 * CORE_MIB)
+#define STREAM_FETCH_AHEAD (2 * CORE_KIB)
 /* The first write to a huge page waits while the kernel finds and zeroes it: a worker does that. */
 #define CHUNK (2 * CORE_MIB)
 
@@ -79,11 +86,47 @@ static void copy_and_fetch(char *to, const char *from, size_t size, const struct
 	memcpy(to + lines, from + lines, size - lines);
 }
 
+#ifdef __x86_64__
+/*
+ * Plain stores would first read each line that they replace. Reads do not go this way, since the
+ * guest would then wait for memory in our place.
+ */
+static void stream_write(char *to, const struct bdev_io *io)
+{
+	for (const struct iovec *iov = io->iov; iov < io->iov + io->iov_count; iov++) {
+		const char *from = iov->iov_base;
+		size_t size = iov->iov_len;
+		size_t lines = (uintptr_t)to % CORE_CACHE_LINE ? 0 : size - size % CORE_CACHE_LINE;
+
+		for (size_t at = 0; at < lines; at += CORE_CACHE_LINE) {
+			const __m128i *source = (const __m128i *)(from + at);
+			__m128i *line = (__m128i *)(to + at);
+
+			__builtin_prefetch(from + at + STREAM_FETCH_AHEAD);
+#pragma GCC unroll 4
+			for (size_t i = 0; i < CORE_CACHE_LINE / sizeof *line; i++)
+				_mm_stream_si128(line + i, _mm_loadu_si128(source + i));
+		}
+		memcpy(to + lines, from + lines, size - lines);
+		to += size;
+	}
+	/* No release orders these stores, so another core could see the completion before them. */
+	_mm_sfence();
+}
+#endif
+
 static void transfer(const struct ram_disk *disk, const struct bdev_io *io,
 		     const struct bdev_io *next)
 {
 	char *bytes = bytes_of(disk, io);
 
+#ifdef __x86_64__
+	if (io->length >= STREAMED_WRITE && io->op == BDEV_OP_WRITE &&
+	    disk->memory->size > STREAMED_DISK) {
+		stream_write(bytes, io);
+		return;
+	}
+#endif
 	for (const struct iovec *iov = io->iov; iov < io->iov + io->iov_count; iov++) {
 		char *to = io->op == BDEV_OP_WRITE ? bytes : iov->iov_base;
 		const char *from = io->op == BDEV_OP_WRITE ? iov->iov_base : bytes;
