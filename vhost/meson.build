@@ -16,6 +16,7 @@ vhost_sources = files(
   'notify.c',
   'placement.c',
   'queue.c',
+  'queue_move.c',
   'reader.c',
   'record.c',
   'record_socket.c',

@@ -1,4 +1,4 @@
-#include "vhost/queue.h"
+#include "vhost/queue_internal.h"
 
 #include <errno.h>
 #include <semaphore.h>
@@ -6,48 +6,6 @@
 
 #include "vhost/notify.h"
 #include "vhost/vhost.h"
-
-/* Why a queue takes no requests. */
-enum {
-	PAUSED = 1 << 0,   /* by its session */
-	QUIESCED = 1 << 1, /* by its handle */
-	OWING = 1 << 2,	   /* for requests that an earlier stop took past the rate limits */
-	MOVING = 1 << 3,   /* to another reactor */
-};
-
-struct vhost_queue {
-	/* Owned by `reactor` while the poller is added. */
-	struct vhost_ring ring;
-	struct core_poller poller;
-	struct core_patience patience;
-	struct core_task publish;
-	struct bdev_handle_channel storage;
-	struct vhost_blk_policy policy;
-	unsigned in_flight; /* taken, and not yet published */
-	int call_fd;
-	int error_fd;
-	uint8_t halted;
-	bool draining; /* the session's thread waits for `drained` */
-	bool break_reported;
-	uint8_t danger; /* as its witness was last told */
-	struct vhost_queue_options options;
-	struct vhost_coalescer coalescer;
-	struct core_timer held_interrupt; /* runs while the guest is owed one */
-	uint64_t last_interrupt_ns;	  /* kept only while coalescing */
-	struct bdev_user user;
-	struct core_timer repayment; /* runs while it is OWING */
-
-	/* For the session's thread. */
-	struct core_reactor *reactor;
-	struct bdev_channel *early_channel; /* until it starts, so that the handle's is ready */
-	const struct vhost_queue_setup *next_setup;
-	sem_t drained;
-};
-
-static struct vhost_blk_request *request_of(struct vhost_chain *chain)
-{
-	return CORE_CONTAINER_OF(chain, struct vhost_blk_request, chain);
-}
 
 static bool memory_is_lost(const struct vhost_queue *queue)
 {
@@ -77,7 +35,7 @@ static void signal_front_end(struct vhost_queue *queue, int *fd)
 	}
 }
 
-static void report_break(struct vhost_queue *queue)
+void vhost_queue_report_break(struct vhost_queue *queue)
 {
 	const struct vhost_queue_options *options = &queue->options;
 
@@ -100,7 +58,7 @@ static void send_held_interrupt(struct core_timer *timer)
 	queue->last_interrupt_ns = core_now();
 	signal_front_end(queue, &queue->call_fd);
 	if (queue->ring.broken)
-		report_break(queue);
+		vhost_queue_report_break(queue);
 }
 
 __attribute__((noinline)) static void coalesce(struct vhost_queue *queue,
@@ -131,7 +89,7 @@ static void interrupt_guest(struct vhost_queue *queue, unsigned completions, boo
 		signal_front_end(queue, &queue->call_fd);
 }
 
-static void stop_polling(struct vhost_queue *queue)
+void vhost_queue_stop_polling(struct vhost_queue *queue)
 {
 	core_timer_stop(&queue->repayment);
 	if (queue->held_interrupt.running)
@@ -148,7 +106,7 @@ static void finish_drain(struct vhost_queue *queue)
 	if (queue->user.stop_ns)
 		bdev_hurry(queue->storage.channel);
 	queue->user = (struct bdev_user){ 0 };
-	stop_polling(queue);
+	vhost_queue_stop_polling(queue);
 	sem_post(&queue->drained);
 }
 
@@ -169,7 +127,7 @@ static void publish(struct core_task *task)
 	/* A guest that has had completions soon sends more. */
 	core_poller_wake(&queue->poller);
 	if (CORE_UNLIKELY(queue->ring.broken))
-		report_break(queue);
+		vhost_queue_report_break(queue);
 	if (CORE_UNLIKELY(queue->draining) && queue->in_flight == 0 &&
 	    !vhost_ring_is_replaying(&queue->ring))
 		finish_drain(queue);
@@ -319,7 +277,7 @@ static void adopt_setup(void *arg)
 	queue->halted &= ~PAUSED;
 	if (starts && core_poller_add(queue->reactor, &queue->poller) < 0) {
 		queue->ring.broken = "its kick descriptor cannot be waited for";
-		report_break(queue);
+		vhost_queue_report_break(queue);
 		return;
 	}
 	if (starts)
@@ -362,164 +320,12 @@ void vhost_queue_pause(struct vhost_queue *queue)
 	}
 }
 
-/* ---- Moving to another reactor ---- */
-
-/* A move holds new requests back for this long at most, and does not begin behind an older one. */
-#define MOVE_PATIENCE_NS (200 * CORE_MSEC)
-/* It looks this often whether the queue has drained, so that no completion has to look for it. */
-#define MOVE_POLL_NS (20 * CORE_USEC)
-
-/* One reactor hands the queue straight to the other, so that the guest waits for no third thread.
- */
-struct move {
-	struct vhost_queue *queue;
-	struct core_reactor *to;
-	struct core_timer timer;
-	uint64_t deadline_ns;
-	const char *refusal; /* why the queue has not left its reactor */
-	sem_t ended;
-};
-
-static bool has_slow_request(struct vhost_queue *queue)
-{
-	for (unsigned head = 0; head < queue->ring.size; head++) {
-		const struct bdev_io *io = &request_of(vhost_ring_chain(&queue->ring, head))->io;
-
-		if (queue->ring.taken[head] && io->start_ns + MOVE_PATIENCE_NS < core_now())
-			return true;
-	}
-	return false;
-}
-
-static void go_on(struct vhost_queue *queue)
-{
-	queue->halted &= ~MOVING;
-	core_poller_wake(&queue->poller);
-}
-
-/* Returns false, with nothing changed, if this reactor cannot wait for its kicks. */
-static bool settle_here(struct vhost_queue *queue)
-{
-	if (core_poller_add(core_reactor_self(), &queue->poller) < 0)
-		return false;
-	queue->reactor = core_reactor_self();
-	bdev_handle_channel_arrive(&queue->storage);
-	if (queue->halted & OWING)
-		repay(&queue->repayment);
-	go_on(queue);
-	disarm(&queue->poller);
-	return true;
-}
-
-static void arrive(void *arg)
-{
-	struct move *move = arg;
-
-	settle_here(move->queue);
-	sem_post(&move->ended);
-}
-
-static void come_back(void *arg)
-{
-	struct vhost_queue *queue = arg;
-
-	if (settle_here(queue))
-		return;
-	bdev_handle_channel_arrive(&queue->storage);
-	queue->halted &= ~MOVING;
-	queue->ring.broken = "its kick descriptor cannot be waited for";
-	report_break(queue);
-}
-
-static void refuse(struct move *move, const char *why)
-{
-	move->refusal = why;
-	sem_post(&move->ended);
-}
-
-static const char requests_are_slow[] =
-	"its storage or a rate limit is holding requests; try again when they complete";
-
-/* Unlike a pause it hurries nothing: limits hold, and a write that waits for room waits on. */
-static void leave_when_drained(struct core_timer *timer)
-{
-	struct move *move = CORE_CONTAINER_OF(timer, struct move, timer);
-	struct vhost_queue *queue = move->queue;
-
-	if (queue->in_flight == 0 && !queue->publish.queued) {
-		stop_polling(queue);
-		bdev_handle_channel_leave(&queue->storage);
-		if (core_reactor_send(move->to, arrive, move) < 0)
-			sem_post(&move->ended);
-	} else if (core_now() < move->deadline_ns) {
-		core_timer_start(timer, core_now() + MOVE_POLL_NS);
-	} else {
-		go_on(queue);
-		refuse(move, requests_are_slow);
-	}
-}
-
-static void begin_move(void *arg)
-{
-	struct move *move = arg;
-	struct vhost_queue *queue = move->queue;
-
-	if (!queue->poller.reactor || queue->ring.broken) {
-		refuse(move, "it has stopped; reset the device in the guest");
-	} else if (has_slow_request(queue)) {
-		refuse(move, requests_are_slow);
-	} else {
-		queue->halted |= MOVING;
-		move->deadline_ns = core_now() + MOVE_PATIENCE_NS;
-		leave_when_drained(&move->timer);
-	}
-}
-
-static int move_to(struct vhost_queue *queue, struct core_reactor *to)
-{
-	struct move move = { .queue = queue, .to = to, .timer.expire = leave_when_drained };
-	int rc = bdev_handle_channel_begin_move(&queue->storage, to, MOVE_PATIENCE_NS);
-
-	if (rc < 0)
-		return rc;
-	sem_init(&move.ended, 0, 0);
-	core_reactor_call(queue->reactor, begin_move, &move);
-	while (sem_wait(&move.ended) < 0) {
-	}
-	sem_destroy(&move.ended);
-	if (!move.refusal && queue->reactor != to)
-		core_reactor_call(queue->reactor, come_back, queue);
-	bdev_handle_channel_end_move(&queue->storage);
-	if (queue->reactor != to)
-		return core_fail(-EBUSY, "%s",
-				 move.refusal ?: "that reactor can take no more now; try again");
-	return 0;
-}
-
-int vhost_queue_move(struct vhost_queue *queue, int cpu)
-{
-	struct core_reactor *from = queue->reactor;
-	cpu_set_t only;
-
-	CPU_ZERO(&only);
-	CPU_SET(cpu, &only);
-
-	struct core_reactor *to = core_reactor_claim(&only, -1);
-	int rc = to == from ? 0 : move_to(queue, to);
-
-	core_reactor_unclaim(rc < 0 ? to : from);
-	queue->options.status->reactor = core_reactor_index(queue->reactor);
-	return rc;
-}
-
-/* ---- Takeovers, starts and stops ---- */
-
 /* No block that this server wrote back is still on its way, so the next need not wait for one. */
 void vhost_queue_freeze(struct vhost_queue *queue)
 {
 	if (queue->reactor != core_reactor_self())
 		return;
-	stop_polling(queue);
+	vhost_queue_stop_polling(queue);
 	if (queue->danger == BDEV_DANGER_THIS_SERVER)
 		vhost_inflight_note_late_blocks(&queue->ring.inflight, false);
 }

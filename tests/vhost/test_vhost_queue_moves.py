@@ -20,7 +20,7 @@ from harness.pool import Pooled
 from harness.protocol import Feature, ready
 from harness.rig import CPUS
 from harness.server import BUILD, TIMEOUT, Server, wait_for
-from harness.state import STATE, config, image, settle
+from harness.state import SANITIZED, STATE, config, image, settle
 from harness.views import failure
 
 pytestmark = pytest.mark.skipif(len(CPUS) < 2, reason="needs two cores")
@@ -96,6 +96,29 @@ def test_a_stalled_queue_goes_on_where_it_was(rig):
     disk.finish(write)
     move(rig, export.name, 0, other)
     assert disk.read(0, 512) == b"w" * 512
+
+
+@pytest.mark.slow
+def test_a_long_backlog_moves_unless_other_requests_pass_it(rig):
+    export = rig.export("null")
+    rig.rpc("bdev_set_qos_limit", name=export.name, w_mbytes_per_sec=1)
+    disk = export.attach()
+    other = other_core(rig, export.name)
+
+    def post_writes():
+        """They take 0.6 s."""
+        for _ in range(40):
+            disk.submit(Op.WRITE, 0, bytes(16 * KIB))
+        wait_for(lambda: queues(rig, export.name)[0]["in_flight"] > 30, "the writes to be taken")
+
+    post_writes()
+    time.sleep(0.25)
+    disk.read(0, 512)
+    assert not try_move(rig, export.name, 0, other)
+    disk.drain()
+    post_writes()
+    assert try_move(rig, export.name, 0, other)
+    assert [request.status for request in disk.drain()] == [Status.OK] * 40
 
 
 def test_a_write_that_waits_for_room_outlasts_moves(serve):
@@ -246,7 +269,8 @@ def test_a_disk_moves_to_a_fabric_and_back(serve, workdir, rounds):
 
 def flood(server, *names):
     sockets = [server.socket(name) for name in names]
-    load = ["--interrupts", "-q", "32", "-o", "1M", "-w", "write", "-t", str(10 * TIMEOUT)]
+    size = "128k" if SANITIZED else "1M"  # a backlog of milliseconds, for a client that is late
+    load = ["--interrupts", "-q", "32", "-o", size, "-w", "write", "-t", str(10 * TIMEOUT)]
     return subprocess.Popen(
         [BUILD / "app/ferrule-perf", *load, *sockets], stdout=subprocess.DEVNULL
     )
