@@ -200,3 +200,12 @@ def test_files_are_measured_for_a_core_and_a_mount_that_is_refused_is_explained(
     ours, theirs = (it["median"] for it in row["iops_per_core"]["medians"].values())
     ratio = row["iops_per_core"]["ratios"]["qemu-storage-daemon"]["median"]
     assert ratio == pytest.approx(ours / theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+def test_two_busy_guests_are_measured(workdir):
+    result = bench("balance", "--rounds", 1, "--json", workdir / "out.json")
+    assert result.returncode == 0, result.stderr
+    figures = json.loads((workdir / "out.json").read_text())["balance"]
+    assert figures["Best placement, by hand, GiB/s"]["median"] > 0

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmark import (
+    balance,
     baseline,
     costs,
     curve,
@@ -46,6 +47,7 @@ OTHERS = (
     neighbours.NEIGHBOURS,
     FOOTPRINT,
     RATE_LIMITS,
+    balance.BALANCE,
     *pools.WORKLOADS,
     luks.LUKS,
     nbd.NBD,
@@ -158,6 +160,8 @@ def sections(bench: Bench, names: list[str], peers: Peers) -> Iterator[Section]:
 
     parts, table = whole(RATE_LIMITS.name, accuracies), _listed(report.accuracy_table)
     yield Section("rate_limits", parts, table, lambda rows: list(rows.values()))
+    parts = whole(balance.BALANCE.name, balance.measure)
+    yield Section("balance", parts, partial(report.spread_table, "Two busy guests"))
     yield Section("nbd", whole(nbd.NBD.name, nbd.measure), report.nbd_table)
 
     loads = [targets.TARGET_WORKLOADS[name] for name in chosen(targets.TARGET_WORKLOADS)]
