@@ -136,9 +136,13 @@ def test_limits_are_set_shared_and_lifted(server, ctl):
     assert "has no unit" in ctl.attempt("limit", "ram", "--bandwidth", "100").stderr
 
 
+def test_a_bdev_that_is_no_disk_can_be_limited(server, ctl):
+    server.rpc("bdev_null_create", name="base", num_blocks=8, block_size=512)
+    assert ctl("limit", "base", "--iops", 7).split() == ["BDEV", "LIMITS", "base", "iops=7"]
+
+
 def test_groups_are_listed_and_only_a_limit_creates_one(server, ctl):
     assert "no group named list" in ctl.refusal("group", "list")
-    assert "name the group" in ctl.refusal("group", "--iops", 5)
     assert ctl.json("group", "gold", "--iops", 500) is True
     server.rpc("bdev_set_qos_limit", name="ram", group="gold")
     assert ctl.json("group") == [{"name": "gold", "limits": {"iops": 500}, "disks": ["ram"]}]

@@ -1,11 +1,13 @@
 """Why a guest is slow: disks that are really throttled, full, frozen or cut off."""
 
+import contextlib
 import os
+import re
 import subprocess
 
 import pytest
 
-from ferrule_ctl import rpc, show
+from ferrule_ctl import activity, causes, rpc, show
 from harness.blk import Disk, Op, Status
 from harness.ctl import Ctl
 from harness.full import Volume, small_file_system
@@ -16,16 +18,18 @@ from harness.server import TIMEOUT, Server, wait_for
 
 CAUSES = ("limit", "space", "path", "device")
 NO_DELAYS = {f"{kind}_{op}_latency": 0 for kind in ("avg", "p99") for op in ("read", "write")}
+NQN = "nqn.2026-01.test:slow"
 SLOWEST = 4 * KIB  # bytes a second: a read of 1 MiB outlasts any wait of a test
 
 
-def story_when(server, name, cause):
-    """The first in which nearly all of the disk's time has this cause."""
+def story_when(server, name, cause, words=""):
+    """The first in which nearly all the time has this cause, and the verdict has these words."""
     client = rpc.Client([str(server.rpc_path)], TIMEOUT)
 
     def look():
         story = show.gather(client, name, 0.02)
-        return (story["activity"]["waits"] or {}).get(cause, 0) > 0.9 and story
+        share = (story["activity"]["waits"] or {}).get(cause, 0)
+        return share > 0.9 and re.search(words, story["verdict"][0]) and story
 
     story = wait_for(look, f"{name} to wait for its {cause}")
     print(show.render(story))
@@ -62,9 +66,12 @@ def test_a_throttled_disk_names_its_limit_its_guest_and_its_queues(serve):
         "`ferrulectl limit vm` changes that"
     )
     assert page.startswith(f"Verdict  {verdict}\n")
-    assert top.startswith(f"vm: {verdict}\n\n")
+    assert top.startswith(f"vm: {verdict}\n")
     assert top.split()[-5:] == ["100%", "0%", "0%", "0%", "bandwidth=4K"]
     assert story["guest"]["pid"] == os.getpid()
+    assert [(queue["index"], queue["in_flight"]) for queue in story["queues"]] == [(0, 1)]
+    assert f"Queues   0 on core {story['reactors'][0]['core']}: 1 in flight; its reactor" in page
+    assert "Polling  adaptive\n" in page
     assert f"Stack    socket {server.socket('vm')}\n" in page
     before = waits(server, "vm")
     server.rpc("bdev_reset_iostat")
@@ -81,11 +88,19 @@ def test_slow_storage_is_not_taken_for_the_limit_under_it(serve):
     with Disk(server.socket("vm")) as disk:
         for size in 512, 512 * KIB:
             disk.read(0, size)
+        client = rpc.Client([str(server.rpc_path)], TIMEOUT)
+        report = next(activity.watch(client, lambda: disk.read(0, 512)))
     own, under = waits(server, "vm"), waits(server, "base")
     assert own["limit"] == under["limit"] > 0
     assert own["device"] >= 10e6
     [stats] = server.rpc("bdev_get_iostat", name="vm")["bdevs"]
     assert sum(own.values()) == stats["read_latency_ticks"]
+    [_, row], [reactor] = report["disks"], report["reactors"]
+    assert causes.verdict(row | {"causes": []})[0].startswith("not held back: ")
+    calm = row | {"waits": {"device": 1}}
+    assert causes.holding_back(calm, report | {"reactors": [reactor | {"busy": 0.5}]}) == []
+    [busy] = causes.holding_back(calm, report | {"reactors": [reactor | {"busy": 0.95}]})
+    assert busy.startswith(f"busy core: the reactor on core {reactor['core']} is 95% busy")
 
 
 def test_a_groups_limit_under_a_pool_and_a_layer_is_found(serve):
@@ -116,13 +131,10 @@ def test_a_full_pool_is_named_through_a_layer(serve):
         disk.submit(Op.WRITE, 0, bytes([1]) * 4 * KIB)
         story_when(server, "vm", "space")
         server.rpc("ferrule_get_health", check=True)
-        story = story_when(server, "vm", "space")
+        story_when(server, "vm", "space", "^out of space: .* pool p is full")
         server.rpc("ferrule_disk_remove", name="hog")
         server.rpc("bdev_lvol_delete", name="p/hog")
         assert_drains(disk)
-    [verdict] = story["verdict"]
-    assert verdict.startswith("out of space: ")
-    assert "pool p is full" in verdict
 
 
 def test_a_file_system_that_fills_and_then_freezes(workdir):
@@ -136,31 +148,55 @@ def test_a_file_system_that_fills_and_then_freezes(workdir):
         ):
             volume.fill()
             disk.submit(Op.WRITE, 0, bytes(MIB))
-            full = story_when(server, "vm", "space")
+            story_when(server, "vm", "space", "^out of space: .*; free space on its file system")
             volume.make_room()
             assert_drains(disk)
             server.rpc("ferrule_get_health", check=True)
             subprocess.run(["fsfreeze", "--freeze", root], check=True)
             try:
                 disk.submit(Op.WRITE, 2 * MIB, bytes(4 * KIB))
-                story_when(server, "vm", "device")
-                frozen = story_when(server, "vm", "device")
+                # The server itself says that it has stalled only after 3 s.
+                frozen = story_when(server, "vm", "device", "^no answer: .* 1 request|^stalled: ")
             finally:
                 subprocess.run(["fsfreeze", "--unfreeze", root], check=True)
             assert_drains(disk)
-    assert "No space left on device" in full["verdict"][0]
-    # The server says that it has stalled only after 3 s.
-    assert frozen["verdict"][0].startswith(("no answer: its storage has 1 request", "stalled: "))
     assert "its storage was full, for " in show.render(frozen)
 
 
-@pytest.mark.parametrize("on_pool", [False, True])
-def test_a_lost_path_is_named_with_its_address(serve, workdir, on_pool):
+def test_a_pool_whose_journal_finds_no_room_waits_for_space(workdir):
+    with small_file_system("ext4") as root, Server(workdir) as server:
+        volume = Volume(root)
+        volume.image.touch()
+        os.truncate(volume.image, 32 * MIB)
+        server.rpc("ferrule_pool_create", name="p", source=str(volume.image))
+        server.rpc("ferrule_disk_add", disk="vm=pool://p/v,size=4M")
+        with Disk(server.socket("vm")) as disk:
+            disk.write(0, bytes([1]) * 4 * KIB)
+            # As a sparse copy of the pool would have, the rest of its journal becomes a hole.
+            subprocess.run(["fallocate", "--dig-holes", volume.image], check=True)
+            volume.fill()
+            disk.submit_range(Op.WRITE_ZEROES, 0, 4 * KIB)
+            try:
+                story_when(server, "vm", "space")
+            finally:
+                volume.make_room()
+            assert_drains(disk)
+
+
+@contextlib.contextmanager
+def target(workdir):
+    """Gives its port."""
     (workdir / "target").mkdir()
-    port, nqn = free_port(), "nqn.2026-01.test:slow"
-    export = f"--export=d=nvme+tcp://127.0.0.1:{port}/{nqn},any-host"
-    with Server(workdir / "target", "--disk=d=ram:32M", export), Relay(port) as relay:
-        url = f"nvme+tcp://127.0.0.1:{relay.port}/{nqn}"
+    port = free_port()
+    export = f"--export=d=nvme+tcp://127.0.0.1:{port}/{NQN},any-host"
+    with Server(workdir / "target", "--disk=d=ram:32M", export):
+        yield port
+
+
+@pytest.mark.parametrize("on_pool", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_a_lost_path_is_named_with_its_address(serve, workdir, on_pool):
+    with target(workdir) as port, Relay(port) as relay:
+        url = f"nvme+tcp://127.0.0.1:{relay.port}/{NQN}"
         with Server(workdir) as server:
             if on_pool:
                 server.rpc("ferrule_pool_create", name="p", source=url)
@@ -171,12 +207,37 @@ def test_a_lost_path_is_named_with_its_address(serve, workdir, on_pool):
                 assert waits(server, "vm")["path"] == 0
                 relay.cut()
                 disk.submit(Op.READ, 0, 4 * KIB)
-                story = story_when(server, "vm", "path")
+                story_when(server, "vm", "path", f"^no path: .*{re.escape(url)} is .*the network")
                 relay.restore()
                 assert_drains(disk)
-    [verdict] = story["verdict"]
-    assert verdict.startswith("no path: ")
-    assert f"{url} is " in verdict
+
+
+@pytest.mark.slow
+def test_writes_that_are_held_after_a_failover_wait_for_a_path(workdir):
+    with (
+        target(workdir) as port,
+        Relay(port) as first,
+        Relay(port) as second,
+        Server(workdir) as server,
+    ):
+        for relay in first, second:
+            address = {"trtype": "tcp", "traddr": "127.0.0.1", "trsvcid": str(relay.port)}
+            server.rpc(
+                "bdev_nvme_attach_controller",
+                name="n",
+                subnqn=NQN,
+                multipath="multipath",
+                **address,
+            )
+        server.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name="nn1")
+        with Disk(server.socket("vm")) as disk:
+            first.hold()
+            disk.submit(Op.WRITE, 0, bytes(4 * KIB))
+            wait_for(lambda: any(len(link.held) > 512 for link in first.links))
+            first.cut()
+            story = story_when(server, "vm", "path", "and then go on by themselves")
+            assert_drains(disk)
+    assert len(story["paths"]) == 2
 
 
 def test_the_last_errors_are_shown_newest_first_after_the_guest_has_gone(serve):

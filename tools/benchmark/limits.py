@@ -22,6 +22,7 @@ class Case:
 
 
 CASES = (
+    Case("ios_per_sec", 500, 4096),
     Case("rw_ios_per_sec", 1000, 4096),
     Case("rw_ios_per_sec", 25000, 4096),
     Case("rw_ios_per_sec", 500000, 4096),
@@ -59,5 +60,5 @@ def accuracy(bench: Bench, case: Case) -> Accuracy:
         shape = ["--queues", 2, "-o", case.io_bytes, "--warmup", 0.2, "-t", seconds]
         with instance.running(bench.servers[0].command(instance)):
             iops = bench.drive(instance, *RATE_LIMITS.client_flags, *shape)["iops"]
-    measured = iops if case.limit == "rw_ios_per_sec" else iops * case.io_bytes / MIB
+    measured = iops if case.limit.endswith("ios_per_sec") else iops * case.io_bytes / MIB
     return Accuracy(case, measured, (measured / case.value - 1) * 100)

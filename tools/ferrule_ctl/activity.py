@@ -136,7 +136,7 @@ def _paths(client: Client) -> list[Json]:
             }
         )
 
-    keys = ("controller", "state", "resets", "timeouts", "last_error")
+    keys = ("controller", "state", "resets", "timeouts", "last_error", "write_hold_ms")
     return [
         {key: path.get(key) for key in keys} | {"uri": disks.uri(path["trid"]), "ana": ana(path)}
         for path in paths

@@ -19,13 +19,19 @@ PATH_STATES = {
 
 def path_error(path: Json) -> str:
     """Without the address that the server puts first."""
-    return re.sub(r"^nvme .*?: ", "", path["last_error"] or "")
+    return re.sub(r"^nvme .*?: ", "", path.get("last_error") or "")
 
 
 def path_text(path: Json) -> str:
     state = PATH_STATES.get(path["state"], path["state"])
     detail = ", ".join(path["ana"]) if path["state"] == "enabled" else path_error(path)
     return f"{path['uri']} is {state}" + f" ({detail})" * bool(detail)
+
+
+def _is_usable(path: Json) -> bool:
+    return path["state"] == "enabled" and (
+        not path["ana"] or any("optimized" in state for state in path["ana"])
+    )
 
 
 def _limits(disk: Json) -> Iterator[str]:
@@ -39,17 +45,27 @@ def _limits(disk: Json) -> Iterator[str]:
 
 
 def _limit_remedy(disk: Json) -> str:
-    top, *under = disk["stack"]
-    commands = [f"limit {shlex.quote(disk['name'])}"] * bool(top["limits"])
-    commands += [
-        f"rpc bdev_set_qos_limit {shlex.quote('name=' + one['bdev'])}"
-        for one in under
-        if one["limits"]
-    ]
-    commands += [
-        f"group {shlex.quote(one['group']['name'])}" for one in disk["stack"] if one["group"]
-    ]
-    return " or ".join(f"`ferrulectl {command}`" for command in commands)
+    commands = []
+    for depth, layer in enumerate(disk["stack"]):
+        if layer["limits"]:
+            commands.append(["limit", layer["bdev"] if depth else disk["name"]])
+        if layer["group"] and layer["group"]["limits"]:
+            commands.append(["group", layer["group"]["name"]])
+    return " or ".join(f"`ferrulectl {shlex.join(words)}`" for words in commands)
+
+
+def _path_cause(paths: list[Json], lead: str | None) -> str | None:
+    down = ", and ".join(path_text(path) for path in paths if not _is_usable(path))
+    if not any(map(_is_usable, paths)) and paths:
+        lead = f"{lead} one" if lead else "its storage is out of reach"
+        return f"no path: {lead}: {down}; check the target and the network to it"
+    if not lead:
+        return None
+    cause = f"no path: {lead} one: {down or 'it is back now'}"
+    if hold_ms := max((path["write_hold_ms"] or 0 for path in paths), default=0):
+        cause += "; writes that were unanswered when a path or a server was lost are held for up "
+        cause += f"to {text.duration(hold_ms * 1e6)}, and then go on by themselves"
+    return cause
 
 
 def _waits(disk: Json, paths: list[Json]) -> Iterator[str]:
@@ -71,11 +87,8 @@ def _waits(disk: Json, paths: list[Json]) -> Iterator[str]:
         cause = f": {disk['cause']}; {disk['remedy']}" if disk["health"] == "full" else ""
         yield f"out of space: {lead} room{cause}"
     own = [path for path in paths if path["uri"] in disk["stack"][-1]["paths"]]
-    is_cut_off = own and all(path["state"] != "enabled" for path in own)
-    if (lead := spent("path")) or is_cut_off:
-        lead = f"{lead} one" if lead else "its storage is out of reach"
-        states = ", and ".join(map(path_text, own))
-        yield f"no path: {lead}: {states}; check the target and the network to it"
+    if lost := _path_cause(own, spent("path")):
+        yield lost
 
 
 def holding_back(disk: Json, report: Json) -> list[str]:
@@ -111,5 +124,6 @@ def verdict(disk: Json) -> list[str]:
         return ["idle: no request has ended"]
     return [
         "not held back: no limit, lack of space or lost path delays it; "
-        f"its storage takes {text.duration(disk['mean_latency_ns'])} for a request"
+        f"its storage takes {text.duration(disk['mean_latency_ns'])} for a request, "
+        f"at a mean depth of {disk['mean_depth']:.1f}"
     ]

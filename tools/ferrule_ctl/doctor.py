@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ferrule_ctl import disks, text
+from ferrule_ctl import causes, disks, text
 from ferrule_ctl.command import Commands, Run
 from ferrule_ctl.rpc import Client, Failure, Json
 
@@ -137,7 +137,7 @@ def check_storage(host: Host) -> Iterator[Finding]:
         yield Finding("storage", "failed", f"not restored: {call['error']}", retry)
     for path in host.paths:
         if path["state"] != "enabled":
-            detail = f"{disks.uri(path['trid'])} is {path['state']}: {path.get('last_error', '')}"
+            detail = causes.path_text(path | {"uri": disks.uri(path["trid"])})
             yield Finding("storage", "failed", detail, "check the target and the way to it")
     for disk in host.disks:
         if not disk["bdev"]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ferrule_ctl import disks, rates, text
 from ferrule_ctl.command import BYTE_RATE, REQUEST_RATE, Commands, Run, number
-from ferrule_ctl.rpc import Client, Failure, Json
+from ferrule_ctl.rpc import Client, Failure, Json, Misuse
 
 
 def given_limits(run: Run) -> Json:
@@ -12,18 +12,37 @@ def given_limits(run: Run) -> Json:
     return {name: round(value) for name, value in given.items() if value is not None}
 
 
+def is_only_a_bdev(client: Client, name: str) -> bool:
+    """As a pool's storage is, or the base of a split."""
+    return all(disk["name"] != name for disk in disks.fetch(client)) and any(
+        bdev["name"] == name for bdev in client.call("bdev_get_bdevs")
+    )
+
+
+def render_bdevs(bdevs: list[Json]) -> str:
+    return text.table(
+        ["BDEV", "LIMITS"], [[one["name"], rates.render_with_group(one)] for one in bdevs]
+    )
+
+
 def limit(run: Run) -> None:
-    bdev = disks.bdev_of(run.client, run.disk)
-    lifted: Json = {}
-    if run.clear:
-        [disk] = disks.fetch(run.client, [run.disk])
-        lifted = dict.fromkeys(disk["limits"], 0)
+    is_disk = not is_only_a_bdev(run.client, run.disk)
+    name = disks.bdev_of(run.client, run.disk) if is_disk else run.disk
+
+    def describe() -> Json:
+        [bdev] = run.client.call("bdev_get_bdevs", name=name)
+        return {"name": name, "limits": rates.read(bdev), "group": rates.read_group(bdev)}
+
+    lifted = dict.fromkeys(describe()["limits"], 0) if run.clear else {}
     params = rates.params(lifted | given_limits(run))
     if run.clear or run.group is not None:
         params["group"] = run.group or ""
     if params:
-        run.client.call("bdev_set_qos_limit", name=bdev, **params)
-    run.show_disks([run.disk])
+        run.client.call("bdev_set_qos_limit", name=name, **params)
+    if is_disk:
+        run.show_disks([run.disk])
+    else:
+        run.show([describe()], render_bdevs)
 
 
 def fetch_groups(client: Client) -> list[Json]:
@@ -71,9 +90,9 @@ def set_group(run: Run, limits: Json) -> None:
 def group(run: Run) -> None:
     limits = given_limits(run)
     if run.group is None and (limits or run.delete):
-        raise Failure("name the group, as in `ferrulectl group gold --iops 10k`")
+        raise Misuse("name the group, as in `ferrulectl group gold --iops 10k`")
     if run.delete and limits:
-        raise Failure("--delete takes no limits; give one or the other")
+        raise Misuse("--delete takes no limits; give one or the other")
     if run.delete:
         run.client.call("ferrule_qos_group_delete", group=run.group)
         if run.json:
@@ -97,7 +116,7 @@ def declare_rates(option: Callable[..., object]) -> None:
 
 def declare(command: Commands) -> None:
     option = command("limit", limit, "limit a disk's rates; 0 lifts a limit")
-    option("disk", metavar="DISK", help="its name")
+    option("disk", metavar="DISK", help="its name, or any bdev's")
     declare_rates(option)
     option("--group", help="also share the limits of this group; '' leaves it")
     option("--clear", action="store_true", help="first lift all its limits, and leave its group")

@@ -62,6 +62,7 @@ def gather(client: Client, name: str, interval: float) -> Json:
     [disk], [rates_now] = new.disks, report["disks"]
     session, stack = disk.pop("session"), disk["stack"]
     health = disks.health(client)
+    controllers = [one for one in client.call("vhost_get_controllers") if one["ctrlr"] == name]
     for layer in stack:
         layer["space"] = health.get(layer["bdev"], {}).get("space")
         layer["is_storage"] = health.get(layer["bdev"], {}).get("storage") == layer["bdev"]
@@ -71,6 +72,15 @@ def gather(client: Client, name: str, interval: float) -> Json:
         "queues": session.get("queues", []),
         "reactors": [one for one in report["reactors"] if one["core"] in disk["cores"]],
         "paths": [path for path in report["paths"] if stack and path["uri"] in stack[-1]["paths"]],
+        "move": next(
+            (
+                one
+                for one in disks.list_if_known(client, "ferrule_get_moves")
+                if one["name"] == name
+            ),
+            None,
+        ),
+        "coalescing_us": controllers[0]["delay_base_us"] if controllers else 0,
         "seconds": report["seconds"],
         "activity": {key: value for key, value in rates_now.items() if key not in activity.FACTS},
         "recent_errors": recent_errors(client, stack),
@@ -116,6 +126,8 @@ def _queues(story: Json) -> Iterator[str]:
         yield line + f"{reactor['busy']:.0%} busy, and serves {reactor['queues']} in all"
     if moves := sum(queue.get("moves", 0) for queue in story["queues"]):
         yield f"moves between cores: {moves}"
+    if story["coalescing_us"]:
+        yield f"interrupts are coalesced, with a delay base of {story['coalescing_us']} us"
 
 
 def _polling(story: Json) -> Iterator[str]:
@@ -140,12 +152,20 @@ def _stack(story: Json) -> Iterator[str]:
         yield f"path {causes.path_text(path)}; {counts}"
 
 
+def _move(story: Json) -> Iterator[str]:
+    if move := story["move"]:
+        line = (
+            f"{move['state']}: {text.size(move['copied'])} of {text.size(move['size'])} is copied"
+        )
+        yield line + f"; {move['cause']}" * bool(move["cause"])
+
+
 def _limits(story: Json) -> Iterator[str]:
     for depth, layer in enumerate(story["stack"]):
         lead = f"under it, bdev {layer['bdev']}: " if depth else ""
         if layer["limits"]:
             left = layer["burst_seconds_left"]
-            burst = "" if left is None else f"; {left} s of burst are left"
+            burst = "" if left is None else f"; burst left: {left} s"
             yield lead + rates.render(layer["limits"]) + burst
         if group := layer["group"]:
             shared = rates.render(group["limits"]) or "none"
@@ -206,6 +226,7 @@ def render(story: Json) -> str:
         "Queues": _queues(story),
         "Polling": _polling(story),
         "Stack": _stack(story),
+        "Move": _move(story),
         "Limits": list(_limits(story)) or ["none"],
         "Space": _space(story),
         "Now": _activity(story),
