@@ -110,7 +110,9 @@ struct bdev {
 	LIST_HEAD(, bdev_mapping) mappings;
 	bool destroyed;
 	pthread_rwlock_t device_lock; /* see bdev_borrow_device() */
-	uint64_t fence_start_ns;      /* the latest given to bdev_expect_late_blocks(), or 0 */
+	/* Keeps the device for `sum_times_under`, which a takeover calls under modules' locks. */
+	pthread_mutex_t under_lock;
+	uint64_t fence_start_ns; /* the latest given to bdev_expect_late_blocks(), or 0 */
 
 	/* Never held for long, so that statistics do not wait for storage. Writers hold both. */
 	pthread_mutex_t channels_lock;

@@ -191,6 +191,7 @@ static void fill_in(struct bdev *bdev, const struct bdev_definition *definition)
 	bdev->references = 1;
 	pthread_mutex_init(&bdev->control_lock, NULL);
 	pthread_mutex_init(&bdev->channels_lock, NULL);
+	pthread_mutex_init(&bdev->under_lock, NULL);
 	pthread_rwlock_init(&bdev->device_lock, NULL);
 	bdev_range_lock_init(&bdev->range_lock);
 
@@ -535,6 +536,8 @@ static void delete_bdev(struct bdev *bdev)
 	bdev_monitor_detach(bdev);
 	pthread_rwlock_wrlock(&bdev->device_lock); /* waits for its borrowers */
 	pthread_rwlock_unlock(&bdev->device_lock);
+	pthread_mutex_lock(&bdev->under_lock); /* likewise */
+	pthread_mutex_unlock(&bdev->under_lock);
 	bdev->module->destroy(bdev->device);
 
 	pthread_mutex_lock(&lock);

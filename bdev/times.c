@@ -165,9 +165,11 @@ void bdev_sum_times(struct bdev *bdev, struct bdev_times *sum)
 	struct bdev_times under = { 0 };
 
 	bdev_sum_times(base, &under);
-	if (bdev->module->sum_times_under && bdev_borrow_device(bdev) == 0) {
-		bdev->module->sum_times_under(bdev->device, &under);
-		bdev_return_device(bdev);
+	if (bdev->module->sum_times_under) {
+		CORE_LOCK_SCOPE(&bdev->under_lock);
+
+		if (!bdev->deleted)
+			bdev->module->sum_times_under(bdev->device, &under);
 	}
 	update(bdev, &under, sum);
 }
