@@ -1,6 +1,7 @@
 """Files and RAM disks: what each server moves in a second, and in a second of its CPU time."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import subprocess
@@ -19,9 +20,11 @@ from benchmark.stats import Figure
 from benchmark.workloads import DISK_BYTES, Storage, Workload
 
 LARGE_BYTES = 128 << 10
-# So large that nearly every write of a round is the first to its block.
-SPARSE_BYTES = 2048 * MIB
-FILE_SYSTEM_BYTES = 4096 * MIB
+# So large that nearly every write of a whole run is the first to its block.
+SPARSE_BYTES = 32 << 30
+FILE_SYSTEM_BYTES = 16 << 30
+# Each turn has offsets of its own.
+SEEDS = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ LOADS = {
         _variant(FILE, "read", "4 KiB read", "randread"),
         *_streams(FILE),
         *_writes(FILE),
+        *_writes(replace(FILE, name="ext4", title="ext4", place="ext4")),
         *_writes(replace(FILE, name="xfs", title="XFS", place="xfs")),
         *_writes(replace(FILE, name="btrfs", title="btrfs", place="btrfs")),
     )
@@ -162,18 +166,16 @@ def _serving(bench: Bench, server: Server, storage: Storage, image: Path) -> Ite
 
 def _round(bench: Bench, load: Load, instance: Instance, tries: int = 3) -> tuple[float, float]:
     """Returns the requests a second, and for each second of the server's CPU time."""
-    if load.sparse:
-        _run("fallocate", "--punch-hole", "--length", SPARSE_BYTES, instance.image)
-        _run("sync", instance.image)
+    flags = [*load.client_flags, "--seed", next(SEEDS), "-t", bench.round_seconds]
     with instance.resumed():
         before = instance.cpu_seconds()
-        total = bench.drive(instance, *load.client_flags, "-t", bench.round_seconds)
+        total = bench.drive(instance, *flags)
         used = instance.cpu_seconds() - before
     if total["iops"]:
         # It has one core. More is what a server that never sleeps spends on the client's start.
         return total["iops"], total["iops"] / min(used / total["seconds"], 1)
     if tries == 1:
-        raise BenchError("a server served nothing in a round; raise --round-seconds")
+        raise BenchError("a round saw no request end; raise --round-seconds")
     return _round(bench, load, instance, tries - 1)
 
 

@@ -19,7 +19,10 @@ from benchmark.workloads import DISK_BYTES, Workload
 READ = Workload("pool-read", "pool on a file: read, depth 32", "aio", 32)
 WRITE = Workload("pool-write", "pool on a file: overwrite, depth 32", "aio", 32, "randwrite")
 FIRST = replace(WRITE, name="pool-first", title="first writes after a snapshot, depth 32")
-SPARSE = replace(WRITE, name="pool-sparse", title="first writes in a sparse file, depth 32")
+# The client sleeps, since the kernel threads that end such writes may need its CPU.
+SPARSE = replace(
+    WRITE, name="pool-sparse", title="first writes in a sparse file, depth 32", interrupts=True
+)
 DEEP = Workload("pool-deep", "RAM pool: read, 64 snapshots deep, depth 32", "ram", 32)
 PAUSE = replace(WRITE, name="pool-pause", title="a snapshot under writes to a file, depth 32")
 WORKLOADS = (READ, WRITE, FIRST, SPARSE, DEEP, PAUSE)
