@@ -178,6 +178,18 @@ def test_a_pasted_target_that_is_unclear_is_refused(rig):
         assert "c2VjcmV0" not in refused.value.data
 
 
+def test_a_mangled_target_never_loses_the_options_after_it(rig):
+    """The last option is unknown, so nothing is ever opened."""
+    rng = random.Random(1)
+    for _ in range(300):
+        source = rng.choice(TARGETS).format(port=1, nqn=NQN)
+        for _ in range(rng.randrange(4)):
+            at = rng.randrange(len(source) + 1)
+            source = source[:at] + rng.choice(["", *' ,:=-"\n']) + source[at + rng.randrange(20) :]
+        with pytest.raises(RpcError, match=r"target|transport|option|not a source"):
+            rig.server.rpc("ferrule_disk_add", disk=f"a={source} ,bogus")
+
+
 # ---- Flags, sizes and messages ----
 
 

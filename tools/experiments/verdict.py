@@ -106,9 +106,7 @@ def verdict(results: Json) -> dict[str, list[str]]:
         for names, pairs in _pairs(results, index).items():
             lines.append(_comparison(names, [(runs[a], runs[b]) for a, b in sorted(pairs)]))
         if not _pairs(results, index):
-            lines.append(
-                storage["problem"] or "No load ran on both Ferrule and the kernel or QEMU."
-            )
+            lines.append(storage["problem"] or "Nothing compares Ferrule with the kernel or QEMU.")
         if any(run["emulated"] for run in own):
             lines.append("The emulated guests are left out of this.")
         counts = Counter(run["status"] for run in own)
