@@ -10,6 +10,8 @@ from pathlib import Path
 
 from lab.kernel import PATH, host
 
+INIT = Path(__file__).with_name("init")
+
 
 def _locate(program: str | Path) -> Path:
     found = shutil.which(program, path=PATH)
@@ -23,10 +25,11 @@ def write_initramfs(
     config: Mapping[str, object],
     modules: Iterable[Path],
     programs: Iterable[str | Path],
+    init: Path = INIT,
 ) -> None:
     """`config` becomes the variables of `init`. Programs keep their paths and libraries."""
     files = {
-        "/init": Path(__file__).with_name("init").read_bytes(),
+        "/init": init.read_bytes(),
         "/bin/busybox": _locate("busybox").read_bytes(),
         "/config": "".join(f"{k}={shlex.quote(str(v))}\n" for k, v in config.items()).encode(),
     }

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+CACHE = Path(os.environ.get("FERRULE_CACHE", CHECKOUT / ".cache")).resolve()
 PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"  # Debian gives these only to root
 
 
@@ -29,13 +30,12 @@ class Kernel:
 
     def __init__(self, package: str | None = None) -> None:
         package = package or os.environ.get("FERRULE_KERNEL", "linux-image-amd64")
-        cache = Path(os.environ.get("FERRULE_CACHE", CHECKOUT / ".cache")).resolve()
-        cache.mkdir(parents=True, exist_ok=True)
-        self.root = cache / package.replace("/", "_")
-        with (cache / "kernel.lock").open("w") as lock:
+        CACHE.mkdir(parents=True, exist_ok=True)
+        self.root = CACHE / package.replace("/", "_")
+        with (CACHE / "kernel.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not self.root.exists():
-                with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
                     _unpack(_download(package, Path(scratch)), Path(scratch, "root"))
                     Path(scratch, "root").rename(self.root)
         [self.modules] = (self.root / "lib/modules").iterdir()
