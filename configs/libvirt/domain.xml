@@ -24,6 +24,10 @@
       </source>
       <target dev="vda" bus="virtio"/>
     </disk>
+    <!-- With no display, GRUB's video drivers hang the boot. -->
+    <video>
+      <model type="vga"/>
+    </video>
     <console type="pty"/>
     <!-- For the guest's agent, which freezes its file systems for snapshots and backups. -->
     <channel type="unix">

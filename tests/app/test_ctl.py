@@ -175,6 +175,7 @@ def test_libvirts_schema_accepts_the_xml(ctl):
     domain = ET.fromstring(document)
     assert [target.get("dev") for target in domain.iterfind("*/disk/target")] == ["vdz", "vdaa"]
     assert domain.find("devices/memballoon").get("model") == "virtio"
+    assert domain.find("devices/video") is not None  # or GRUB hangs
     validate(document, "domain")
     example = ET.parse(ROOT / "configs/libvirt/domain.xml").getroot()
     example.find("devices").append(ET.parse(ROOT / "configs/libvirt/disk.xml").getroot())

@@ -85,6 +85,8 @@ def domain(
     _add(devices, "controller", type="pci", model="pcie-root")
     for _ in range(len(disks) + 7):
         _add(devices, "controller", type="pci", model="pcie-root-port")
+    if os.uname().machine != "aarch64":  # with no display, GRUB's video drivers hang the boot
+        _add(_add(devices, "video"), "model", type="vga")
     _add(devices, "console", type="pty")
     agent = _add(devices, "channel", type="unix")  # `backup --freeze` needs it
     _add(agent, "target", type="virtio", name="org.qemu.guest_agent.0")
