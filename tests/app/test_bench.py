@@ -10,7 +10,7 @@ import pytest
 from benchmark.instructions import Slice, per_call
 from benchmark.measure import Round, summarise
 from benchmark.process import BenchError
-from benchmark.stats import Spread, ratio, spread
+from benchmark.stats import Spread, median_bounds, ratio, spread
 from benchmark.workloads import WORKLOADS
 from harness.server import BUILD, ROOT
 
@@ -24,6 +24,14 @@ def bench(*args, env=None):
 def test_a_disturbed_round_moves_neither_median_nor_quartiles():
     assert spread([3, 1, 900, 2, 4]) == Spread(median=3, low=2, high=4)
     assert spread([7]) == Spread(7, 7, 7)
+
+
+@pytest.mark.parametrize(
+    ("count", "ranks"),
+    [(5, None), (6, (1, 6)), (21, (6, 16)), (100, (40, 61)), (2000, (956, 1045))],
+)
+def test_the_bounds_of_a_median_are_those_of_the_sign_test(count, ranks):
+    assert median_bounds(range(count, 0, -1)) == ranks
 
 
 def test_a_drift_that_both_servers_share_cancels_out():

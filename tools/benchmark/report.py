@@ -6,7 +6,7 @@ from benchmark.files import Result
 from benchmark.limits import Accuracy
 from benchmark.measure import Comparison, Footprint
 from benchmark.neighbours import Harm
-from benchmark.stats import Figure, Spread
+from benchmark.stats import Figure, Spread, median_bounds, ratio
 from benchmark.targets import Targets
 
 REQUESTS_FOR_P99 = 500
@@ -98,13 +98,19 @@ def figure_table(title: str, figure: Figure) -> str:
     return _table(rows)
 
 
+def _fine_ratio(ours: list[float], theirs: list[float]) -> str:
+    bounds = median_bounds([a / b for a, b in zip(ours, theirs, strict=True)])
+    interval = f" ({bounds[0]:.3f} to {bounds[1]:.3f})" if bounds else ""
+    return f"{ratio(ours, theirs).median:.3f}{interval}"
+
+
 def cost_table(title: str, figures: dict[str, Figure]) -> str:
-    """For IOPS and counts of instructions, with ratios fine enough to show one percent."""
-    first = next(iter(figures.values()))
-    rows = [[title, *first.medians, *("ratio (quartiles)" for _ in first.ratios)]]
+    """For differences of a few percent: more rounds narrow an interval, but not quartiles."""
+    ours, *peers = next(iter(figures.values())).rounds
+    rows = [[title, ours, *peers, *["ratio (95% interval)"] * len(peers)]]
     for name, it in figures.items():
         medians = [f"{each.median:,.0f}" for each in it.medians.values()]
-        ratios = [f"{r.median:.3f} ({r.low:.3f} to {r.high:.3f})" for r in it.ratios.values()]
+        ratios = [_fine_ratio(it.rounds[ours], it.rounds[peer]) for peer in peers]
         rows.append([name, *medians, *ratios])
     return _table(rows)
 

@@ -1,5 +1,7 @@
 """Summaries that a few disturbed rounds do not move."""
 
+import itertools
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +26,15 @@ def spread(values: Sequence[float]) -> Spread:
 def ratio(ours: Sequence[float], theirs: Sequence[float]) -> Spread:
     """Divides round by round, so that a drift which both servers share cancels out."""
     return spread([a / b for a, b in zip(ours, theirs, strict=True)])
+
+
+def median_bounds(values: Sequence[float]) -> tuple[float, float] | None:
+    """Where the true median lies, with 95% confidence or more. Under 6 values give no bounds."""
+    count, ordered = len(values), sorted(values)
+    # The number of values below the true median is binomial.
+    below = itertools.accumulate(math.comb(count, it) for it in range(count))
+    rank = sum(ways / 2**count <= 0.025 for ways in below)
+    return (ordered[rank - 1], ordered[-rank]) if rank else None
 
 
 @dataclass
