@@ -71,6 +71,7 @@ def test_requests_keep_their_order(rig):
     # So that some are in flight when a move begins.
     rig.rpc("bdev_set_qos_limit", name=export.name, rw_ios_per_sec=5000)
     disk = export.attach()
+    disk.write(0, bytes(512))  # a RAM disk's first writes go to a worker, and may be passed
     with shuffling(lambda: rig, export.name, 1) as shuffler:
         while shuffler.moves < 40:
             blocks = [os.urandom(512) for _ in range(32)]
