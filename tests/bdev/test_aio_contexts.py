@@ -13,13 +13,10 @@ def test_images_and_guests_in_turn_share_one_aio_context(serve, workdir):
     trace = workdir / "trace"
     strace = ["strace", "-Dqfo", trace, "-e", "trace=io_setup,io_destroy"]
     names = [f"vm{number}" for number in range(IMAGES)]
-    for name in names:
+    server = serve(prefix=strace, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
+    for name in names:  # not by flags, whose disks start together if they are slow
         (workdir / f"{name}.img").write_bytes(bytes(MIB))
-    server = serve(
-        *(f"--disk={name}={name}.img,engine=aio" for name in names),
-        prefix=strace,
-        env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},
-    )
+        server.rpc("ferrule_disk_add", disk=f"{name}={name}.img,engine=aio")
 
     def disconnected():
         return not any(entry["sessions"] for entry in server.rpc("vhost_get_controllers"))

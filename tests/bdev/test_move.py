@@ -1,10 +1,10 @@
 """A disk moves to other storage while it is written."""
 
 import contextlib
-import os
 import random
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -111,7 +111,9 @@ def test_ctl_detaches_watches_and_cancels(server, serve, workdir):
     # One that waits sees the move through a restart.
     move.start(server, new, bandwidth=move.CRAWL)
     with subprocess.Popen([*ctl.command, "move", "vm", "--watch"], env=ctl.env) as watcher:
-        wait_for(lambda: len(os.listdir(f"/proc/{watcher.pid}/fd")) > 3 and move.status(server))
+        wait_for(
+            lambda: "sleep" in Path(f"/proc/{watcher.pid}/wchan").read_text(), "its first look"
+        )
         watcher.send_signal(signal.SIGSTOP)
         server.stop()
         server = settle(serve(*move.SERVER))

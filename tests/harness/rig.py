@@ -82,6 +82,14 @@ class Export:
     def attach(self, *args, **options):
         return self.rig.closing.enter_context(Disk(self.socket, *args, **options))
 
+    def warm(self):
+        """A RAM disk's first write goes to a worker, where later ones can overtake it."""
+        self.rig.rpc("vhost_create_blk_controller", ctrlr="warm", dev_name=self.top)
+        with Disk(self.rig.directory / "warm") as disk:
+            disk.write(0, bytes(512))
+        wait_for(lambda: not self.rig.rpc("vhost_get_controllers", name="warm")[0]["sessions"])
+        self.rig.rpc("vhost_delete_controller", ctrlr="warm")
+
     def connect(self):
         return self.rig.closing.enter_context(Connection.open(self.socket))
 

@@ -111,7 +111,9 @@ def test_requests_are_replayed_in_their_order(own_rig, avail_as_base, migrated):
                 disk.read(4096, 512, queue=queue)  # overtakes the writes
         own_rig.server.kill()
         own_rig.start()
-        if not last_life:
+        if last_life:
+            export.warm()
+        else:
             export.stall("write")
         disk.reconnect(avail_as_base)
     completed = disk.drain()
