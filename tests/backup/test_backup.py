@@ -158,13 +158,14 @@ def test_restore_leaves_nothing_of_what_was_there(site, workdir):
 
 def test_restore_replaces_the_storage_of_a_disk_once_its_guest_has_gone(site, workdir):
     words = ("restore", "full.qcow2", "vm=pool://p/new", "--replace")
+    site.install_virsh("#!/bin/sh\necho -\n")
     site.server.rpc("bdev_set_qos_limit", name="vm", rw_ios_per_sec=90_000)
     site.scribble(5)
     site.backup("full.qcow2")
     [before] = site.ctl.json("list")
     with pool.guest(site.server, "vm") as disk:
         assert "give --wait" in site.refusal(*words)
-        restore = site.begin(*words, "--wait")
+        restore = site.begin(*words, "--wait", "guest")
         disk.write(0, b"late" * 1024)
     assert (restore.communicate()[1], restore.returncode) == ("", 0)
     assert site.read("vm") == site.model
@@ -194,6 +195,19 @@ def test_backups_of_one_guests_disks_take_turns_to_freeze_it(site, workdir):
             wait_for(lambda: second.poll() or waits.search(Path("/proc/locks").read_text()))
             (workdir / "go").touch()
             assert (first.communicate()[1], second.communicate()[1]) == ("", "")
+
+
+def test_a_rollback_waits_for_libvirt_although_the_guest_has_left_its_disk(site, workdir):
+    """Or a `virsh start` after it would find the domain still active."""
+    words = ("rollback", "vm", "empty", "--wait", "guest")
+    site.server.rpc("ferrule_snapshot_create", names=["vm"], snapshot="empty")
+    site.write(0, b"late" * 1024)
+    site.install_virsh("#!/bin/sh\necho 'error: no such domain' >&2; exit 1\n")
+    assert "no such domain" in site.refusal(*words)
+    site.install_virsh("#!/bin/sh\nif mkdir asked; then echo 7; else rmdir asked; echo -; fi\n")
+    site.ctl(*words, cwd=workdir)
+    assert not (workdir / "asked").exists()
+    assert site.read("vm") == bytes(8 * MIB)
 
 
 def test_a_snapshot_that_fails_leaves_its_guest_thawed(site, workdir):

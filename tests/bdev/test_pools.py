@@ -37,19 +37,6 @@ def test_a_new_pool_may_make_its_own_file(fast, workdir):
     assert not (workdir / "c.img").exists()
 
 
-def test_a_rollback_may_wait_for_the_guest_to_shut_down(fast):
-    fast.ctl("add", "vm=pool://fast/vm,size=1M")
-    fast.ctl("snapshot", "vm", "empty")
-    command = [*fast.ctl.command, "rollback", "vm", "empty", "--wait"]
-    with guest(fast.server, "vm") as disk:
-        rollback = subprocess.Popen(command, env=fast.ctl.env)
-        disk.write(0, b"late" * 1024)
-        with pytest.raises(subprocess.TimeoutExpired):
-            rollback.wait(0.5)
-    assert rollback.wait() == 0
-    assert fast.read("vm") == bytes(MIB)
-
-
 def test_the_life_of_a_clone(fast, workdir):
     def ctl(line):
         return fast.ctl(*line.split(), cwd=workdir / "images")

@@ -218,7 +218,9 @@ def _check_name(run: Run, name: str, options: set[str]) -> None:
     if run.wait:
         await_shutdown(run, name)
     if disks.fetch_for_guest(run.client, [name])[0]["state"] == "connected":
-        raise Failure(f"disk {name} has a guest connected; shut it down first, and give --wait")
+        raise Failure(
+            f"disk {name} has a guest connected; shut it down first, and give --wait DOMAIN"
+        )
 
 
 def restore(run: Run) -> None:

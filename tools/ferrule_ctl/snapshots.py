@@ -1,11 +1,14 @@
 """The commands for snapshots, whichever storage keeps them."""
 
+import subprocess
 import time
 from collections.abc import Callable
 
-from ferrule_ctl import disks, freeze, locks, progress, text
+from ferrule_ctl import disks, freeze, locks, text
 from ferrule_ctl.command import Commands, Run
 from ferrule_ctl.rpc import Failure, Json
+
+WAIT_POLL_SECONDS = 0.25
 
 
 def fetch(run: Run, names: list[str]) -> list[Json]:
@@ -48,26 +51,35 @@ def list_snapshots(run: Run) -> None:
     run.show(fetch(run, run.disks), render)
 
 
+def _is_running(domain: str) -> bool:
+    """Unlike its state, a domain's ID is not translated."""
+    command = ["virsh", "domid", "--domain", domain]
+    done = subprocess.run(command, capture_output=True, errors="replace", check=False)
+    if done.returncode:
+        raise Failure(f"--wait {domain}: {' '.join(done.stderr.split())}; see `virsh list --all`")
+    return done.stdout.strip() != "-"
+
+
 def await_shutdown(run: Run, name: str) -> None:
-    """`virsh shutdown` returns at once, and the guest may take minutes."""
+    """`virsh shutdown` returns at once. libvirt and the server each note the end in their time."""
 
     def has_guest() -> bool:
-        """The server notes that it has gone only after its session has ended."""
-        noted = [it["name"] for it in run.client.call("ferrule_get_disks") if it["guest"]]
-        return name in noted or disks.fetch(run.client, [name])[0]["state"] == "connected"
+        return any(
+            it["name"] == name and it["guest"] for it in run.client.call("ferrule_get_disks")
+        )
 
     deadline = time.monotonic() + run.timeout
-    while has_guest():
+    while _is_running(run.wait) or has_guest():
         if time.monotonic() > deadline:
             raise Failure(
-                f"disk {name} still has its guest after {run.timeout:g} s; shut that down, or "
-                "raise --timeout"
+                f"disk {name}: {run.wait} or another guest still runs after {run.timeout:g} s; "
+                "shut it down, or raise --timeout"
             )
-        time.sleep(progress.POLL_SECONDS)
+        time.sleep(WAIT_POLL_SECONDS)
 
 
 def wait_option(option: Callable[..., object]) -> None:
-    option("--wait", action="store_true", help="for its guest to shut down, up to --timeout")
+    option("--wait", metavar="DOMAIN", help="first wait until libvirt has shut that guest down")
 
 
 def rollback(run: Run) -> None:
