@@ -144,12 +144,12 @@ def test_one_round_gives_every_figure(workdir):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
 def test_the_contests_and_a_curve_are_measured_and_plotted(workdir):
     names = ["bdev-null", "scaling", "idle-disks"]
-    result = bench(*names, "null-qd1", "file-loads", "--rounds", 1, "--json", workdir / "out.json")
+    result = bench(*names, "null-qd1", "null-loads", "--rounds", 1, "--json", workdir / "out.json")
     assert result.returncode == 0, result.stderr
     figures = json.loads((workdir / "out.json").read_text())
     assert list(figures["contests"]) == names
     assert list(figures["contests"]["scaling"]["ratios"]) == ["one reactor", "two processes"]
-    curves = figures["curves"]["file-loads"]
+    curves = figures["curves"]["null-loads"]
     assert list(curves)[:3] == ["ferrule", "ferrule-poll-always", "ferrule-poll-never"]
     for points in curves.values():
         assert points[0]["offered"] == 3000
@@ -157,8 +157,8 @@ def test_the_contests_and_a_curve_are_measured_and_plotted(workdir):
 
     subprocess.run([ROOT / "tools" / "bench-plots", workdir / "out.json", workdir], check=True)
     plots = {path.stem: path.read_text() for path in workdir.glob("*.svg")}
-    assert plots.keys() == {"headline", "file-loads-latency", "file-loads-cpu"}
-    assert "Ferrule, never" in plots["file-loads-cpu"]
+    assert plots.keys() == {"headline", "null-loads-latency", "null-loads-cpu"}
+    assert "Ferrule, never" in plots["null-loads-cpu"]
     assert all("qemu-storage-daemon" in text for text in plots.values())
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmark.measure import WARMUP_SECONDS, Bench
 from benchmark.servers import Instance, PollingFerrule, Server, SleepingSpdk, Spdk
-from benchmark.workloads import FILE_LOADS, Workload
+from benchmark.workloads import MIDDLING_LOADS, Workload
 
 RATES = (100, 1000, 3000, 10_000, 30_000, 100_000, 300_000, 1_000_000, 0)
 MIDDLING_RATES = (3000, 10_000, 30_000)
@@ -62,7 +62,7 @@ def measure(bench: Bench, workload: Workload) -> Curves:
     with contextlib.ExitStack() as stack:
         instances = {it.name: stack.enter_context(bench.serving(it, workload)) for it in servers}
         curves: Curves = {name: [] for name in instances}
-        for rate in MIDDLING_RATES if workload is FILE_LOADS else RATES:
+        for rate in MIDDLING_RATES if workload in MIDDLING_LOADS else RATES:
             if rate and all(it and it[-1].saturated for it in curves.values()):
                 continue
             turns = {name: partial(_round, bench, it, rate) for name, it in instances.items()}

@@ -54,10 +54,13 @@ BDEV_ALONE = Workload(
 )
 SCALING = replace(BDEV_ALONE, name="scaling", title="the bdev layer on two reactors, against one")
 IDLE_DISKS = Workload("idle-disks", "null read, depth 128, beside 255 idle disks", "null", 128)
-FILE_LOADS = Workload("file-loads", "file read at 3k, 10k and 30k", "aio", 32, interrupts=True)
+MIDDLING_LOADS = (
+    Workload("null-loads", "null read at 3k, 10k and 30k", "null", 32, interrupts=True),
+    Workload("file-loads", "file read at 3k, 10k and 30k", "aio", 32, interrupts=True),
+)
 # SPDK's interrupt mode still spins on a null or RAM disk, so only the file shows it at its best.
 CURVES = (
     Workload("null-curve", "null read against offered load", "null", 32, interrupts=True),
     Workload("file-curve", "file read against offered load", "aio", 32, interrupts=True),
-    FILE_LOADS,
+    *MIDDLING_LOADS,
 )
