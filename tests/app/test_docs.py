@@ -10,7 +10,7 @@ from harness.nvme_host import free_port
 from harness.server import ROOT, Server
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FOR_DEVELOPERS = {"architecture", "formats", "pool-format", "takeover-format", "testing"}
+FOR_DEVELOPERS = "architecture", "formats", "pool-format", "promises", "takeover-format", "testing"
 MANUAL = [page for page in PAGES if page.stem not in {*FOR_DEVELOPERS, "rpc", "terms"}]
 TERMS = "reactor", "bdev", "fence", "front end", "inflight area", "state file", "takeover"
 
@@ -34,7 +34,6 @@ def test_links_lead_to_files_and_headings(page):
     assert [link for link in links if not is_sound(*link)] == []
 
 
-@pytest.mark.slow
 def test_a_term_is_linked_or_explained_where_a_page_first_uses_it():
     """A page explains a term where it gives it in italics."""
     unexplained = []
@@ -51,7 +50,7 @@ def test_a_term_is_linked_or_explained_where_a_page_first_uses_it():
 def test_each_promise_names_tests_that_exist():
     sources = [*ROOT.glob("*tests/**/test_*.py"), *ROOT.glob("tests/*/*.c")]
     tests = {name for path in sources for name in re.findall(r"\btest_(\w+)", path.read_text())}
-    rows = re.findall(r"^\|.*\| (`.*`) \|$", (ROOT / "docs/reliability.md").read_text(), re.M)
+    rows = re.findall(r"^\|.*\| (`.*`) \|$", (ROOT / "docs/promises.md").read_text(), re.M)
     named = {name for row in rows for name in re.findall(r"`(\w+)`", row)}
     assert named
     assert named - tests == set()
