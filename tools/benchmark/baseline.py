@@ -23,7 +23,7 @@ COMPARED = (
 )
 # Where a process's memory happens to lie is worth a few percent, for as long as it runs.
 ROUNDS_A_START = 7
-COUNTED_REQUESTS = 150_000
+COUNTED_REQUESTS = {"null-qd1": 30_000, "null-qd128": 150_000}
 
 
 class Baseline(Ferrule):
@@ -40,12 +40,12 @@ def _iops(bench: Bench, workload: Workload) -> Figure:
     return iops_of(dict(rounds))
 
 
-def _instructions(bench: Bench, server: Server) -> float:
+def _instructions(bench: Bench, server: Server, workload: Workload) -> float:
     bench.progress(f"{BASELINE.name}: counting the instructions of {server.name}")
-    with bench.instance(BASELINE) as instance:
+    with bench.instance(workload) as instance:
         folder = instance.directory
         with instance.running([*instructions.callgrind(folder), *server.command(instance)]):
-            bench.drive(instance, *BASELINE.client_flags, "--ios", COUNTED_REQUESTS)
+            bench.drive(instance, *workload.client_flags, "--ios", COUNTED_REQUESTS[workload.name])
         # Polls that find nothing only add to a slice.
         return instructions.per_call(instructions.read_slices(folder), "null_submit").low
 
@@ -53,5 +53,7 @@ def _instructions(bench: Bench, server: Server) -> float:
 def measure(bench: Bench, program: Path) -> dict[str, Figure]:
     bench = replace(bench, servers=[bench.servers[0], Baseline(program)])
     rows = {f"{WORKLOADS[it].title}: IOPS": _iops(bench, WORKLOADS[it]) for it in COMPARED}
-    counts = {it.name: [_instructions(bench, it)] for it in bench.servers}
-    return rows | {f"null read, depth {BASELINE.depth}: instructions": Figure.of(counts)}
+    for workload in (WORKLOADS[it] for it in COUNTED_REQUESTS):
+        counts = {it.name: [_instructions(bench, it, workload)] for it in bench.servers}
+        rows[f"{workload.title}: instructions"] = Figure.of(counts)
+    return rows
