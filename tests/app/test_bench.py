@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from benchmark.instructions import Slice, per_call
+from benchmark.instructions import Slice, mean_per_call, per_call
 from benchmark.measure import Round, summarise
 from benchmark.process import BenchError
 from benchmark.stats import Spread, median_bounds, ratio, spread
@@ -74,6 +74,7 @@ def slices(*figures):
 def test_a_count_leaves_out_the_start_and_the_end():
     run = slices((9000, 0), (9000, 1), (600, 1), (1200, 2), (3000, 5), (9000, 1), (9000, 0))
     assert per_call(run, "null_submit") == Spread(300, 300, 300)
+    assert mean_per_call(run, "null_submit") == 300
 
 
 def test_a_run_with_no_steady_part_gives_no_count():

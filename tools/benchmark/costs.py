@@ -32,7 +32,7 @@ FIO_BATCHES = {
 }
 SPDK_FIO_UNPRIVILEGED = ["--spdk_mem=1024", "--env_context=--no-huge --no-pci --legacy-mem"]
 FIO_REQUEST = "td_io_queue"  # fio calls it once for each
-FIO_COUNTED_REQUESTS = 10_000
+FIO_COUNTED_REQUESTS = 25_000
 FIO_ROUNDS_MAX = 5  # each starts fio anew
 
 
@@ -123,7 +123,7 @@ def _fio_instructions(bench: Bench, command: list[object]) -> float:
                 time.sleep(0.1)
                 # The newest is still being written.
                 slices += instructions.read_slices(Path(folder), len(slices))[:-1]
-    return instructions.per_call(slices, FIO_REQUEST).median
+    return instructions.mean_per_call(slices, FIO_REQUEST)
 
 
 def has_fio_engine(bench: Bench) -> bool:

@@ -41,9 +41,19 @@ def read_slices(folder: Path, start: int = 0) -> list[Slice]:
     return [Slice.parse(path.read_text(errors="replace")) for path in paths[start:]]
 
 
-def per_call(slices: list[Slice], function: str) -> Spread:
+def _steady(slices: list[Slice], function: str) -> list[Slice]:
     """The first and the last slice that call the function also hold a start and an end."""
     steady = [it for it in slices if it.calls[function]][1:-1]
     if not steady:
         raise BenchError(f"callgrind saw too few calls of {function}; was the program stripped?")
-    return spread([it.instructions / it.calls[function] for it in steady])
+    return steady
+
+
+def per_call(slices: list[Slice], function: str) -> Spread:
+    return spread([it.instructions / it.calls[function] for it in _steady(slices, function)])
+
+
+def mean_per_call(slices: list[Slice], function: str) -> float:
+    """For a program whose batches are so long that no single slice is typical."""
+    steady = _steady(slices, function)
+    return sum(it.instructions for it in steady) / sum(it.calls[function] for it in steady)
