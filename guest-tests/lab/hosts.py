@@ -56,9 +56,9 @@ class Host:
         self._container: subprocess.Popen[bytes] | None = None
 
     def connect(self) -> None:
-        """Once it has its end of the cable."""
+        """A bridge with no MAC address of its own may take a new guest's, and lose its peers."""
         script = f"""
-            ip link add br0 up type bridge
+            ip link add br0 address 02:00:00:00:00:0{self.name[-1]} up type bridge
             ip link set eth0 up master br0
             ip address add {ADDRESSES[self.name]}/24 dev br0
         """
