@@ -43,6 +43,8 @@ class Workload:
     `holds` says what they are. A disk that keeps no data is run with verify=False.
     """
 
+    LONGEST = 4 * KIB, 16 * KIB, 128 * KIB  # one of these limits each request
+
     def __init__(self, disk, seed, *, span=4 * MIB, start=0, depth=32, verify=True, holds=None):
         self.disk, self.seed, self.start, self.depth, self.verify = disk, seed, start, depth, verify
         self.rng = random.Random(seed)
@@ -66,7 +68,7 @@ class Workload:
         (op,) = self.rng.choices(list(WEIGHTS), WEIGHTS.values())
         if op == Op.FLUSH:
             return op, 0, 0
-        most = min(self.rng.choice([4 * KIB, 16 * KIB, 128 * KIB]), len(self.model))
+        most = min(self.rng.choice(self.LONGEST), len(self.model))
         length = self.rng.randint(1, max(1, most // self.block)) * self.block
         offset = self.rng.randrange(0, len(self.model) - length + 1, self.block)
         for _, other, other_length in self._pending.values():
