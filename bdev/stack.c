@@ -117,6 +117,12 @@ static void base_changed(struct bdev_handle_channel *base)
 	use_spare(channel);
 }
 
+/* On the reactor, since the base may be quiesced as soon as its channel is open. */
+static void adopt_base(void *base)
+{
+	base_changed(base);
+}
+
 static bool base_is_idle(struct bdev_handle_channel *base)
 {
 	struct stack_channel *channel = CORE_CONTAINER_OF(base, struct stack_channel, base);
@@ -155,7 +161,7 @@ int stack_channel_open(void *device, struct core_reactor *reactor, void **opened
 		free(channel);
 		return rc;
 	}
-	channel->direct = !channel->base.copy;
+	core_reactor_call(reactor, adopt_base, &channel->base);
 	LIST_INSERT_HEAD(&stack->channels, channel, link);
 	*opened = channel;
 	return 0;

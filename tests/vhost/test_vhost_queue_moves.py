@@ -268,6 +268,20 @@ def test_a_disk_moves_to_a_fabric_and_back(serve, workdir, rounds):
         server.stop()
 
 
+@ROUNDS
+def test_an_encrypted_disk_moves_while_its_queue_does(serve, workdir, rounds):
+    """Each move of the queue opens a way through the layer, whose base is being paused."""
+    server = serve(STATE, *BOTH)
+    key, source = key_file(workdir / "key"), str(image(workdir / "first.img", 20 * MIB))
+    server.rpc("ferrule_luks_format", source=source, key_file=str(key), key_is_random=True)
+    server.rpc("ferrule_disk_add", disk=f"vm={source},luks-key={key}")
+    with Disk(server.socket("vm")) as disk, shuffling(lambda: server, "vm", 1):
+        workload = Workload(disk, SEED, span=MIB, depth=6)
+        for number in range(4 * rounds):
+            disk_move.move(server, workdir / f"{number}.img", workload=workload)
+        workload.finish()
+
+
 def flood(server, *names):
     sockets = [server.socket(name) for name in names]
     size = "128k" if SANITIZED else "1M"  # a backlog of milliseconds, for a client that is late
