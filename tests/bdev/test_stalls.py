@@ -12,11 +12,13 @@ from pathlib import Path
 import pytest
 
 from harness import fuse_file
-from harness.blk import Op
+from harness.blk import Disk, Op
 from harness.ctl import Ctl
+from harness.full import small_file_system
 from harness.memory import KIB, MIB
 from harness.rig import CPUS, FILE_BACKENDS, proc_status
 from harness.server import TIMEOUT, wait_for
+from harness.state import health, image
 
 BLOCK = 4 * KIB
 SIZE = 4 * MIB
@@ -300,3 +302,24 @@ def test_a_stall_is_reported_until_it_ends_and_then_all_is_as_before(mounts, rig
         return wake_ups() == before
 
     wait_for(stand_ins_sleep, "the stand-ins to sleep")
+
+
+@pytest.mark.slow
+def test_a_stuck_batch_of_writes_is_reported_though_reads_go_on(serve):
+    with small_file_system("ext4") as root:
+        server = serve(f"--disk=vm={image(root / 'image', 16 * MIB)}")
+        with Disk(server.socket("vm")) as disk:
+            data = os.urandom(4096)
+            # After so many writes into holes, the next goes straight to a worker's batch.
+            for number in range(70):
+                disk.write(number * 65536, data)
+            with frozen(root):
+                write = disk.submit(Op.WRITE, 8 * MIB, data)
+
+                def is_reported():
+                    assert disk.read(0, len(data)) == data
+                    return health(server)["state"] == "stalled"
+
+                wait_for(is_reported, "the stall to be reported")
+            disk.finish(write)
+        server.stop()

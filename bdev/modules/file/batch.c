@@ -42,9 +42,8 @@ static long count_sleeps(void)
 	return usage.ru_nvcsw;
 }
 
-static void call_run(struct core_job *job)
+static void start_batch(struct file_channel *channel)
 {
-	struct file_channel *channel = CORE_CONTAINER_OF(job, struct file_channel, batch.job);
 	struct file_batch *batch = &channel->batch;
 	struct file_device *file = channel->file;
 
@@ -58,6 +57,17 @@ static void call_run(struct core_job *job)
 	batch->sample_sleeps += count_sleeps() - sleeps_before;
 	batch->started = CORE_MAX(started, 0);
 	batch->was_cut = !file_watch_is_whole(file, batch->writes, batch->started);
+}
+
+/* It has a wait of its own, since each read that ends meanwhile renews the channel's. */
+static void call_run(struct core_job *job)
+{
+	struct file_channel *channel = CORE_CONTAINER_OF(job, struct file_channel, batch.job);
+	struct file_wait wait = { .since_ns = core_clock() };
+
+	file_wait_add(channel->file, &wait);
+	start_batch(channel);
+	file_wait_remove(channel->file, &wait);
 }
 
 /* ---- On the reactor ---- */
