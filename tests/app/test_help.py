@@ -13,9 +13,8 @@ def test_each_script_has_help_in_a_fresh_checkout_and_changes_nothing(workdir):
         shutil.copytree(ROOT / folder, top / folder, ignore=shutil.ignore_patterns("__pycache__"))
     before = sorted(top.rglob("*"))
     scripts = [path for path in before if path.is_file() and os.access(path, os.X_OK)]
-    # These are parts of the tests' guests and hosts, which nobody runs by hand.
-    parts = top / "guest-tests/lab/init", *(top / "guest-tests/lab/cloud").iterdir()
-    scripts = [script for script in scripts if script not in parts]
+    # Those of the lab are parts of the tests' guests and hosts, which nobody runs by hand.
+    scripts = [script for script in scripts if top / "guest-tests/lab" not in script.parents]
     assert len(scripts) > 15
 
     # With nothing else on the path, a script that ignores the flag cannot install or build.

@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def _parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:18}{it.title}" for name, it in CHOICES.items())
+    listing = "\n".join(f"  {name:20}{it.title}" for name, it in CHOICES.items())
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"workloads:\n{listing}",
