@@ -67,8 +67,8 @@ def test_the_multipath_example_ends_with_a_disk_on_both_paths(serve, workdir):
             if f"store{number}" in command:
                 url = f"nvme+tcp://127.0.0.1:{(port := free_port())}/{nqn},any-host"
                 store.rpc("ferrule_export_add", disk="data", url=url)
-            command = re.sub(r"store\d trsvcid=4420", f"127.0.0.1 trsvcid={port}", command)
-            Ctl(server.rpc_path)(*command.replace("$NQN", nqn).split()[1:])
+            local = re.sub(r"store\d trsvcid=4420", f"127.0.0.1 trsvcid={port}", command)
+            Ctl(server.rpc_path)(*local.replace("$NQN", nqn).split()[1:])
         with Disk(server.socket("vm0")) as disk:
             disk.write(0, data := b"m" * 512)
             assert disk.read(0, 512) == data
