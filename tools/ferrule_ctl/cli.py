@@ -96,8 +96,8 @@ def xml(run: Run) -> None:
     else:
         warn_of_balloons(chosen)
         complain(
-            "if you hot-plug this: libvirt 9.0 drops <reconnect>, and the disk then hangs when "
-            "the server restarts; follow with `virsh managedsave` and `virsh start`"
+            "if you hot-plug this: libvirt 9.0 drops <reconnect>, and the disk then hangs if the "
+            "server is stopped and started; follow with `virsh managedsave` and `virsh start`"
         )
     run.show("\n".join(map(guest.xml, elements)), str)
 
