@@ -26,8 +26,8 @@ static const struct {
 	[BDEV_QOS_BYTES] = { "bytes_per_sec", BYTES_MIN, BYTES_MAX, "rw_mbytes_per_sec", CORE_MIB, CORE_MIB },
 	[BDEV_QOS_READ_BYTES] = { "read_bytes_per_sec", BYTES_MIN, BYTES_MAX, "r_mbytes_per_sec", CORE_MIB, CORE_MIB },
 	[BDEV_QOS_WRITE_BYTES] = { "write_bytes_per_sec", BYTES_MIN, BYTES_MAX, "w_mbytes_per_sec", CORE_MIB, CORE_MIB },
-	[BDEV_QOS_BURST_IOS] = { "burst_ios_per_sec", 1, IOS_MAX },
-	[BDEV_QOS_BURST_BYTES] = { "burst_bytes_per_sec", BYTES_MIN, BYTES_MAX },
+	[BDEV_QOS_BURST_IOS] = { .key = "burst_ios_per_sec", .min = 1, .max = IOS_MAX },
+	[BDEV_QOS_BURST_BYTES] = { .key = "burst_bytes_per_sec", .min = BYTES_MIN, .max = BYTES_MAX },
 	/* clang-format on */
 };
 
