@@ -54,6 +54,7 @@ static char config_path[32];
 /* The linker sends every checked call here. NOLINTBEGIN(*-reserved-identifier,cert-dcl*) */
 int __real_control_call_run(struct control_call *call);
 int __wrap_control_call_run(struct control_call *call);
+int __wrap_control_seek(const char *name, const char *place);
 
 int __wrap_control_call_run(struct control_call *call)
 {
@@ -62,6 +63,12 @@ int __wrap_control_call_run(struct control_call *call)
 	if (control_choice_index(harmless, call->method->name) < 0)
 		return 0;
 	return __real_control_call_run(call);
+}
+
+/* An unknown name would have bdevs read for pools, and no reactor runs here. */
+int __wrap_control_seek(const char *name, const char *place)
+{
+	return 0;
 }
 /* NOLINTEND(*-reserved-identifier,cert-dcl*) */
 
