@@ -1,6 +1,8 @@
 # Each target is made of NAME.c, and has its libraries and the number of inputs that CI gives it.
 # NAME.dict, if there is one, holds pieces of good inputs.
-filtered_calls = declare_dependency(link_args: '-Wl,--wrap=control_call_run,--wrap=control_seek')
+filtered_calls = declare_dependency(
+  link_args: '-Wl,--wrap=control_call_run,--wrap=control_call,--wrap=control_seek',
+)
 fuzzers = {
   'rpc': [[modules, vhost_control, filtered_calls], 1000],
   'vhost_ring': [[vhost], 40000],

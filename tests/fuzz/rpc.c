@@ -54,6 +54,8 @@ static char config_path[32];
 /* The linker sends every checked call here. NOLINTBEGIN(*-reserved-identifier,cert-dcl*) */
 int __real_control_call_run(struct control_call *call);
 int __wrap_control_call_run(struct control_call *call);
+int __real_control_call(const char *name, json_object *params);
+int __wrap_control_call(const char *name, json_object *params);
 int __wrap_control_seek(const char *name, const char *place);
 
 int __wrap_control_call_run(struct control_call *call)
@@ -63,6 +65,12 @@ int __wrap_control_call_run(struct control_call *call)
 	if (control_choice_index(harmless, call->method->name) < 0)
 		return 0;
 	return __real_control_call_run(call);
+}
+
+/* A config's late calls come this way, within one file, where the linker cannot divert them. */
+int __wrap_control_call(const char *name, json_object *params)
+{
+	return control_choice_index(harmless, name) < 0 ? 0 : __real_control_call(name, params);
 }
 
 /* An unknown name would have bdevs read for pools, and no reactor runs here. */
