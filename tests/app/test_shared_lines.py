@@ -16,7 +16,8 @@ from harness.server import BUILD, Server
 REQUESTS = 1000  # on each queue, one at a time, so that each is a batch of its own
 OFTEN = REQUESTS // 10
 CPUS = sorted(os.sched_getaffinity(0))[:2]
-DISKS = {"null": "null:1G", "ram": "ram:1G", "aio": "disk.img", "limited": "null:1G"}
+# The RAM disk is small, since the first write to each 2 MiB goes to its worker.
+DISKS = {"null": "null:1G", "ram": "ram:16M", "aio": "disk.img", "limited": "null:1G"}
 
 pytestmark = [
     pytest.mark.slow,
